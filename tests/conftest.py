@@ -1,0 +1,46 @@
+import functools
+import os
+from importlib import resources
+
+import pytest
+import soundfile
+from hypothesis import settings
+
+import convert
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests never read the user's cache, unless one is named on purpose."""
+    os.environ.setdefault("GGML_PARITY_CACHE", str(tmp_path_factory.mktemp("cache")))
+    os.environ.pop("GITHUB_STEP_SUMMARY", None)
+
+
+@pytest.fixture(scope="session")
+def speech():
+    samples, _ = soundfile.read(resources.files("parity") / "data" / "speech.flac", dtype="float32")
+    samples.flags.writeable = False
+    return samples
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    @functools.cache
+    def opened(arch, model="seeded"):
+        return convert.open_source(arch, model)
+
+    return opened
+
+
+@pytest.fixture(scope="session")
+def gguf_of(checkpoint, tmp_path_factory):
+    @functools.cache
+    def converted(arch, type, model):
+        path = tmp_path_factory.mktemp("gguf") / f"{arch}-{type}.gguf"
+        convert.convert(arch, checkpoint(arch, model), path, type=type)
+        return path
+
+    return lambda arch, type="f32", model="seeded": converted(arch, type, model)
