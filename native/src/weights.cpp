@@ -1,0 +1,59 @@
+#include "weights.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace engine {
+
+ggml_context* context_with_room(std::vector<ggml_context_ptr>& contexts) {
+    const size_t size = 1024 * ggml_tensor_overhead(), margin = 32 * ggml_tensor_overhead();
+    if (contexts.empty() || ggml_used_mem(contexts.back().get()) + margin > size)
+        contexts.emplace_back(ggml_init({size, nullptr, /*no_alloc=*/true}));
+    return contexts.back().get();
+}
+
+Weights::Weights(ModelFile& file) : file_(file) {}
+
+Tensor Weights::matrix(const std::string& name, const Shape& shape) {
+    const Stored& stored = file_.tensor(name, shape);
+    return declare(stored, stored.type);
+}
+
+Tensor Weights::floats(const std::string& name, const Shape& shape) {
+    return declare(file_.tensor(name, shape), GGML_TYPE_F32);
+}
+
+Tensor Weights::declare(const Stored& stored, ggml_type type) {
+    Tensor& tensor = declared_[stored.name];
+    if (tensor) return tensor;
+    const Shape& shape = stored.shape;
+    const int64_t rows = shape.size() > 1 ? shape[0] : 1;
+    const int64_t elements = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+    tensor = ggml_new_tensor_2d(context_with_room(contexts_), type, elements / rows, rows);
+    ggml_set_name(tensor, stored.name.c_str());
+    on_load([this, &stored, tensor] { upload(stored, tensor); });
+    return tensor;
+}
+
+void Weights::upload(const Stored& stored, Tensor tensor) {
+    if (tensor->type != stored.type)
+        return ggml_backend_tensor_set(tensor, file_.floats(stored).data(), 0, ggml_nbytes(tensor));
+    if (ggml_backend_buffer_is_host(tensor->buffer)) return file_.read(stored, 0, stored.bytes, tensor->data);
+    std::vector<char> staged(stored.bytes);
+    file_.read(stored, 0, stored.bytes, staged.data());
+    ggml_backend_tensor_set(tensor, staged.data(), 0, stored.bytes);
+}
+
+void Weights::load(ggml_backend_t backend) {
+    for (const auto& context : contexts_) {
+        buffers_.emplace_back(ggml_backend_alloc_ctx_tensors(context.get(), backend));
+        if (!buffers_.back())
+            fail(file_.name(), ": ", ggml_backend_name(backend),
+                 " is out of memory for the weights. Free some, or convert the model to a smaller --type.");
+        ggml_backend_buffer_set_usage(buffers_.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    }
+    for (const auto& read : readers_) read();
+    readers_.clear();
+}
+
+}  // namespace engine
