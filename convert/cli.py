@@ -1,0 +1,77 @@
+"""The `convert` command."""
+
+import argparse
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Sequence
+
+from convert import ARCHITECTURES, TYPES, ConvertError, convert
+
+DESCRIPTION = "Convert a checkpoint to GGUF, or Qwen3-Embedding to ONNX."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    choices = (*ARCHITECTURES, "auto")
+    parser.add_argument("arch", metavar="ARCH", choices=choices, help=", ".join(choices))
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a folder, a weight file, a hub id, seeded or seeded-full"
+    )
+    parser.add_argument("out", metavar="OUT", help="the file to write: GGUF, or ONNX if it ends in .onnx")
+    parser.add_argument(
+        "--type",
+        metavar="T",
+        type=str.lower,
+        choices=TYPES,
+        help=f"how matrices are stored: {', '.join(TYPES)} (default: as in the checkpoint; f32 for ONNX)",
+    )
+    parser.add_argument(
+        "--keep",
+        metavar="PATTERN=TYPE",
+        action="append",
+        default=[],
+        help="another type for the tensors that match, as in 'enc.blocks.0.*=f16'; the last match wins",
+    )
+    parser.add_argument("--recipe", metavar="FILE", help="a type and its exceptions, from `parity quant`")
+    parser.add_argument(
+        "--base", metavar="SOURCE", help="the model that supplies what a fine-tune or adapter lacks"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        done = convert(
+            args.arch,
+            args.source,
+            args.out,
+            type=args.type,
+            keep=args.keep,
+            base=args.base,
+            recipe=args.recipe,
+        )
+    except ConvertError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    for note in done.notes:
+        print(f"note: {note}", file=sys.stderr)
+    counts = ", ".join(f"{count} {type}" for type, count in Counter(done.types.values()).most_common())
+    for path in done.files:
+        content = f"{done.arch}, {len(done.types)} tensors ({counts}), " if path == done.files[0] else ""
+        line = f"wrote {path}: {content}{path.stat().st_size / 1e6:,.1f} MB"
+        encoding = sys.stdout.encoding or "utf-8"
+        print(line.encode(encoding, errors="backslashreplace").decode(encoding))
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="convert", description=DESCRIPTION)
+    add_arguments(parser)
+    args = parser.parse_args(argv)
+    if argv is None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial file is removed
+    try:
+        return run(args)
+    except KeyboardInterrupt:
+        print("error: interrupted", file=sys.stderr)
+        return 130

@@ -1,0 +1,75 @@
+"""One conversion, from a source to a finished file."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from convert import storage
+from convert.atomic import atomic_output
+from convert.checkpoint import Checkpoint
+from convert.errors import ConvertError
+from convert.layout import Plan
+from convert.planning import plan
+from convert.recipe import Keep, Recipe, keep_rules
+from convert.sources import Source, open_source
+from convert.writer import write_gguf
+
+
+@dataclass(frozen=True)
+class Conversion:
+    arch: str
+    files: tuple[Path, ...]  # the model first
+    types: dict[str, str]  # tensor name -> stored type
+    notes: tuple[str, ...]  # what was derived, borrowed or stored in another type than asked
+
+
+def convert(
+    arch: str,
+    source: Source | Checkpoint | None,
+    out: str | os.PathLike[str],
+    *,
+    type: str | None = None,
+    keep: Keep = (),
+    base: Source | None = None,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+) -> Conversion:
+    """Write `source` to `out`. `type` and `keep` take precedence over those of `recipe`."""
+    out, rules = Path(out), keep_rules(keep)
+    type = None if type is None else storage.known_type(type)
+    inputs = []
+    if recipe is not None and not isinstance(recipe, Recipe):
+        inputs.append(Path(recipe))
+        recipe = Recipe.read(recipe)
+    if not isinstance(source, Checkpoint):
+        source = open_source(arch, source, base=base)
+    elif base is not None:
+        raise ConvertError(f"{source.label} is already open. Give the base to open_source instead.")
+    planned = plan(arch, source)
+    if recipe is not None:
+        if recipe.arch != planned.arch:
+            raise ConvertError(
+                f"the recipe is for {recipe.arch}, but {source.label} is {planned.arch}. Use its own."
+            )
+        type, rules = type or recipe.type, [*keep_rules(recipe.keep), *rules]
+
+    _refuse_overwrite(out, [*source.files, *inputs])
+    types = storage.choose_types(planned, type, rules)
+    with atomic_output(out) as temporary:
+        write_gguf(planned, types, temporary)
+    return Conversion(planned.arch, (out,), types, (*source.notes, *_fallback_notes(planned, type, types)))
+
+
+def _refuse_overwrite(out: Path, inputs: list[Path]) -> None:
+    if os.path.exists(out) and any(out.samefile(path) for path in inputs):  # noqa: PTH110
+        raise ConvertError(f"{out} is one of the inputs. Choose another name for the output.")
+
+
+def _fallback_notes(planned: Plan, wanted: str | None, types: dict[str, str]) -> list[str]:
+    if wanted is None:
+        return []
+    block = storage.block_size(wanted)
+    others = [types[t.name] for t in planned.tensors if t.kind == "matrix" and t.shape[-1] % block]
+    return [
+        f"stored as {other}, since {wanted} needs rows that divide by {block}: {others.count(other)} of the matrices"
+        for other in sorted(set(others))
+    ]

@@ -1,0 +1,68 @@
+"""From what the user typed to an open checkpoint."""
+
+import os
+import re
+from pathlib import Path
+
+from convert import hub, lora, seeded
+from convert.checkpoint import Checkpoint, read_checkpoint
+from convert.errors import ConvertError
+from convert.folders import is_weight_name
+from convert.models import architecture
+from convert.planning import plan_model, recognise, restore_published_names
+
+Source = str | os.PathLike[str]
+
+HUB_PREFIX = "hf:"
+
+
+def open_source(arch: str, source: Source | None = None, *, base: Source | None = None) -> Checkpoint:
+    """Open a folder, a weight file, a hub id, "seeded" or "seeded-full"; by default, the published model.
+
+    `base` supplies what a fine-tune lacks. The checkpoint's names and shapes are checked against `arch`.
+    """
+    if arch != "auto":
+        architecture(arch)
+    label, path = _locate(arch, source)
+    checkpoint = read_checkpoint(path, label, None if base is None else open_source(arch, base))
+    if lora.is_adapter(checkpoint):
+        lora.apply_to_base(checkpoint)
+    if checkpoint.base:
+        recognise(recognise(arch, checkpoint)[0], checkpoint.base)
+    lora.merge(checkpoint)
+    restore_published_names(arch, checkpoint)
+    plan_model(arch, checkpoint)
+    return checkpoint
+
+
+def _locate(arch: str, source: Source | None) -> tuple[str, Path]:
+    if source in (None, *seeded.SIZES) and arch == "auto":
+        raise ConvertError(
+            f"`auto` needs a checkpoint to look at, and {source} is none. Name the architecture."
+        )
+    if source is None:
+        published = architecture(arch).published
+        fix = "Pass a local copy with --model, or use `--model seeded` for random weights in the same layout."
+        return published, hub.fetch(published, f"cannot fetch {published}", fix)
+    if isinstance(source, str) and source in seeded.SIZES:
+        return source, seeded.folder(arch, source)
+
+    label = os.fspath(source)
+    path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if label and os.path.lexists(path):
+        return label, path
+    repository = label.removeprefix(HUB_PREFIX)
+    parts = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)", repository, re.ASCII)
+    if not parts or not isinstance(source, str) or (repository == label and is_weight_name(parts[2])):
+        raise ConvertError(
+            f"{label or repr(label)} does not exist. Pass a folder, a weight file, a hub id (owner/name) or `seeded`."
+        )
+    if repository == label and os.path.isdir(parts[1]):  # noqa: PTH112
+        raise ConvertError(
+            f"{label} does not exist in the folder {parts[1]}. "
+            f"Correct the path, or write {HUB_PREFIX}{label} for the hub model of that name."
+        )
+    fix = "Check the name and the connection, or use `--model seeded` (SOURCE `seeded`) for random weights."
+    return label, hub.fetch(
+        repository, f"{label} is not a path here, and cannot be fetched from the hub", fix
+    )
