@@ -12,6 +12,8 @@ set(warnings -Wall -Wextra $<$<BOOL:${ENGINE_WERROR}>:-Werror>)
 # By default this finds the ggml-python package. For a build of your own, pass -Dggml_DIR=PREFIX/lib/cmake/ggml.
 find_package(ggml REQUIRED)
 
+add_subdirectory(src/tuned)
+
 add_library(engine STATIC
     src/architecture.cpp
     src/device.cpp
@@ -22,12 +24,14 @@ add_library(engine STATIC
     src/kernels.cpp
     src/layers.cpp
     src/model_file.cpp
+    src/tuned/tuned_kernels.cpp
     src/weights.cpp)
 file(GLOB architectures CONFIGURE_DEPENDS src/arch/*.cpp)
 target_sources(engine PRIVATE ${architectures})
 target_include_directories(engine PUBLIC src)
 target_include_directories(engine SYSTEM PUBLIC ${GGML_INCLUDE_DIR})
 target_compile_options(engine PRIVATE ${warnings})
+target_link_libraries(engine PUBLIC routines)
 # Most of the library only builds graphs. Compiling it as one unit reads the standard headers once.
 set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 

@@ -6,9 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
-
 #include "encoder.h"
+#include "tuned/dispatch.h"
 
 namespace nb = nanobind;
 using namespace engine;
@@ -117,5 +116,11 @@ NB_MODULE(_engine, m) {
         .def("run", run)
         .def("profile", profile);
     m.def("devices", devices);
+    m.def("fma_peak", tuned::fma_peak, nb::call_guard<nb::gil_scoped_release>());
+    m.def("instruction_sets", [] {
+        Names names;
+        for (const tuned::Routines* routines : tuned::runnable_routines()) names.push_back(routines->name);
+        return names;
+    });
     m.def("ggml_version", ggml_version);
 }

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cmath>
 
+#include "tuned/tuned_kernels.h"
+
 namespace engine {
 namespace {
 
@@ -15,13 +17,9 @@ std::unique_ptr<Kernels> choose_kernels(const Device& device, const Settings& se
         fail("unknown kernels '", settings.kernels, "'. Choose tuned or stock.");
     if (settings.kernels == "tuned" && !device.is_cpu())
         fail("the tuned kernels run on the CPU only, not on ", device.name(), ". Choose stock kernels.");
-    return std::make_unique<Kernels>(device, settings.flash);
-}
-
-int checked_threads(int threads) {
-    if (threads < 1 || threads > GGML_MAX_N_THREADS)
-        fail("threads must be from 1 to ", GGML_MAX_N_THREADS, ", not ", threads, ".");
-    return threads;
+    if (settings.kernels == "stock" || !device.is_cpu())
+        return std::make_unique<Kernels>(device, settings.flash);
+    return std::make_unique<TunedKernels>(device, settings.flash, settings.threads);
 }
 
 std::vector<std::vector<Array>> download(const Plan& plan, size_t utterances) {
@@ -50,7 +48,7 @@ Encoder::Encoder(const std::filesystem::path& path, const Settings& settings)
       architecture_(registered_.open(file_)),
       weights_(file_),
       kernels_(choose_kernels(device_, settings)),
-      executor_(device_, checked_threads(settings.threads)) {
+      executor_(device_, settings.threads) {
     const auto dry_run = build({{2}, {}, {}});
     for (const Tap& tap : dry_run->graph.taps) taps_.push_back(tap.name);
     aliases_ = dry_run->graph.aliases;

@@ -1,11 +1,10 @@
 // The layers that architectures are written in. Each takes the scope that holds its weights.
 #pragma once
 
+#include "activation.h"
 #include "graph.h"
 
 namespace engine {
-
-enum class Activation { none, relu, gelu };
 
 // What a product gives: `activation(x W' + bias) + residual`, in rows of `width`.
 struct Out {

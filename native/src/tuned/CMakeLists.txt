@@ -1,0 +1,20 @@
+# The tuned routines, once per instruction set. They need neither ggml nor Python.
+find_package(Threads REQUIRED)
+add_library(routines STATIC dispatch.cpp packing.cpp)
+target_include_directories(routines PUBLIC ..)
+target_compile_options(routines PRIVATE ${warnings})
+target_link_libraries(routines PUBLIC Threads::Threads)
+
+function(add_instruction_set name)
+    add_library(routines_${name} OBJECT routines.cpp)
+    target_include_directories(routines_${name} PRIVATE ..)
+    target_compile_options(routines_${name} PRIVATE ${warnings} -ffp-contract=off ${ARGN})
+    target_sources(routines PRIVATE $<TARGET_OBJECTS:routines_${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+    target_compile_definitions(routines PRIVATE ROUTINES_X86)
+    add_instruction_set(avx2 -DROUTINES_AVX2 -mavx2 -mfma -mf16c)
+    add_instruction_set(avx512 -DROUTINES_AVX512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mf16c)
+endif()

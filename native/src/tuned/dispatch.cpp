@@ -1,0 +1,76 @@
+#include "dispatch.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <future>
+
+#include "error.h"
+
+namespace engine::tuned {
+
+std::vector<const Routines*> runnable_routines() {
+    std::vector<const Routines*> out{&portable};
+#ifdef ROUTINES_X86
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return out;
+    out.push_back(&avx2);
+    if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq") ||
+        !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512vl"))
+        return out;
+    out.push_back(&avx512);
+    if (!__builtin_cpu_supports("avx512vnni")) return out;
+    out.push_back(&avx512_vnni);
+#ifndef ROUTINES_EMULATE_BF16
+    if (!__builtin_cpu_supports("avx512bf16")) return out;
+#endif
+    out.push_back(&avx512_bf16);
+#endif
+    return out;
+}
+
+const Routines& chosen_routines() {
+    const auto runnable = runnable_routines();
+    const char* forced = std::getenv("GGML_PARITY_ISA");
+    if (!forced || !*forced) return *runnable.back();
+    std::vector<std::string> names;
+    for (const Routines* routines : runnable) {
+        if (names.emplace_back(routines->name) == forced) return *routines;
+    }
+    fail("GGML_PARITY_ISA is '", forced, "', but this processor runs only: ", listed(names), ".");
+}
+
+std::vector<ProductTask> product_tasks(const Routines& routines, int64_t rows, int64_t width, int threads) {
+    const auto pieces = [](int64_t whole, int64_t each) { return (whole + each - 1) / each; };
+    const int64_t tiles = pieces(rows, routines.tile_rows), panels = pieces(width, routines.panel);
+    const int64_t blocks = pieces(rows, routines.block_rows);
+    // Cutting across columns repeats the copy of x, so do it only until the threads have even shares.
+    int64_t groups = 1;
+    while (groups < panels && blocks * groups % threads != 0 && blocks * groups < 8 * threads) ++groups;
+    std::vector<ProductTask> tasks;
+    for (int64_t b = 0; b < blocks; ++b) {
+        const int64_t first = tiles * b / blocks * routines.tile_rows;
+        const int64_t end = std::min(rows, tiles * (b + 1) / blocks * routines.tile_rows);
+        for (int64_t g = 0; g < groups; ++g)
+            tasks.push_back(
+                {first, end - first, panels * g / groups, panels * (g + 1) / groups - panels * g / groups});
+    }
+    return tasks;
+}
+
+double fma_peak(int threads) {
+    const Routines& routines = chosen_routines();
+    double best = 0;
+    for (int attempt = 0; attempt < 12; ++attempt) {
+        const auto started = std::chrono::steady_clock::now();
+        std::vector<std::future<double>> spinners;
+        for (int i = 0; i < threads; ++i)
+            spinners.push_back(std::async(std::launch::async, routines.spin, 1 << 23));
+        double flops = 0;
+        for (auto& spinner : spinners) flops += spinner.get();
+        best = std::max(
+            best, flops / std::chrono::duration<double>(std::chrono::steady_clock::now() - started).count());
+    }
+    return best / 1e9;
+}
+
+}  // namespace engine::tuned

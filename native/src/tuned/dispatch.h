@@ -1,0 +1,20 @@
+// Which routines this processor runs, and how their work is cut into tasks.
+#pragma once
+
+#include <vector>
+
+#include "routines.h"
+
+namespace engine::tuned {
+
+// Slowest first.
+std::vector<const Routines*> runnable_routines();
+// The fastest, unless the environment variable GGML_PARITY_ISA names another.
+const Routines& chosen_routines();
+
+std::vector<ProductTask> product_tasks(const Routines& routines, int64_t rows, int64_t width, int threads);
+
+// The GFLOP/s that `threads` threads reach together on multiply-adds alone.
+double fma_peak(int threads);
+
+}  // namespace engine::tuned

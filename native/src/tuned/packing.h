@@ -1,0 +1,37 @@
+// Weights rearranged into the panels that routines.h describes, in their stored width.
+#pragma once
+
+#include <memory>
+
+#include "routines.h"
+
+namespace engine::tuned {
+
+struct FreeAligned {
+    void operator()(char* memory) const;
+};
+using AlignedBytes = std::unique_ptr<char[], FreeAligned>;
+
+AlignedBytes allocate_aligned(size_t bytes);  // to 64, and left uninitialised
+
+class PackedMatrix {
+public:
+    PackedMatrix(Storage storage, int64_t width, int64_t depth, int64_t panel);
+
+    // Packs the rows of one panel, given as GGUF stores them. A convolution's rows are [channels][taps], and
+    // become [taps][channels], the order in which its input lies.
+    void pack(int64_t panel, const char* rows, int64_t taps = 1);
+
+    size_t row_bytes() const;
+    const Panels& panels() const { return panels_; }
+
+private:
+    template <class Element, int Group>
+    void interleave(char* to, const char* rows, int64_t count, int64_t taps) const;
+
+    int64_t panel_;
+    Panels panels_;
+    AlignedBytes memory_;
+};
+
+}  // namespace engine::tuned

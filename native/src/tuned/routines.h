@@ -1,0 +1,96 @@
+// The tuned CPU routines, on plain pointers. routines.cpp is compiled once per instruction set.
+//
+// Work is cut into tasks that any thread may run in any order. Each output value is computed by one task, in
+// an order fixed by the layer's shape, so results depend neither on threads nor on the rest of a batch.
+//
+// Nothing here is an inline function or a library template: the linker keeps one copy of those, and it could
+// be the copy that needs AVX-512.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "activation.h"
+
+namespace engine::tuned {
+
+constexpr size_t kScratchBytes = 2 << 20;  // per thread, aligned to 64
+constexpr int64_t kWidestHead = 256;
+constexpr int64_t kQuantum = 32;  // values in a q8_0 block; packed rows are padded to a multiple
+
+// A weight matrix in panels of `Routines::panel` output columns. For each 32 values of depth, a panel holds:
+//   f32, f16   [32][panel]
+//   bf16       [16][panel][2]
+//   q8_0       [8][panel][4] bytes (value + 128), then [panel] f16 scales
+enum class Storage { f32, f16, bf16, q8_0 };
+
+struct Panels {
+    const char* data;
+    Storage storage;
+    int64_t width, depth;
+    size_t quantum_bytes, panel_bytes;
+};
+
+// Rows of floats, `stride` floats apart.
+struct Rows {
+    const float* data;
+    int64_t stride;
+};
+
+// The input rows that one output pixel of a convolution reads; -1 is padding.
+struct Patch {
+    int32_t rows[9];
+};
+
+// y = activation(x W' + bias) + residual. With `patches`, a row of x is `taps` rows of the input, joined.
+struct Product {
+    Panels weights;
+    Rows x;
+    const Patch* patches;
+    int64_t taps;
+    const float* bias;  // may be null, as may residual.data
+    Activation activation;
+    Rows residual;
+    float* y;
+};
+
+// A block of a product: at most `Routines::block_rows` rows, and a range of panels.
+struct ProductTask {
+    int64_t first_row, rows, first_panel, panels;
+};
+
+// At most `Routines::block_queries` queries of one head, against the keys of their segment.
+struct AttentionTask {
+    Rows q, k, v;  // at the head's first column and the segment's first row, as y is
+    float* y;
+    int64_t y_stride, width, length, first_query, queries;
+    bool causal;
+};
+
+// One row of y = v + filter(v) + residual, with `before` and `after` more rows of v in its segment.
+struct FilterRow {
+    Rows v;
+    const float* filter;  // [taps][width]
+    const float* residual;
+    float* y;
+    int64_t width, taps, left, before, after;
+};
+
+struct Routines {
+    const char* name;
+    int64_t panel, tile_rows, block_rows, block_queries;
+    bool rounds_q8, rounds_bf16;  // whether products with such weights round x too, to use a dot instruction
+
+    void (*product)(const Product&, const ProductTask&, void* scratch);
+    void (*attention)(const AttentionTask&, void* scratch);
+    void (*layer_norm)(const float* x, const float* gain, const float* bias, float epsilon, int64_t width,
+                       float* y);
+    void (*log_softmax)(const float* x, int64_t width, float* y);
+    void (*fsmn)(const FilterRow&);
+    // Runs nothing but multiply-adds, and returns how many floating-point operations that was.
+    double (*spin)(int64_t rounds);
+};
+
+extern const Routines portable, avx2, avx512, avx512_vnni, avx512_bf16;
+
+}  // namespace engine::tuned

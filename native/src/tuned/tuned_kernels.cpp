@@ -1,0 +1,217 @@
+#include "tuned_kernels.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "dispatch.h"
+
+namespace engine {
+namespace {
+
+constexpr int64_t kRowsPerTask = 32;
+
+// Threads take tasks from a shared counter, so one that is held up does not hold up the node.
+struct Job {
+    std::function<void(float*, int64_t, void*)> task;
+    int64_t tasks;
+    char* scratch;
+    std::atomic<int64_t> next{0};
+
+    static void run(Tensor node, int thread, int threads, void* self) {
+        Job& job = *static_cast<Job*>(self);
+        int64_t i;
+        while ((i = job.next++) < job.tasks)
+            job.task(static_cast<float*>(node->data), i, job.scratch + thread * tuned::kScratchBytes);
+        if (i == job.tasks + threads - 1) job.next = 0;  // the last thread out rewinds it for the next run
+    }
+};
+
+const float* row_of(Tensor x, int64_t row = 0) {
+    return x ? reinterpret_cast<const float*>(static_cast<const char*>(x->data) + row * x->nb[1]) : nullptr;
+}
+
+tuned::Rows rows_of(Tensor x, int64_t row = 0, int64_t column = 0) {
+    return x ? tuned::Rows{row_of(x, row) + column, int64_t(x->nb[1] / sizeof(float))} : tuned::Rows{};
+}
+
+int64_t row_tasks(Tensor x) { return (x->ne[1] + kRowsPerTask - 1) / kRowsPerTask; }
+
+// A task that calls `make(row, y_row)` for its rows of a result shaped like x.
+template <class Make>
+auto each_row(Tensor x, Make make) {
+    return [=](float* y, int64_t i, void*) {
+        for (int64_t row = i * kRowsPerTask; row < std::min((i + 1) * kRowsPerTask, x->ne[1]); ++row)
+            make(row, y + row * x->ne[0]);
+    };
+}
+
+std::vector<tuned::Patch> patches_of(const Convolution& shape) {
+    std::vector<tuned::Patch> out;
+    int64_t first = 0;
+    for (int64_t width : shape.widths) {
+        for (int64_t line = 0; line < shape.height; line += shape.stride)
+            for (int64_t column = 0; column < width; column += shape.stride) {
+                int32_t* row = out.emplace_back().rows;
+                for (int64_t y = line - shape.planar; y <= line + shape.planar; ++y)
+                    for (int64_t x = column - 1; x <= column + 1; ++x)
+                        *row++ = y < 0 || y >= shape.height || x < 0 || x >= width
+                                     ? -1
+                                     : int32_t(first + y * width + x);
+            }
+        first += width * shape.height;
+    }
+    return out;
+}
+
+}  // namespace
+
+TunedKernels::TunedKernels(const Device& device, bool flash, int threads)
+    : Kernels(device, flash),
+      routines_(tuned::chosen_routines()),
+      threads_(threads),
+      scratch_(tuned::allocate_aligned(threads * tuned::kScratchBytes)) {}
+
+Tensor TunedKernels::operation(Scope m, Work work, const Shape& shape, std::vector<Tensor> inputs,
+                               int64_t tasks, Task task) {
+    const std::shared_ptr<Job> job(new Job{std::move(task), tasks, scratch_.get()});
+    inputs.erase(std::remove(inputs.begin(), inputs.end(), nullptr), inputs.end());
+    Tensor y = ggml_custom_4d(m, GGML_TYPE_F32, shape[1], shape[0], 1, 1, inputs.data(), int(inputs.size()),
+                              Job::run, GGML_N_TASKS_MAX, job.get());
+    m.graph().owned.push_back(job);
+    m.graph().work[y] = work;
+    return y;
+}
+
+// Null for the types that are left to ggml.
+const tuned::PackedMatrix* TunedKernels::packed(Scope m, const Shape& shape) {
+    static const std::map<ggml_type, tuned::Storage> storages{{GGML_TYPE_F32, tuned::Storage::f32},
+                                                              {GGML_TYPE_F16, tuned::Storage::f16},
+                                                              {GGML_TYPE_BF16, tuned::Storage::bf16},
+                                                              {GGML_TYPE_Q8_0, tuned::Storage::q8_0}};
+    ModelFile& file = m.graph().weights.file();
+    const Stored& stored = file.tensor(m.name("weight"), shape);
+    if (!storages.count(stored.type)) return nullptr;
+    if (stored.type == GGML_TYPE_Q8_0 && routines_.rounds_q8) rounds_to(Precision::q8);
+    if (stored.type == GGML_TYPE_BF16 && routines_.rounds_bf16) rounds_to(Precision::bf16);
+
+    const int64_t width = shape[0],
+                  taps = shape.size() == 2   ? 1
+                         : shape.size() == 3 ? 3
+                                             : 9,
+                  panel = routines_.panel;
+    const auto [entry, is_new] =
+        matrices_.try_emplace(stored.name, storages.at(stored.type), width, shape[1] * taps, panel);
+    tuned::PackedMatrix& matrix = entry->second;
+    if (is_new)
+        m.graph().weights.on_load([&file, &stored, &matrix, width, taps, panel] {
+            std::vector<char> rows(panel * matrix.row_bytes());
+            for (int64_t first = 0; first < width; first += panel) {
+                file.read(stored, first * matrix.row_bytes(),
+                          std::min(panel, width - first) * matrix.row_bytes(), rows.data());
+                matrix.pack(first / panel, rows.data(), taps);
+            }
+        });
+    return &matrix;
+}
+
+Tensor TunedKernels::product(Scope m, const tuned::PackedMatrix& matrix, Tensor x, const Out& out,
+                             std::vector<tuned::Patch> patches) {
+    const tuned::Panels weights = matrix.panels();
+    const int64_t rows = patches.empty() ? x->ne[1] : int64_t(patches.size());
+    const auto tasks = tuned::product_tasks(routines_, rows, out.width, threads_);
+    const Work work{patches.empty() ? "product" : "convolution",
+                    2.0 * double(rows) * double(out.width * weights.depth)};
+    Tensor bias = out.bias ? m.floats("bias", {out.width}) : nullptr;
+    return operation(m, work, {rows, out.width}, {x, bias, out.residual}, int64_t(tasks.size()),
+                     [=, patches = std::move(patches)](float* y, int64_t i, void* scratch) {
+                         const tuned::Product product{weights,
+                                                      rows_of(x),
+                                                      patches.empty() ? nullptr : patches.data(),
+                                                      weights.depth / x->ne[0],
+                                                      row_of(bias),
+                                                      out.activation,
+                                                      rows_of(out.residual),
+                                                      y};
+                         routines_.product(product, tasks[i], scratch);
+                     });
+}
+
+Tensor TunedKernels::linear(Scope m, Tensor x, const Out& out) {
+    const tuned::PackedMatrix* weights = packed(m, {out.width, x->ne[0]});
+    return weights ? product(m, *weights, x, out, {}) : Kernels::linear(m, x, out);
+}
+
+Tensor TunedKernels::convolution(Scope m, Tensor x, const Convolution& shape, const Out& out) {
+    const tuned::PackedMatrix* weights = packed(m, shape.weight_shape(x->ne[0], out.width));
+    return weights ? product(m, *weights, x, out, patches_of(shape)) : Kernels::convolution(m, x, shape, out);
+}
+
+Tensor TunedKernels::layer_norm(Scope m, Tensor x, float epsilon) {
+    Tensor gain = m.floats("weight", {x->ne[0]});
+    Tensor bias = m.floats("bias", {x->ne[0]});
+    return operation(m, {"layer norm", 0}, {x->ne[1], x->ne[0]}, {x, gain, bias}, row_tasks(x),
+                     each_row(x, [=](int64_t row, float* y) {
+                         routines_.layer_norm(row_of(x, row), row_of(gain), row_of(bias), epsilon, x->ne[0],
+                                              y);
+                     }));
+}
+
+Tensor TunedKernels::attention(Scope m, Tensor q, Tensor k, Tensor v, const Attention& shape) {
+    const int64_t width = q->ne[0] / shape.heads, group = shape.heads / shape.key_heads;
+    if (!flash() || width > tuned::kWidestHead) return Kernels::attention(m, q, k, v, shape);
+
+    struct Block {
+        int64_t first_row, length, first_query, queries;
+    };
+    std::vector<Block> blocks;
+    double pairs = 0;
+    int64_t first = 0;
+    for (int64_t length : shape.segments) {
+        for (int64_t query = 0; query < length; query += routines_.block_queries)
+            blocks.push_back({first, length, query, std::min(routines_.block_queries, length - query)});
+        pairs += double(length) * (shape.causal ? double(length + 1) / 2 : double(length));
+        first += length;
+    }
+    const int64_t count = int64_t(blocks.size());
+    const bool causal = shape.causal;
+    return operation(
+        m, {"attention", 4 * pairs * double(q->ne[0])}, {q->ne[1], q->ne[0]}, {q, k, v}, count * shape.heads,
+        [=](float* y, int64_t i, void* scratch) {
+            const Block& block = blocks[i % count];
+            const int64_t head = i / count, row = block.first_row, key_column = head / group * width;
+            routines_.attention({rows_of(q, row, head * width), rows_of(k, row, key_column),
+                                 rows_of(v, row, key_column), y + row * q->ne[0] + head * width, q->ne[0],
+                                 width, block.length, block.first_query, block.queries, causal},
+                                scratch);
+        });
+}
+
+Tensor TunedKernels::fsmn(Scope m, Tensor v, const Memory& shape, Tensor residual) {
+    const int64_t width = v->ne[0], taps = shape.taps, left = shape.left;
+    ModelFile& file = m.graph().weights.file();
+    const Stored& stored = file.tensor(m.name("weight"), {width, 1, taps});
+    const auto [entry, is_new] = filters_.try_emplace(stored.name, width * taps);
+    float* filter = entry->second.data();
+    if (is_new)
+        m.graph().weights.on_load([=, &file, &stored] {
+            const std::vector<float> by_channel = file.floats(stored);
+            for (int64_t i = 0; i < width * taps; ++i) filter[i % taps * width + i / taps] = by_channel[i];
+        });
+
+    Segments edges{0};
+    for (int64_t length : shape.segments) edges.push_back(edges.back() + length);
+    return operation(m, {"fsmn", 2.0 * double(taps * width * v->ne[1])}, {v->ne[1], width}, {v, residual},
+                     row_tasks(v), each_row(v, [=](int64_t row, float* y) {
+                         const auto end = std::upper_bound(edges.begin(), edges.end(), row);
+                         routines_.fsmn({rows_of(v, row), filter, row_of(residual, row), y, width, taps, left,
+                                         row - end[-1], *end - row - 1});
+                     }));
+}
+
+Tensor TunedKernels::log_softmax(Scope m, Tensor x) {
+    return operation(
+        m, {"log softmax", 0}, {x->ne[1], x->ne[0]}, {x}, row_tasks(x),
+        each_row(x, [=](int64_t row, float* y) { routines_.log_softmax(row_of(x, row), x->ne[0], y); }));
+}
+
+}  // namespace engine

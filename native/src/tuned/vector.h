@@ -1,0 +1,163 @@
+// The widest float vector of the instruction set being compiled, and elementary functions on it.
+// Contraction is off, so a multiply-add is fused exactly where `fma` is written.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(ROUTINES_AVX512) || defined(ROUTINES_AVX2)
+// GCC 12 warns of the deliberately undefined values in its own header.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+namespace engine::tuned {
+namespace {
+
+#if defined(ROUTINES_AVX512)
+constexpr int kLanes = 16;
+#elif defined(ROUTINES_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504088896341f;
+
+ALWAYS_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+ALWAYS_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class T = Vec>
+ALWAYS_INLINE T load(const void* from) {
+    T value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class T>
+ALWAYS_INLINE void store(void* to, T value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// The first `count` lanes (all, if there are more), with `rest` in the others.
+ALWAYS_INLINE Vec load_some(const float* from, int64_t count, float rest = 0) {
+    if (__builtin_expect(count >= kLanes, 1)) return load(from);
+#ifdef ROUTINES_AVX512
+    return _mm512_mask_loadu_ps(splat(rest), __mmask16((1u << count) - 1), from);
+#else
+    Vec value = splat(rest);
+    for (int i = 0; i < count; ++i) value[i] = from[i];
+    return value;
+#endif
+}
+
+ALWAYS_INLINE void store_some(float* to, Vec value, int64_t count) {
+    if (__builtin_expect(count >= kLanes, 1)) return store(to, value);
+#ifdef ROUTINES_AVX512
+    _mm512_mask_storeu_ps(to, __mmask16((1u << count) - 1), value);
+#else
+    for (int i = 0; i < count; ++i) to[i] = value[i];
+#endif
+}
+
+ALWAYS_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(ROUTINES_AVX512)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(ROUTINES_AVX2)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+// b where either is NaN.
+ALWAYS_INLINE Vec max(Vec a, Vec b) {
+#if defined(ROUTINES_AVX512)
+    return _mm512_max_ps(a, b);
+#elif defined(ROUTINES_AVX2)
+    return _mm256_max_ps(a, b);
+#else
+    return a > b ? a : b;
+#endif
+}
+
+ALWAYS_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+ALWAYS_INLINE double sum_of(Vec x) {
+    float lanes[kLanes];
+    store(lanes, x);
+    for (int half = kLanes / 2; half > 1; half /= 2)
+        for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
+    return double(lanes[0]) + lanes[1];
+}
+
+ALWAYS_INLINE Vec widen_f16(const void* from) {
+#if defined(ROUTINES_AVX512)
+    return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(ROUTINES_AVX2)
+    return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+    const Bits half = __builtin_convertvector(load<Halves>(from), Bits), rest = half & 0x7fff;
+    const Vec small = __builtin_convertvector(Ints(rest), Vec) * 0x1p-24f;
+    const Bits wide = rest >= 0x7c00 ? (rest << 13) | 0x7f800000 : (rest << 13) + (112 << 23);
+    return Vec((rest < 0x400 ? Bits(small) : wide) | (half & 0x8000) << 16);
+#endif
+}
+
+template <int N>
+ALWAYS_INLINE Vec polynomial(Vec x, const float (&highest_first)[N]) {
+    Vec y = splat(highest_first[0]);
+    UNROLLED for (int i = 1; i < N; ++i) y = fma(y, x, splat(highest_first[i]));
+    return y;
+}
+
+// 2^x for x <= 0, within 2 ulp. Below 2^-100 it gives 0, which keeps subnormals out of later products.
+ALWAYS_INLINE Vec exp2(Vec x) {
+    // The minimax fit of 2^f on [0, 1] in relative error.
+    constexpr float fit[] = {0.00186700234f, 0.0090173753f, 0.0557995848f, 0.240164578f, 0.693151295f, 1};
+#ifdef ROUTINES_AVX512
+    const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), polynomial(fraction, fit),
+                                  x);
+#else
+    constexpr float shift = 0x1.8p23f + 127;  // leaves floor(x) + 127 in the low bits
+    const Vec shifted = (x - 0.5f) + shift;
+    const Vec y = polynomial(x - (shifted - shift), fit) * Vec(Bits(shifted) << 23);
+    return x < -100 ? Vec{} : y;
+#endif
+}
+
+ALWAYS_INLINE Vec relu(Vec x) { return max(Vec{}, x); }
+
+// x Phi(x) = max(x, 0) - |x| Phi(-|x|), which does not cancel in the negative tail as 1 + erf does.
+ALWAYS_INLINE Vec gelu(Vec x) {
+    // The minimax fit of log2 Phi(-t) on [0, 6], weighted for an absolute error of 1e-8 in Phi.
+    constexpr float fit[] = {
+        2.15382059e-07f, -5.11495591e-06f, 4.83092917e-05f, -0.000201654955f, -0.00012769457f,
+        0.00706847059f,  -0.0525046736f,   -0.459205031f,   -1.15110552f,     -1};
+    const Vec t = magnitude(x) < 6 ? magnitude(x) : Vec{};  // Phi(-6) is 1e-9: past it the tail is dropped
+    return fma(-t, exp2(polynomial(t, fit)), relu(x));
+}
+
+}  // namespace
+}  // namespace engine::tuned
