@@ -2,11 +2,15 @@
 
 from convert.errors import ConvertError
 from convert.layout import Architecture
-from convert.models import whisper
+from convert.models import funasr_nano, qwen3_asr, qwen3_embedding, sensevoice, whisper
 
 # A checkpoint is taken for the first that fits it.
 REGISTRY = {
     "whisper": whisper.ARCHITECTURE,
+    "qwen3-asr": qwen3_asr.ARCHITECTURE,
+    "sensevoice": sensevoice.ARCHITECTURE,
+    "funasr-nano": funasr_nano.ARCHITECTURE,
+    "qwen3-embedding": qwen3_embedding.ARCHITECTURE,
 }
 
 
