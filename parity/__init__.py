@@ -1,0 +1,1 @@
+"""Compare an engine with upstream, tap by tap. The interface is the `parity` command."""

@@ -1,0 +1,95 @@
+"""Qwen3-ASR's audio tower and projector from transformers, filled from either published layout."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from dumps.format import Array
+from dumps.recipe import SAMPLE_RATE, Recipe
+from dumps.taps import LAST, Tap, TapTable
+from dumps.upstream import Architecture, Options, Site, Upstream, Weights, present
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from convert.checkpoint import Checkpoint
+
+HEAD_SIZE = 64
+
+TAPS = TapTable(
+    Tap("mel_in", "enc.mel.in", transcribe_transposed=True),
+    Tap("subsample_out", "enc.subsample.out"),
+    Tap("pos_add_out", "enc.pos_add.out"),
+    Tap("block_{n}_out", "enc.block.{n}.out", {"block_last_out": LAST}),
+    Tap("ln_post_out", "enc.ln_post.out"),
+    Tap("proj_out", "enc.proj.out"),
+)
+
+
+def _forward(model: Any, mel: Tensor, options: Options) -> object:
+    import torch
+
+    tower = model.audio_tower
+    tower.n_window_infer = tower.config.n_window_infer if options.attention == "windowed" else 10**9
+    to_whole_chunks = (0, -len(mel) % (2 * tower.n_window))
+    features = torch.nn.functional.pad(mel.T[None], to_whole_chunks)
+    mask = torch.nn.functional.pad(torch.ones(1, len(mel), dtype=torch.long), to_whole_chunks)
+    return model.multi_modal_projector(tower(features, mask).last_hidden_state)
+
+
+def load(checkpoint: Checkpoint) -> Upstream:
+    from torch import nn
+    from transformers import Qwen3ASRConfig, Qwen3ASRFeatureExtractor
+    from transformers.models.qwen3_asr import modeling_qwen3_asr as modeling
+
+    tower = Weights(checkpoint, r"(?:model\.|thinker\.)*audio_tower\.")
+    projector = Weights(checkpoint, r"(?:model\.)*multi_modal_projector\.")
+    for name in [name for name in tower if name.startswith("proj")]:  # where the authors' layout keeps it
+        projector[name.replace("proj", "linear_")] = tower.pop(name)
+
+    width = len(tower["conv_out.weight"])
+    settings = {
+        "d_model": width,
+        "encoder_layers": tower.blocks("layers"),
+        "encoder_attention_heads": width // HEAD_SIZE,
+        "encoder_ffn_dim": len(tower["layers.0.fc1.weight"]),
+        "downsample_hidden_size": len(tower["conv2d1.weight"]),
+        "output_dim": len(projector["linear_2.weight"]),
+    }
+    stored = (checkpoint.config.get("thinker_config") or checkpoint.config).get("audio_config")
+    settings |= present(
+        stored, *settings, "num_mel_bins", "n_window", "n_window_infer", "activation_function"
+    )
+    config = Qwen3ASRConfig(audio_config=settings, attn_implementation="sdpa")
+    audio = config.audio_config
+    extractor = Qwen3ASRFeatureExtractor(feature_size=audio.num_mel_bins, n_window=audio.n_window)
+
+    def front_end(pcm: Array) -> Any:
+        batch = extractor(pcm, sampling_rate=SAMPLE_RATE, padding=True, return_attention_mask=True)
+        return batch.input_features[0, :, : int(batch.attention_mask.sum())].numpy().T
+
+    modules = {
+        "audio_tower": tower.fill(lambda: modeling.Qwen3ASREncoder(audio)),
+        "multi_modal_projector": projector.fill(lambda: modeling.Qwen3ASRMultiModalProjector(config)),
+    }
+    sites = {
+        "subsample_out": Site("output", "audio_tower.conv_out", axes=3),
+        "pos_add_out": Site("input", "audio_tower.layers.0"),
+        **{f"block_{n}_out": Site("output", f"audio_tower.layers.{n}") for n in range(audio.encoder_layers)},
+        "ln_post_out": Site("output", "audio_tower.ln_post"),
+        "proj_out": Site("output", "multi_modal_projector"),
+    }
+    recipe = Recipe(audio.num_mel_bins, extractor.min_length)
+    return Upstream(
+        "transformers", nn.ModuleDict(modules), _forward, sites, front_end, recipe, ("pos_add_out", 0)
+    )
+
+
+ARCHITECTURE = Architecture(
+    "qwen3-asr",
+    TAPS,
+    load,
+    # The shortest unpadded clip; a frame; a row; one and two chunks; one and two attention windows.
+    boundaries=(8000, 8160, 9120, 16000, 16160, 32000, 32160, 128000, 128160, 256160),
+    options={"attention": ("full", "windowed")},
+)

@@ -1,0 +1,104 @@
+"""Read named tensors from the files that people have. The format is told by content, not by suffix."""
+
+import json
+import math
+import os
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from tokenize import TokenError
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from dumps.errors import DumpError
+from dumps.format import Array, Dump, read_manifest
+
+_FORMATS = "a safetensors file, an .npz, a folder of .npy files or a transcribe.cpp dump folder"
+_NUMPY_ERRORS = (ValueError, EOFError, MemoryError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+
+
+def load(path: str | os.PathLike[str]) -> Dump:
+    """Read our dump, a plain safetensors file, an .npz, or a folder of .npy or transcribe.cpp files."""
+    path = Path(path)
+    try:
+        dump = _folder(path) if path.is_dir() else _file(path)
+    except OSError as error:
+        raise DumpError(f"{error.filename or path}: {error.strerror or error}.\nPass {_FORMATS}.") from error
+    if not dump.tensors and not dump.promised:
+        raise DumpError(f"{path} holds no tensors.\nPass {_FORMATS}.")
+    for name, value in dump.tensors.items():
+        if value.dtype.kind not in "fiub" and value.dtype != ml_dtypes.bfloat16:
+            raise DumpError(f"{path}: {name} holds {value.dtype}, not real numbers.\nWrite it as float32.")
+        dump.tensors[name] = value.astype(np.float64 if value.itemsize == 8 else np.float32, copy=False)
+    return dump
+
+
+def _natural(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
+
+
+def _file(path: Path) -> Dump:
+    with path.open("rb") as file:
+        start = file.read(9)
+    if start.startswith(b"\x93NUMPY"):
+        return Dump({path.stem: _npy(path)})
+    if start.startswith(b"PK\x03\x04") or start.startswith(b"PK\x05\x06"):
+        return _npz(path)
+    if start[8:] != b"{":
+        raise DumpError(f"{path} is not a dump.\nPass {_FORMATS}.")
+    return _safetensors(path)
+
+
+def _safetensors(path: Path) -> Dump:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            manifest = read_manifest(path, file.metadata() or {})
+            stored = sorted(file.keys(), key=_natural)
+            names = [name for name in manifest.get("order", []) if name in stored] + stored
+            return Dump({name: file.get_tensor(name) for name in dict.fromkeys(names)}, manifest)
+    except (safetensors.SafetensorError, TypeError, AttributeError, ValueError) as error:
+        raise DumpError(f"{path} is truncated or damaged ({error}).\nWrite the dump again.") from error
+
+
+def _npz(path: Path) -> Dump:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return Dump({name: np.asarray(archive[name]) for name in archive.files})
+    except (*_NUMPY_ERRORS, RuntimeError) as error:
+        raise DumpError(f"{path} is not a whole .npz of numbers ({error}).\nWrite it again.") from error
+
+
+def _npy(path: Path) -> Array:
+    try:
+        return np.asarray(np.load(path, allow_pickle=False))
+    except _NUMPY_ERRORS as error:
+        raise DumpError(f"{path} is not a whole .npy of numbers ({error}).\nWrite it again.") from error
+
+
+def _folder(path: Path) -> Dump:
+    readers = {".npy": _npy, ".f32": _raw}
+    files = sorted(
+        (file for file in path.iterdir() if file.suffix in readers), key=lambda f: _natural(f.name)
+    )
+    tensors = {file.stem: readers[file.suffix](file) for file in files}
+    if len(tensors) < len(files):
+        raise DumpError(f"{path} holds the same tensor as both .npy and .f32.\nKeep one dump per folder.")
+    return Dump(tensors)
+
+
+def _raw(path: Path) -> Array:
+    """transcribe.cpp's pair: NAME.f32 holds little-endian floats, and NAME.json their shape."""
+    sidecar = path.with_suffix(".json")
+    try:
+        shape = [int(size) for size in json.loads(sidecar.read_bytes())["shape"]]
+    except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
+        raise DumpError(f"{sidecar} is missing or gives no shape.\nWrite the dump again.") from error
+    if min(shape, default=0) < 0 or path.stat().st_size != 4 * math.prod(shape):
+        raise DumpError(
+            f"{path} holds {path.stat().st_size} bytes, which is not float32 of shape {shape}.\n"
+            "Write the dump again."
+        )
+    return np.fromfile(path, "<f4").reshape(shape)

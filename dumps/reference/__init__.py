@@ -1,0 +1,113 @@
+"""The reference: upstream's own code, called and hooked. Importing this imports torch."""
+
+import contextlib
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from convert.checkpoint import Checkpoint, ConvertError
+from dumps.errors import DumpError
+from dumps.format import Array
+from dumps.reference.calls import Calls
+from dumps.reference.modules import Hooked
+from dumps.reference.ops import Choice, Context, Edit, FrontEnd, Op, Place
+from dumps.reference.steps import Finished, Steps
+from dumps.upstream import Architecture, Options
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What to compute."""
+
+    source: Array  # samples or token ids
+    options: Options = field(default_factory=Options)
+    wide: bool = True  # float64; else float32, from the float64 recipe's features
+    given: Mapping[str, Array] = field(default_factory=dict)  # these replace taps once they are recorded
+    edits: Sequence[Edit] = ()
+    only: str | None = None  # compute this tap alone, from the given taps before it
+
+
+class Reference:
+    def __init__(self, architecture: Architecture, checkpoint: Checkpoint) -> None:
+        self.architecture = architecture
+        try:
+            self.upstream = architecture.load(checkpoint)
+        except (DumpError, ConvertError):
+            raise
+        except Exception as error:  # upstream's classes refuse a config in many ways
+            raise DumpError(
+                f"upstream's {architecture.name} cannot be built from {checkpoint.label}: "
+                f"{' '.join(str(error).split())}\nCheck --arch and the checkpoint's config."
+            ) from error
+        model, sites = self.upstream.model, self.upstream.sites
+        self._hooked = {True: Hooked(copy.deepcopy(model).double(), sites), False: Hooked(model, sites)}
+        self._order = [architecture.taps.first, *sites] if self.upstream.recipe else list(sites)
+        self._features: tuple[Array, dict[bool, Array]] | None = None
+        self.taps = architecture.taps.ordered(self._order)
+
+    def features(self, samples: Array, upstream: bool = True) -> Array:
+        """The first tap, from upstream's front end or from the float64 recipe."""
+        assert self.upstream.front_end and self.upstream.recipe
+        if self._features is None or self._features[0] is not samples:
+            self._features = (
+                samples,
+                {True: self.upstream.front_end(samples), False: self.upstream.recipe(samples)},
+            )
+        return self._features[1][upstream]
+
+    def span(self, tap: str, given: Collection[str]) -> list[str]:
+        """The steps that lead to `tap` from the given taps before it."""
+        constants = self.architecture.taps.constants
+        steps = [tap]
+        for name in reversed(self._order[: self._order.index(tap)]) if tap not in constants else ():
+            if name not in given:
+                steps.insert(0, name)
+            elif name not in constants:
+                break
+        return steps
+
+    def run(self, request: Pass) -> dict[str, Array]:
+        """Each tap as the reference computes it, before any replacement."""
+        recorded = self._run(request, None)
+        return {name: recorded[name] for name in self.taps if name in recorded}
+
+    def survey(self, request: Pass) -> dict[Place, Op]:
+        """The operations that a pass performs."""
+        found: dict[Place, Op] = {}
+        self._run(request, found)
+        span = self.span(request.only, request.given) if request.only else self._order
+        return {place: op for place, op in found.items() if place[0] in span or isinstance(op, Choice)}
+
+    def _run(self, request: Pass, survey: dict[Place, Op] | None) -> dict[str, Array]:
+        hooked = self._hooked[request.wide]
+        context = Context(hooked.parameters, self.architecture.options, self.upstream.rope_base)
+        steps = Steps(self._order, context, request.edits)
+        steps.given, steps.survey = request.given, survey
+        if request.only:
+            steps.wanted = [request.only]
+            steps.skipped = set(self._order) - set(self.span(request.only, request.given))
+        hooked.begin(steps)
+        with torch.no_grad(), contextlib.suppress(Finished):
+            options = steps.perform(Choice("", context, request.options), lambda: request.options)
+            x = self._start(request, steps)
+            context.frames = len(x)
+            with Calls(steps, self.upstream, request.wide):
+                self.upstream.forward(hooked.model, x, options)
+            raise DumpError(
+                f"this version of {self.upstream.library} never computed {steps.current}.\n"
+                "Install the version that constraints.txt pins."
+            )
+        return steps.recorded
+
+    def _start(self, request: Pass, steps: Steps) -> torch.Tensor:
+        if self.upstream.recipe is None:
+            return torch.tensor(request.source)
+        features = torch.tensor(self.features(request.source, upstream=request.wide))
+        if steps.watching:
+            unedited = features
+            op = FrontEnd("", steps.context, self.upstream.recipe, request.source, np.float64)
+            features = steps.perform(op if request.wide else replace(op, dtype=np.float32), lambda: unedited)
+        return steps.reach(features.to(torch.float64 if request.wide else torch.float32))

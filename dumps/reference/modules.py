@@ -1,0 +1,91 @@
+"""Hooks on upstream's modules: taps at their inputs and outputs, norms, and steps that need not run."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dumps.reference import ops
+from dumps.reference.calls import through_tap
+from dumps.reference.steps import Steps
+from dumps.upstream import Site
+
+
+def _split(output: Any) -> tuple[Tensor, tuple[Any, ...] | None]:
+    return (output[0], output[1:]) if isinstance(output, tuple) else (output, None)
+
+
+def _join(value: Tensor, rest: tuple[Any, ...] | None) -> Any:
+    return value if rest is None else (value, *rest)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return isinstance(module, nn.LayerNorm) or type(module).__name__.endswith("RMSNorm")
+
+
+class Hooked:
+    """A model whose modules report to the pass that `begin` names."""
+
+    def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:
+        self.model = model.eval().requires_grad_(False)
+        self.parameters = dict(model.named_parameters())
+        self._sites = sites
+        self._counts: Counter[str] = Counter()
+        self._outputs: dict[str, tuple[torch.Size, torch.Size, tuple[Any, ...] | None]] = {}
+        tapped = {site.name for site in sites.values() if site.at in ("input", "output")}
+        for name, module in model.named_modules():
+            if name in tapped or _is_norm(module) or isinstance(module, nn.Conv1d | nn.Conv2d):
+                # A module that holds other taps must run for them to be reached.
+                skippable = not any(other.startswith(name + ".") for other in tapped)
+                module.forward = partial(self._forward, name, module, module.forward, skippable)
+
+    def begin(self, steps: Steps) -> None:
+        self._steps = steps
+        self._counts.clear()
+
+    def _tap(self, at: str, name: str, nth: int, value: Tensor) -> Tensor:
+        site = self._sites[self._steps.current]
+        return (
+            through_tap(self._steps, site, value)
+            if (site.at, site.name, site.nth) == (at, name, nth)
+            else value
+        )
+
+    def _forward(
+        self,
+        name: str,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        skippable: bool,
+        x: Tensor,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        steps, nth = self._steps, self._counts[name]
+        self._counts[name] += 1
+        x = self._tap("input", name, nth, x)
+        seen, shape, rest = self._outputs.get(name, (None, torch.Size(), None))
+        if skippable and steps.current in steps.skipped and seen == x.shape:
+            value = torch.zeros(shape, dtype=x.dtype if x.is_floating_point() else self._dtype)
+        else:
+            call = partial(forward, x, *args, **kwargs)
+            output = (
+                steps.perform(self._norm(name, module, x), call)
+                if steps.watching and _is_norm(module)
+                else call()
+            )
+            value, rest = _split(output)
+            self._outputs[name] = (x.shape, value.shape, rest)
+        return _join(self._tap("output", name, nth, value), rest)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return next(iter(self.parameters.values())).dtype
+
+    def _norm(self, name: str, module: Any, x: Tensor) -> ops.Norm:
+        centred = isinstance(module, nn.LayerNorm)
+        eps, bias = (module.eps, module.bias) if centred else (module.variance_epsilon, None)
+        return ops.Norm(name, self._steps.context, x, module.weight, bias, eps, centred)

@@ -1,0 +1,179 @@
+"""Kinds of layer, as seen while upstream's code runs, and edits that change what one of them computes.
+
+An operation that no edit selects is computed by upstream's own call. `run` here is used only for a
+hypothesis, or for an engine's declared rounding.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dumps.format import Array
+from dumps.recipe import Recipe
+from dumps.upstream import Options
+
+
+@dataclass
+class Context:
+    """What surrounds an operation."""
+
+    parameters: Mapping[str, Tensor]
+    choices: Mapping[str, tuple[Any, ...]]
+    rope_base: float | None
+    frames: int = 0
+    step_input: Tensor | None = None
+    earlier: list["Op"] = field(default_factory=list)  # in this step
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    name: str  # the module's path, where there is one
+    context: Context
+
+    def run(self) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Choice(Op):
+    options: Options
+
+    def run(self) -> Options:
+        return self.options
+
+
+@dataclass(frozen=True, eq=False)
+class FrontEnd(Op):
+    recipe: Recipe
+    samples: Array
+    dtype: Any
+
+    def run(self) -> Tensor:
+        return torch.from_numpy(self.recipe(self.samples, self.dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class Weighted(Op):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Linear(Weighted):
+    def run(self) -> Tensor:
+        return functional.linear(self.x, self.weight, self.bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Weighted):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def run(self) -> Tensor:
+        convolve = functional.conv1d if self.weight.ndim == 3 else functional.conv2d
+        return convolve(self.x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+@dataclass(frozen=True, eq=False)
+class Norm(Weighted):
+    eps: float
+    centred: bool  # LayerNorm, as against RMSNorm
+
+    def run(self) -> Tensor:
+        if self.centred:
+            return functional.layer_norm(self.x, self.weight.shape, self.weight, self.bias, self.eps)
+        y = functional.rms_norm(self.x, list(self.weight.shape), self.weight, self.eps)
+        return y if self.bias is None else y + self.bias
+
+
+@dataclass(frozen=True, eq=False)
+class Activation(Op):
+    x: Tensor
+
+    def run(self) -> Any:
+        if self.name == "gelu_tanh":
+            return functional.gelu(self.x, approximate="tanh")
+        return getattr(functional, self.name)(self.x)
+
+
+@dataclass(frozen=True, eq=False)
+class Attention(Op):
+    q: Tensor  # [1, heads, time, head size], like k, v and the result
+    k: Tensor
+    v: Tensor
+    scale: float
+    causal: bool
+    mask: Tensor | None = None  # [queries, keys]: True where a key is visible, or a bias on the scores
+
+    def run(self) -> Tensor:
+        return functional.scaled_dot_product_attention(
+            self.q, self.k, self.v, self.mask, is_causal=self.causal and self.mask is None, scale=self.scale
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Residual(Op):
+    stream: Tensor
+    branch: Tensor
+
+    def run(self) -> Tensor:
+        return self.stream + self.branch
+
+
+@dataclass(frozen=True, eq=False)
+class Positions(Op):
+    table: Tensor  # [time, channels]
+    first: int
+    chunks: int  # how many times the table is laid over the input
+
+    def run(self) -> Tensor:
+        return self.table
+
+
+@dataclass(frozen=True, eq=False)
+class InputScale(Op):
+    x: Tensor
+    factor: float
+
+    def run(self) -> Tensor:
+        return self.x * self.factor
+
+
+@dataclass(frozen=True, eq=False)
+class Trim(Op):
+    x: Tensor
+    rows: Tensor
+
+    def run(self) -> Tensor:
+        return self.x[self.rows]
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Op):
+    """A step's tap, in the tap's own layout."""
+
+    value: Tensor
+
+    def run(self) -> Tensor:
+        return self.value
+
+
+# An operation's step, its class, and which one of that class it is in the step.
+Place = tuple[str, type[Op], int]
+Proceed = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`apply(op, proceed)` gives the result of each selected operation; `proceed` computes a changed one."""
+
+    kind: type[Op]
+    apply: Callable[[Any, Proceed], Any]
+    places: Collection[Place] | None = None  # None selects every operation of the kind

@@ -1,0 +1,128 @@
+"""What an architecture's file declares: its taps, and where upstream's code computes each of them.
+
+Nothing here imports torch, so that tap tables stay cheap to read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import io
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dumps.errors import DumpError
+from dumps.format import Array
+from dumps.recipe import Recipe
+from dumps.taps import TapTable
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from convert.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Options:
+    """Choices that both sides must make alike."""
+
+    attention: str = "full"
+    language: str = "auto"
+    itn: bool = False
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a tap is in upstream's forward pass.
+
+    `at` is the "input" or "output" of the module `name`, the "result" of the torch function `name`, or
+    "positions": the table that is added to the stream.
+    """
+
+    at: str
+    name: str = ""
+    nth: int = 0  # which call, when there are several in one pass
+    channels_first: bool = False
+    axes: int = 2
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """Upstream's model with the checkpoint's weights in it, and how to call it."""
+
+    library: str
+    model: nn.Module
+    forward: Callable[[Any, Tensor, Options], object]  # model, [time, channels] features or token ids
+    sites: Mapping[str, Site]  # in the order that upstream reaches them
+    front_end: Callable[[Array], Array] | None = None
+    recipe: Recipe | None = None
+    positions: tuple[str, int] | None = None  # the step that adds sinusoids, and the first position
+    rope_base: float | None = None
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    taps: TapTable
+    load: Callable[[Checkpoint], Upstream]
+    boundaries: tuple[int, ...]  # input lengths at which the count of frames, rows, chunks or windows changes
+    shortest: int = 1
+    window: int | None = None  # longer input is run in pieces of this length
+    options: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # the values that each may take
+    tokenize: Callable[[Checkpoint, str], Array] | None = None  # for a text encoder
+    # Lines for the report, from upstream's output tap and the engine's.
+    remarks: Callable[[Checkpoint, Array, Array], Mapping[str, str]] | None = None
+
+
+def require(module: str, package: str) -> Any:
+    """Import an optional reference, whose notices must not reach stdout."""
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            return importlib.import_module(module)
+    except ImportError as error:
+        raise DumpError(
+            f"this needs a package that is not installed ({error}).\nInstall it with: pip install {package}"
+        ) from error
+
+
+def present(config: Mapping[str, Any] | None, *keys: str) -> dict[str, Any]:
+    """The entries of a config that are not null; only `keys`, if any are given."""
+    return {k: v for k, v in (config or {}).items() if v is not None and (not keys or k in keys)}
+
+
+class Weights(dict[str, Array]):
+    """A checkpoint's tensors under one prefix, by the names that an upstream module gives them."""
+
+    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
+        found = ((re.fullmatch(f"(?:{prefix})(.+)", name), name) for name in checkpoint.names)
+        super().__init__({match[1]: checkpoint.tensor(name) for match, name in found if match})
+        self.label = checkpoint.label
+
+    def __missing__(self, name: str) -> Array:
+        raise DumpError(
+            f"{self.label} has no tensor {name}.\nCheck --arch, and that the checkpoint is whole."
+        )
+
+    def blocks(self, stack: str) -> int:
+        return len({name[len(stack) + 1 :].split(".")[0] for name in self if name.startswith(stack + ".")})
+
+    def fill(self, build: Callable[[], nn.Module]) -> nn.Module:
+        """Build a module and load these weights strictly: none may be missing, unused or misshapen."""
+        import torch
+        from transformers.initialization import no_init_weights
+
+        with no_init_weights():
+            module = build()
+        state = {name: torch.from_numpy(value.astype(np.float32)) for name, value in self.items()}
+        try:
+            module.load_state_dict(state, strict=True, assign=True)
+        except RuntimeError as error:
+            detail = " ".join(str(error).split())[:400]
+            raise DumpError(
+                f"{self.label} does not fit upstream's model: {detail}\nCheck --arch and the checkpoint's config."
+            ) from error
+        return module

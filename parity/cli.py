@@ -1,0 +1,78 @@
+"""The `parity` command. Exit 0: parity holds. Exit 1: it does not. Exit 2: nothing could be judged."""
+
+import argparse
+import importlib
+import importlib.metadata
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from convert import ConvertError
+from dumps import DumpError
+from parity.errors import EngineCrash, ParityError
+from parity.reports.format import printable
+
+# Each is a module of parity.commands with `add_arguments(parser)` and `run(arguments) -> int`.
+COMMANDS = {
+    "run": "judge an engine against upstream, tap by tap",
+    "dump": "write the taps of the reference or of an engine",
+    "compare": "judge one dump against another",
+    "selftest": "plant faults, and show that they are caught, located and named",
+    "convert": "convert a checkpoint to GGUF or ONNX",
+    "devices": "list the devices that ggml sees",
+    "cache": "show or clear cached conversions and results",
+}
+
+
+def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="parity", description=__doc__.partition(". ")[2], allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("ggml-parity"))
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:
+            module = importlib.import_module(f"parity.commands.{name}")
+            module.add_arguments(command)
+            command.set_defaults(handler=module.run)
+    return parser
+
+
+def _refuse(message: object) -> None:
+    print("error: " + "\n       ".join(map(printable, str(message).splitlines())), file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = _parser(argv).parse_args(argv)
+    try:
+        status = int(arguments.handler(arguments))
+        sys.stdout.flush()
+        return status
+    except (ParityError, ConvertError, DumpError) as error:
+        _refuse(error)
+    except EngineCrash as crash:
+        _refuse(f"the engine {crash}")
+        return 1
+    except KeyboardInterrupt:
+        _refuse("interrupted")
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        _refuse(
+            f"{error.filename or 'input or output'}: {error.strerror or error}.\nCheck the path, its rights and the free space."
+        )
+    except MemoryError:
+        _refuse("out of memory.\nUse a shorter input or a smaller model.")
+    except Exception:  # Python's own status, 1, would read as a verdict
+        traceback.print_exc()
+        _refuse(
+            "this is a bug in ggml-parity, and nothing was judged.\nPlease report it with the lines above."
+        )
+    return 2

@@ -1,0 +1,1 @@
+"""One module for each subcommand of `parity`. None imports torch until it runs."""

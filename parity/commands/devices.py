@@ -1,0 +1,28 @@
+import argparse
+
+from parity.engines.child import Child
+from parity.engines.ggml import refusals
+from parity.reports.format import table
+
+
+class _Host:
+    def rows(self) -> list[tuple[str, ...]]:
+        with refusals() as native:
+            return [
+                (d.name, d.kind, f"{d.free_bytes / 2**30:.1f}", f"{d.total_bytes / 2**30:.1f}", d.description)
+                for d in native.devices()
+            ]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(arguments: argparse.Namespace) -> int:
+    child = Child(_Host)  # a driver can crash as it starts
+    try:
+        rows = child.call("rows")
+    finally:
+        child.close()
+    print("\n".join(table([("name", "kind", "free GiB", "total GiB", "description"), *rows], "<<>><")))
+    return 0

@@ -1,0 +1,130 @@
+"""`parity compare`: two dumps and no model, so accumulated error against the accumulated floor."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+import dumps
+from dumps import Dump
+from dumps.architectures import ARCHITECTURES, recognise
+from dumps.format import Array
+from dumps.taps import TapTable
+from parity.cache import library_versions
+from parity.errors import ParityError
+from parity.limits import SLICE_FACTOR, TENSOR_FACTOR, Distance
+from parity.measure import align, coverage, measured, our_names, tabulate
+from parity.model import SEEDED
+from parity.result import Case, Report, Row
+
+
+def compare(
+    expected_path: Path,
+    actual_path: Path,
+    *,
+    limit: float | None = None,
+    precision: str | None = None,
+    arch: str | None = None,
+    rules: Sequence[str] = (),
+) -> Report:
+    expected, actual = dumps.load(expected_path), dumps.load(actual_path)
+    for key, what in (("arch", "architectures"), ("input_hash", "inputs")):
+        if len({dump.manifest.get(key) for dump in (expected, actual)} - {None}) > 1:
+            raise ParityError(
+                f"{expected_path} and {actual_path} were made from different {what}, so one is stale.\n"
+                "Dump both from the same."
+            )
+    table, truth, notes = _expectation(expected, expected_path, arch)
+    facts = {"expected": _made_by(expected_path, expected), "actual": _made_by(actual_path, actual)}
+    if limit is None:
+        facts["precision"], floors = _floors(
+            expected, expected_path, precision, actual.manifest.get("precision")
+        )
+    else:
+        facts["limit"], floors = f"{limit:g}, as asked", {}
+    given = Distance(limit, *[limit * SLICE_FACTOR / TENSOR_FACTOR] * 2) if limit is not None else None
+    engine = align(
+        actual, {name: value.shape for name, value in truth.items()}, table, rules, str(actual_path)
+    )
+
+    def judge(name: str) -> Row:
+        row = measured(name, engine.tensors[name], truth[name], floors.get(name), given)
+        row.accumulated = row.error.tensor if row.error else None
+        row.peak = float(np.abs(truth[name]).max(initial=0))
+        return row
+
+    rows = tabulate(list(truth), engine.tensors, engine.required, table, judge)
+    if table and table.output not in truth:
+        rows.append(
+            Row(
+                table.output, "fail", description=f"missing from {expected_path}, so the output is not judged"
+            )
+        )
+    for row in [row for row in rows if row.status == "fail"][1:]:
+        row.follows = (
+            row.name in engine.tensors
+        )  # with no replay, a later failure may be the first one's echo
+    if len({dump.manifest.get("model_hash") for dump in (expected, actual)} - {None}) > 1:
+        notes.append("the two dumps were made from different checkpoints")
+    case = Case(str(actual_path), rows, notes=notes + engine.notes + coverage(rows))
+    case.tensors = {name: (truth[name], value) for name, value in engine.tensors.items()}
+    seeded = any(dump.manifest.get("seeded") for dump in (expected, actual))
+    hashes = {key: str(value) for key, value in expected.manifest.items() if key.endswith("_hash") and value}
+    return Report([case], facts, [SEEDED] * seeded, hashes | library_versions())
+
+
+def _made_by(path: Path, dump: Dump) -> str:
+    return f"{path}, from {dump.manifest['engine']}" if dump.manifest.get("engine") else str(path)
+
+
+def _expectation(
+    dump: Dump, path: Path, arch: str | None
+) -> tuple[TapTable | None, dict[str, Array], list[str]]:
+    """The expected tensors in execution order, with their tap table if they are of a known architecture."""
+    if lost := [name for name in dump.promised if name not in dump.tensors]:
+        raise ParityError(f"{path} lists {lost[0]} and does not hold it.\nWrite the dump again.")
+    architecture = ARCHITECTURES.get(arch or dump.manifest.get("arch") or "") or recognise(
+        dump.tensors.items()
+    )
+    table = architecture.taps if architecture else None
+    tensors = dict(our_names(dump, table, ()))
+    # Tensors under other names are compared too, before the output, whose row comes last.
+    order = list(dict.fromkeys([*table.ordered(tensors), *tensors])) if table else list(tensors)
+    order.sort(key=lambda name: bool(table and name == table.output))
+
+    def without_batch(name: str, value: Array) -> Array:
+        axes = 3 if name == "subsample_out" else 2
+        return value[0] if value.ndim > axes and len(value) == 1 else value
+
+    notes = (
+        [] if table else ["no architecture is known for these names, so every expected tensor is required"]
+    )
+    return table, {name: without_batch(name, tensors[name]) for name in order}, notes
+
+
+def _floors(
+    dump: Dump, path: Path, asked: str | None, declared: str | None
+) -> tuple[str, dict[str, Distance]]:
+    stored = dump.manifest.get("floors", {})
+    if not stored:
+        raise ParityError(
+            f"{path} holds no limits.\nPass --limit, or make it with parity dump --engine reference, which derives them."
+        )
+    precision = asked or (declared if declared in stored else "f32")
+    if precision not in stored:
+        raise ParityError(
+            f"{path} holds no limits for {precision}.\nDump it again with --precision {precision}."
+        )
+    try:
+        floors = {name: Distance(*map(float, stored[precision][name])) for name in dump.tensors}
+        if not all(0 < part < math.inf for floor in floors.values() for part in floor.parts):
+            raise ValueError
+    except (KeyError, TypeError, ValueError):
+        raise ParityError(f"{path} has damaged limits.\nWrite the dump again.") from None
+    if not asked and declared not in (None, precision):
+        return (
+            f"f32; the engine declares {declared}, and limits for that need parity dump --precision {declared}",
+            floors,
+        )
+    return str(precision), floors

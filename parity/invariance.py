@@ -1,0 +1,47 @@
+"""Ways of running an engine that must not change its result."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dumps import Dump
+from dumps.format import Array
+from parity.engines import Engine
+
+
+@dataclass(frozen=True)
+class Variant:
+    factor: str  # what the result must not depend on
+    dump: Dump
+    exact: bool  # the engine promises the same bits; otherwise it need only pass again
+
+    def first_difference(self, baseline: Dump) -> str | None:
+        for name, value in self.dump.tensors.items():
+            if name not in baseline.tensors or not np.array_equal(
+                value, baseline.tensors[name], equal_nan=True
+            ):
+                return name
+        return None
+
+
+def untapped(engine: Engine, source: Array) -> Iterator[Variant]:
+    """Taps can switch fusions off, and the graph that ships has none."""
+    if engine.info.selects_taps:
+        yield Variant("which taps are read", engine.run([source], tapped=False)[0], engine.info.exact)
+
+
+def batched(engine: Engine, sources: Sequence[Array]) -> list[Variant]:
+    dumps = engine.run(sources) if engine.info.batches else []
+    return [Variant("the batch's other members", dump, engine.info.exact_batches) for dump in dumps]
+
+
+def swept(engine: Engine, source: Array, other: Array, reopen: Callable[[int], Engine]) -> Iterator[Variant]:
+    """`other` is a different, longer input; `reopen` gives the same engine on another thread count."""
+    info = engine.info
+    engine.run([other])
+    yield Variant("the previous call", engine.run([source])[0], info.exact)
+    yield from batched(engine, [other, source])[1:]
+    if info.threads:
+        with reopen(1 if info.threads > 1 else 2) as again:
+            yield Variant("the thread count", again.run([source])[0], info.exact)

@@ -1,0 +1,1 @@
+"""Reports. Each reads a `Report` and nothing else."""

@@ -1,0 +1,36 @@
+"""How numbers, tables and users' text are spelled in plain text."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if not value or not math.isfinite(value):
+        return f"{value:g}"
+    mantissa, exponent = f"{value:.1e}".split("e")
+    return f"{mantissa}e{int(exponent)}"
+
+
+def times(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return (f"{value:.2f}" if value < 10 else f"{value:.0f}" if value < 1e5 else number(value)) + "x"
+
+
+def printable(text: str) -> str:
+    """Names and metadata cannot move the cursor, colour the terminal or start a line of their own."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
+    """Columns, each aligned by its character of `align`: < or >."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
+        ).rstrip()
+        for row in cells
+    ]

@@ -1,0 +1,149 @@
+"""`parity selftest`: plant each fault in upstream's float32 model, and judge that as an engine."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dumps.format import Array
+from dumps.reference.ops import Choice, Op, Place
+from parity import inputs
+from parity.causes.catalogue import KINDS
+from parity.causes.fault import Fault, Hypothesis
+from parity.causes.search import Trial, explain
+from parity.causes.step import Memo, Step
+from parity.judge import Judge, Replay
+from parity.limits import Precision, distance, precision_for
+from parity.measure import Aligned
+from parity.model import Model
+
+# Longer than an attention window, with a ragged last chunk and a last LFR row that needs the last frame.
+_AUDIO, _TOKENS = "speech:150320", "tokens:96"
+
+
+@dataclass(frozen=True)
+class Planting:
+    kind: str
+    fault: str
+    layer: str
+    planted: str
+    share: float  # the planted step's error as a multiple of its limit
+    caught: bool
+    located: bool
+    cause: str | None
+    right_cause: bool
+    # Whether the usual hand-set gates would fail on any tap, against the same truth.
+    cosine_catches: bool
+    allclose_catches: bool
+
+
+@dataclass(frozen=True)
+class Planted:
+    kind: str
+    hypothesis: Hypothesis
+    layer: str
+    taps: dict[str, Array]  # what an engine with this fault gives
+
+
+class Selftest:
+    def __init__(self, model: Model) -> None:
+        job = model.job
+        self.model = model
+        self.precision = Precision(job.precision or precision_for(job.type or "f32"))
+        clip, *_ = inputs.clips(job, model) if job.audio or job.text or job.signal else [self._default_clip()]
+        self.clip = clip.windows(job.architecture)[0]
+        self.judge = Judge(model.reference, self.clip.source, job.options)
+        self._memo = Memo()
+
+    def _default_clip(self) -> inputs.Clip:
+        job = self.model.job
+        return inputs.signal(job, self.model, _TOKENS if job.architecture.tokenize else _AUDIO)
+
+    def replay(self, taps: dict[str, Array], precision: Precision | None = None) -> Replay:
+        return self.judge.replay(Aligned(taps, set(self.judge.reference.taps)), precision or self.precision)
+
+    def planted(self, layers: int = 3) -> Iterator[Planted]:
+        """Each applicable fault in an early, a middle and a late layer, grouped by layer."""
+        steps: dict[str, dict[Place, Op]] = {}
+        for place, op in self.judge.reference.survey(self.judge.request).items():
+            steps.setdefault(place[0], {})[place] = op
+        plan = [
+            (layer, kind, hypothesis)
+            for kind, faults in KINDS.items()
+            for fault in faults
+            for layer, hypothesis in _spread(list(self._sites(fault, steps)), layers)
+        ]
+        for layer, kind, hypothesis in sorted(
+            plan, key=lambda item: self.judge.reference.taps.index(item[0])
+        ):
+            yield Planted(kind, hypothesis, layer, self._run(hypothesis, self.precision))
+
+    def _run(self, hypothesis: Hypothesis, precision: Precision) -> dict[str, Array]:
+        return self.judge.honest(replace(self.judge.request, edits=[hypothesis.edit]), precision)
+
+    def _sites(self, fault: Fault, steps: dict[str, dict[Place, Op]]) -> Iterator[tuple[str, Hypothesis]]:
+        for layer, ops in steps.items():
+            groups = list(fault.groups(ops))
+            if not groups:
+                continue
+            label, places = groups[-1 if fault.scope == "one" else 0]
+            blank = Hypothesis(fault, None, label, places)
+            hypothesis = replace(blank, value=fault.usual(blank.op)[0])
+            if fault.on is Choice:  # it belongs to no layer, so find the first that it changes
+                changed = self.judge.reference.run(replace(self.judge.request, edits=[hypothesis.edit]))
+                moved = (
+                    name
+                    for name, value in changed.items()
+                    if not np.array_equal(value, self.judge.truth[name])
+                )
+                layer = next(moved, layer)
+            yield layer, hypothesis
+
+    def judged(self, planted: Planted) -> Planting:
+        replay = self.replay(planted.taps)
+        row = next(row for row in replay.rows if row.name == planted.layer)
+        first_bad = next((row for row in replay.rows if row.status == "fail"), None)
+        found = explain(replay, self._memo, [row]).get(row.name)
+        return Planting(
+            planted.kind,
+            planted.hypothesis.fault.name,
+            planted.layer,
+            str(planted.hypothesis),
+            share=np.inf if row.share is None else row.share,
+            caught=first_bad is not None,
+            located=first_bad is row,
+            cause=row.cause,
+            right_cause=found is not None and self._is_same(found, planted, replay),
+            cosine_catches=not self._passes(planted.taps, _cosine_gate),
+            allclose_catches=not self._passes(planted.taps, _allclose_gate),
+        )
+
+    def _is_same(self, found: Trial, planted: Planted, replay: Replay) -> bool:
+        """The same sentence, or two spellings of one computation, equal in float64."""
+        if [str(hypothesis) for hypothesis in found.hypotheses] == [str(planted.hypothesis)]:
+            return True
+        step = Step(replay, planted.layer, self._memo)
+        ours, theirs = step.output(found.hypotheses), step.output([planted.hypothesis])
+        return ours.shape == theirs.shape and distance(ours, theirs).tensor < 1e-11
+
+    def _passes(self, taps: dict[str, Array], gate: Callable[[Array, Array], bool]) -> bool:
+        truth = self.judge.truth
+        return all(
+            value.shape == truth[name].shape and gate(value, truth[name]) for name, value in taps.items()
+        )
+
+
+def _cosine_gate(actual: Array, expected: Array) -> bool:
+    return bool(
+        np.vdot(actual, expected)
+        >= 0.999 * np.linalg.norm(actual.astype(np.float64)) * np.linalg.norm(expected)
+    )
+
+
+def _allclose_gate(actual: Array, expected: Array) -> bool:
+    return bool(np.allclose(actual, expected, atol=1e-3))
+
+
+def _spread(sites: Sequence[tuple[str, Hypothesis]], count: int) -> list[tuple[str, Hypothesis]]:
+    picks = np.linspace(0, len(sites) - 1, count).round().astype(int) if count > 1 else [len(sites) // 2]
+    return [sites[index] for index in sorted(set(picks))] if sites else []
