@@ -21,7 +21,7 @@ from convert.containers import BFLOAT16, Array
 
 Shapes = dict[str, tuple[int, ...]]
 
-QUERY_KEY_GAIN = 1.5  # attention logits spread by its square, so that a few keys take most of the weight
+QUERY_KEY_GAIN = 1.8  # attention logits spread by its square, so that a few keys take most of the weight
 OUTLIER_GAIN = 12.0
 _WORDS = ("system", "user", "assistant", "language", " English", " the", " and", "ing", "##")
 
@@ -45,6 +45,12 @@ def noise(name: str, shape: tuple[int, ...]) -> Array:
     return values.reshape(shape)
 
 
+def row_means(values: Array) -> Array:
+    """Means along the last axis, summed as integers so that the order of the sum cannot matter."""
+    total = np.rint(values * np.float32(1 << 24)).astype(np.int64).sum(axis=-1, keepdims=True)
+    return np.asarray(total / (values.shape[-1] << 24), np.float32)
+
+
 def weights(
     shapes: Shapes, gains: Mapping[str, float], outliers: str, dtype: Any = np.float32
 ) -> dict[str, Array]:
@@ -63,6 +69,8 @@ def weights(
             values = 1 + np.float32(0.2) * values
         else:
             values /= np.float32(math.sqrt(math.prod(shape[1:])))
+        if re.search(r"(fc2|w_2)\.weight", name):
+            values -= row_means(values)  # or the activation's mean adds up until every frame looks the same
         if re.search(outliers, name):
             channels = [5, shape[0] - 19]
             values[channels] = (1, -1) if name.endswith("bias") else values[channels]

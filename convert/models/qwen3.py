@@ -21,7 +21,7 @@ DECODER_BLOCK = {
     **{f"self_attn.{part}_norm": f"attn.{part}_norm" for part in "qk"},
     **{f"mlp.{part}_proj": f"ffn.{part}" for part in ("gate", "up", "down")},
 }
-GAINS = {"[qk]_norm": seeding.QUERY_KEY_GAIN}
+GAINS = {"[qk]_norm": 1.5}
 
 
 def stack(plan: Plan, config: Settings, root: str, blocks: str, names: Mapping[str, str]) -> dict[str, Value]:

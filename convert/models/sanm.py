@@ -126,7 +126,8 @@ def seed_config(full: bool) -> dict[str, Any]:
 
 def seed_weights(shapes: seeding.Shapes, gains: Mapping[str, float]) -> dict[str, Any]:
     """The values are small, since the FSMN branch writes them straight into the residual stream."""
-    own = {r"encoders.*w_2": 0.05, "after_norm": 0.1}
+    own = {r"encoders.*w_2": 0.03, r"encoders.*linear_out.weight": 0.7, "after_norm": 0.1}
+    own[r"encoders.*linear_out.bias"] = 0.03
     tensors = seeding.weights(
         shapes, own | dict(gains), outliers=r"(encoders\.2|blocks\.0)\.feed_forward\.w_2"
     )
@@ -134,6 +135,8 @@ def seed_weights(shapes: seeding.Shapes, gains: Mapping[str, float]) -> dict[str
         if "linear_q_k_v" in name:
             values[: len(values) // 3 * 2] *= seeding.QUERY_KEY_GAIN
             values[len(values) // 3 * 2 :] *= 0.03
+        if "fsmn_block" in name:  # v + conv(v) then passes what changes in time, and little of what is constant
+            values -= seeding.row_means(values) + 0.8 / values.shape[-1]
     return tensors
 
 
