@@ -45,7 +45,7 @@ def _file(path: Path) -> Dump:
         start = file.read(9)
     if start.startswith(b"\x93NUMPY"):
         return Dump({path.stem: _npy(path)})
-    if start.startswith(b"PK\x03\x04") or start.startswith(b"PK\x05\x06"):
+    if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _npz(path)
     if start[8:] != b"{":
         raise DumpError(f"{path} is not a dump.\nPass {_FORMATS}.")

@@ -83,7 +83,8 @@ class Recipe:
         """[FFT bins, mels]"""
         to_mel, to_hz = (_slaney, _from_slaney) if self.mel_scale == "slaney" else (_htk, _from_htk)
         bins = np.fft.rfftfreq(self.fft, 1 / SAMPLE_RATE)[:, None]
-        corners = np.linspace(*to_mel(np.array([self.low, SAMPLE_RATE / 2])), self.mels + 2)
+        low, high = to_mel(np.array([self.low, SAMPLE_RATE / 2]))
+        corners = np.linspace(low, high, self.mels + 2)
         hz = to_hz(corners)
         x, at = (bins, hz) if self.triangles == "Hz" else (to_mel(bins), corners)
         rising, falling = (x - at[:-2]) / (at[1:-1] - at[:-2]), (at[2:] - x) / (at[2:] - at[1:-1])

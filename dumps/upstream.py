@@ -56,7 +56,7 @@ class Upstream:
 
     library: str
     model: nn.Module
-    forward: Callable[[Any, Tensor, Options], object]  # model, [time, channels] features or token ids
+    forward: Callable[[Any, Tensor, Options], Any]  # the output tap, from a batch of features or of token ids
     sites: Mapping[str, Site]  # in the order that upstream reaches them
     front_end: Callable[[Array], Array] | None = None
     recipe: Recipe | None = None

@@ -54,7 +54,7 @@ def _read(path: Path, file: soundfile.SoundFile) -> Array:
 
 
 def on_pcm16_grid(samples: Array) -> Array:
-    return (np.clip(np.round(samples * _PCM16), -_PCM16, _PCM16 - 1) / _PCM16).astype(np.float32)
+    return np.asarray(np.clip(np.round(samples * _PCM16), -_PCM16, _PCM16 - 1) / _PCM16, np.float32)
 
 
 def write_wav(path: Path, samples: Array) -> None:

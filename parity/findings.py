@@ -98,4 +98,5 @@ class Findings:
 def _row(stored: dict[str, Any]) -> Row:
     distances = {name: Distance(**stored[name]) for name in ("error", "floor", "limit") if stored[name]}
     shape = None if stored["shape"] is None else tuple(stored["shape"])
-    return Row(**stored | distances | {"shape": shape})
+    fields: dict[str, Any] = stored | distances | {"shape": shape}
+    return Row(**fields)

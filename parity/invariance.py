@@ -9,6 +9,11 @@ from dumps import Dump
 from dumps.format import Array
 from parity.engines import Engine
 
+TAPS = "which taps are read"
+BATCH = "the batch's other members"
+PREVIOUS_CALL = "the previous call"
+THREADS = "the thread count"
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -28,20 +33,20 @@ class Variant:
 def untapped(engine: Engine, source: Array) -> Iterator[Variant]:
     """Taps can switch fusions off, and the graph that ships has none."""
     if engine.info.selects_taps:
-        yield Variant("which taps are read", engine.run([source], tapped=False)[0], engine.info.exact)
+        yield Variant(TAPS, engine.run([source], tapped=False)[0], engine.info.exact)
 
 
 def batched(engine: Engine, sources: Sequence[Array]) -> list[Variant]:
     dumps = engine.run(sources) if engine.info.batches else []
-    return [Variant("the batch's other members", dump, engine.info.exact_batches) for dump in dumps]
+    return [Variant(BATCH, dump, engine.info.exact_batches) for dump in dumps]
 
 
 def swept(engine: Engine, source: Array, other: Array, reopen: Callable[[int], Engine]) -> Iterator[Variant]:
     """`other` is a different, longer input; `reopen` gives the same engine on another thread count."""
     info = engine.info
     engine.run([other])
-    yield Variant("the previous call", engine.run([source])[0], info.exact)
+    yield Variant(PREVIOUS_CALL, engine.run([source])[0], info.exact)
     yield from batched(engine, [other, source])[1:]
     if info.threads:
         with reopen(1 if info.threads > 1 else 2) as again:
-            yield Variant("the thread count", again.run([source])[0], info.exact)
+            yield Variant(THREADS, again.run([source])[0], info.exact)

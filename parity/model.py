@@ -1,4 +1,4 @@
-"""A job's model in each of its forms: checkpoint, converted file and reference. Each is made when first used."""
+"""A job's model as checkpoint, converted file and reference. Each is made when first used."""
 
 from __future__ import annotations
 

@@ -70,9 +70,8 @@ def _from_transformers(checkpoint: Checkpoint, encoder: Weights, adaptor: Weight
 
 
 def _forward(model: Any, features: Tensor, options: Options) -> object:
-    import torch
-
-    return model.audio_adaptor(*model.audio_encoder(features[None], torch.tensor([len(features)])))
+    # The encoder scales its input in place.
+    return model.audio_adaptor(*model.audio_encoder(features.clone(), sanm.lengths(features)))[0]
 
 
 def load(checkpoint: Checkpoint) -> Upstream:

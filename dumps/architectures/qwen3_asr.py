@@ -31,9 +31,9 @@ def _forward(model: Any, mel: Tensor, options: Options) -> object:
 
     tower = model.audio_tower
     tower.n_window_infer = tower.config.n_window_infer if options.attention == "windowed" else 10**9
-    to_whole_chunks = (0, -len(mel) % (2 * tower.n_window))
-    features = torch.nn.functional.pad(mel.T[None], to_whole_chunks)
-    mask = torch.nn.functional.pad(torch.ones(1, len(mel), dtype=torch.long), to_whole_chunks)
+    to_whole_chunks = (0, -mel.shape[1] % (2 * tower.n_window))
+    features = torch.nn.functional.pad(mel.transpose(1, 2), to_whole_chunks)
+    mask = torch.nn.functional.pad(torch.ones_like(mel[..., 0], dtype=torch.long), to_whole_chunks)
     return model.multi_modal_projector(tower(features, mask).last_hidden_state)
 
 

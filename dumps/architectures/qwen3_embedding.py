@@ -41,7 +41,7 @@ def load(checkpoint: Checkpoint) -> Upstream:
     return Upstream(
         "transformers",
         weights.fill(lambda: Qwen3Model(config)),
-        lambda model, ids, options: model(input_ids=ids[None], use_cache=False),
+        lambda model, ids, options: model(input_ids=ids, use_cache=False).last_hidden_state,
         sites,
         rope_base=float(config.rope_parameters["rope_theta"]),
     )

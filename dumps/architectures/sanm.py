@@ -21,6 +21,12 @@ def funasr(module: str) -> Any:
     return require(f"funasr.{module}", "'funasr[knf]'")
 
 
+def lengths(features: Any) -> Any:
+    import torch
+
+    return torch.full(features.shape[:1], features.shape[1], device=features.device)
+
+
 def taps(*output_aliases: str) -> tuple[Tap, ...]:
     def stack(name: str) -> Tap:
         aliases = {f"{name}_first": FIRST, f"{name}_mid": MIDDLE, f"{name}_last": LAST}

@@ -30,13 +30,22 @@ TAPS = TapTable(
 )
 
 
-def _forward(model: Any, features: Tensor, options: Options) -> object:
-    import torch
+class _Scored(Exception):
+    """Carries the log-probabilities out of `inference`, which would go on to decode them."""
 
-    rows = torch.tensor([len(features)])
-    return model.inference(
-        features[None], rows, data_type="fbank", device="cpu", language=options.language, use_itn=options.itn
-    )
+
+def _forward(model: Any, features: Tensor, options: Options) -> object:
+    def stop(hidden: Tensor) -> None:
+        raise _Scored(type(model.ctc).log_softmax(model.ctc, hidden))
+
+    model.ctc.log_softmax = stop
+    prefix = {"language": options.language, "use_itn": options.itn}
+    try:
+        return model.inference(
+            features, sanm.lengths(features), data_type="fbank", device=features.device, **prefix
+        )
+    except _Scored as scored:
+        return scored.args[0]
 
 
 def load(checkpoint: Checkpoint) -> Upstream:

@@ -59,8 +59,8 @@ def _transformers(checkpoint: Checkpoint, weights: Weights) -> Upstream:
 
     def forward(encoder: Any, mel: Tensor, options: Options) -> object:
         # Upstream takes one length only; a shorter input reads the first rows of the position table.
-        encoder.config.max_source_positions = encoder.embed_positions.num_embeddings = len(mel) // 2
-        return encoder(mel.T[None])
+        encoder.config.max_source_positions = encoder.embed_positions.num_embeddings = mel.shape[1] // 2
+        return encoder(mel.transpose(1, 2)).last_hidden_state
 
     return Upstream(
         "transformers",
@@ -86,9 +86,9 @@ def _openai(checkpoint: Checkpoint, weights: Weights) -> Upstream:
 
     def forward(encoder: Any, mel: Tensor, options: Options) -> object:
         table = encoder.positional_embedding
-        encoder.positional_embedding = table[: len(mel) // 2]
+        encoder.positional_embedding = table[: mel.shape[1] // 2]
         try:
-            return encoder(mel.T[None])
+            return encoder(mel.transpose(1, 2))
         finally:
             encoder.positional_embedding = table
 

@@ -95,7 +95,7 @@ class Reference:
             x = self._start(request, steps)
             context.frames = len(x)
             with Calls(steps, self.upstream, request.wide):
-                self.upstream.forward(hooked.model, x, options)
+                self.upstream.forward(hooked.model, x[None], options)
             raise DumpError(
                 f"this version of {self.upstream.library} never computed {steps.current}.\n"
                 "Install the version that constraints.txt pins."

@@ -29,7 +29,7 @@ def through_tap(steps: Steps, site: Site, value: Tensor) -> Tensor:
 
 class Calls(TorchFunctionMode):
     def __init__(self, steps: Steps, upstream: Upstream, wide: bool) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._steps = steps
         self._upstream = upstream
         self._wide = wide

@@ -32,19 +32,19 @@ class Host:
             ) from None
         self._package = transcribe_cpp
         try:
-            self._session = transcribe_cpp.Model(path, backend="cpu").session(n_threads=threads)
+            self._session: Any = transcribe_cpp.Model(path, backend="cpu").session(n_threads=threads)
         except transcribe_cpp.TranscribeError as error:
             raise ParityError(f"transcribe-cpp cannot load {path}: {error}\nConvert it again.") from None
 
     def run(self, samples: Array, options: dict[str, Any]) -> float:
-        """Transcribe, and return the seconds that the front end and the encoder took."""
+        """Transcribe, and return the seconds that the encoder took."""
         try:
             result = self._session.run(samples, **options)
         except self._package.OutputTruncated as error:  # the decoder's trouble, after the encoder has run
             result = error.partial_result
         except self._package.TranscribeError as error:
             raise EngineCrash(f"refused the input: {error}") from None
-        return float(result.timings.mel_ms + result.timings.encode_ms) / 1000
+        return float(result.timings.encode_ms) / 1000
 
 
 class Transcribe(Engine):

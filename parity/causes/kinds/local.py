@@ -25,7 +25,8 @@ def _scale_slice(op: Result, index: Any, factor: float, run: Proceed) -> Any:
 
 
 def _worst_slice(clues: Clues, axis: int) -> list[tuple[int, float]]:
-    index = int(slice_errors(clues.actual, clues.expected)[1 + axis].argmax())
+    _, *slices = slice_errors(clues.actual, clues.expected)
+    index = int(slices[axis].argmax())
     actual, expected = (as_rows(value).take(index, axis) for value in (clues.actual, clues.expected))
     return [(index, round(_factor(actual, expected), 5))]
 

@@ -1,7 +1,8 @@
-"""`parity selftest`: plant each fault in upstream's float32 model, and judge that as an engine."""
+"""Plant each fault in upstream's float32 model, and judge that as an engine."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from parity.model import Model
 
 # Longer than an attention window, with a ragged last chunk and a last LFR row that needs the last frame.
 _AUDIO, _TOKENS = "speech:150320", "tokens:96"
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Selftest:
             (layer, kind, hypothesis)
             for kind, faults in KINDS.items()
             for fault in faults
-            for layer, hypothesis in _spread(list(self._sites(fault, steps)), layers)
+            for layer, hypothesis in spread(list(self._sites(fault, steps)), layers)
         ]
         for layer, kind, hypothesis in sorted(
             plan, key=lambda item: self.judge.reference.taps.index(item[0])
@@ -114,8 +117,7 @@ class Selftest:
             located=first_bad is row,
             cause=row.cause,
             right_cause=found is not None and self._is_same(found, planted, replay),
-            cosine_catches=not self._passes(planted.taps, _cosine_gate),
-            allclose_catches=not self._passes(planted.taps, _allclose_gate),
+            **hand_set_gates(planted.taps, self.judge.truth),
         )
 
     def _is_same(self, found: Trial, planted: Planted, replay: Replay) -> bool:
@@ -126,24 +128,24 @@ class Selftest:
         ours, theirs = step.output(found.hypotheses), step.output([planted.hypothesis])
         return ours.shape == theirs.shape and distance(ours, theirs).tensor < 1e-11
 
-    def _passes(self, taps: dict[str, Array], gate: Callable[[Array, Array], bool]) -> bool:
-        truth = self.judge.truth
-        return all(
-            value.shape == truth[name].shape and gate(value, truth[name]) for name, value in taps.items()
+
+def hand_set_gates(taps: dict[str, Array], truth: dict[str, Array]) -> dict[str, bool]:
+    def cosine(a: Array, b: Array) -> float:
+        return (
+            float(np.vdot(a, b) / np.linalg.norm(a.astype(np.float64)) / np.linalg.norm(b))
+            if a.any()
+            else 0.0
         )
 
-
-def _cosine_gate(actual: Array, expected: Array) -> bool:
-    return bool(
-        np.vdot(actual, expected)
-        >= 0.999 * np.linalg.norm(actual.astype(np.float64)) * np.linalg.norm(expected)
-    )
-
-
-def _allclose_gate(actual: Array, expected: Array) -> bool:
-    return bool(np.allclose(actual, expected, atol=1e-3))
+    pairs = [(value, truth[name]) for name, value in taps.items()]
+    misshapen = any(a.shape != b.shape for a, b in pairs)
+    return {
+        "cosine_catches": misshapen or not all(cosine(a, b) >= 0.999 for a, b in pairs),
+        "allclose_catches": misshapen or not all(np.allclose(a, b, atol=1e-3) for a, b in pairs),
+    }
 
 
-def _spread(sites: Sequence[tuple[str, Hypothesis]], count: int) -> list[tuple[str, Hypothesis]]:
-    picks = np.linspace(0, len(sites) - 1, count).round().astype(int) if count > 1 else [len(sites) // 2]
-    return [sites[index] for index in sorted(set(picks))] if sites else []
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """Up to `count` items, evenly from the first to the last."""
+    picks = np.linspace(0, len(items) - 1, count).round().astype(int) if count > 1 else [len(items) // 2]
+    return [items[index] for index in sorted(set(picks))] if items else []

@@ -1,0 +1,68 @@
+"""Implementations that round differently and are right, so none may fail."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import torch
+
+from dumps.format import Array
+from dumps.reference.ops import Attention, Edit, Linear, Proceed
+from parity.engines import open_engine
+from parity.limits import Precision
+from parity.selftest.planting import Selftest
+
+
+@dataclass(frozen=True)
+class Honest:
+    variant: str
+    precision: str
+    passed: bool
+    share: float  # of the limit, at the tap that comes nearest to it
+
+
+def _reversed_sums(op: Linear, run: Proceed) -> Any:
+    return run(replace(op, x=op.x.flip(-1), weight=op.weight.flip(-1)))
+
+
+def _spelled_out(op: Attention, run: Proceed) -> Any:
+    if op.mask is not None or op.causal:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return run(op)
+    return torch.softmax(op.q @ op.k.transpose(-1, -2) * op.scale, dim=-1) @ op.v
+
+
+def honest_runs(test: Selftest) -> Iterator[Honest]:
+    def judged(variant: str, taps: dict[str, Array], precision: Precision) -> Honest:
+        rows = test.replay(taps, precision).rows
+        share = max(float("inf") if row.share is None else row.share for row in rows)
+        return Honest(variant, precision.name, all(row.status == "pass" for row in rows), share)
+
+    def upstream(*edits: Edit) -> dict[str, Array]:
+        request = test.judge.request
+        return test.judge.honest(replace(request, edits=edits), test.precision)
+
+    yield judged(
+        "upstream, products summed in reverse", upstream(Edit(Linear, _reversed_sums)), test.precision
+    )
+    if test.precision.name == "f32":  # this kernel would take the place of the declared rounding
+        yield judged(
+            "upstream, another attention kernel", upstream(Edit(Attention, _spelled_out)), test.precision
+        )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if threads > 1 else 2)
+    try:
+        taps = upstream()
+    finally:
+        torch.set_num_threads(threads)
+    yield judged("upstream, another thread count", taps, test.precision)
+
+    for kernels, flash in product(("tuned", "stock"), (True, False)):
+        job = replace(test.model.job, kernels=kernels, flash=flash, threads=None if flash else 1)
+        with open_engine(job, test.model) as engine:
+            (dump,) = engine.run([test.clip.source])
+        name = (
+            f"our engine, {kernels} kernels, {'flash attention' if flash else 'manual attention, one thread'}"
+        )
+        yield judged(name, dump.tensors, Precision(engine.info.precision or "f32"))
