@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from convert import storage
+from convert import onnx_writer, storage
 from convert.atomic import atomic_output
 from convert.checkpoint import Checkpoint
 from convert.errors import ConvertError
 from convert.layout import Plan
-from convert.planning import plan
+from convert.planning import plan, plan_model
 from convert.recipe import Keep, Recipe, keep_rules
 from convert.sources import Source, open_source
 from convert.writer import write_gguf
@@ -33,10 +33,10 @@ def convert(
     base: Source | None = None,
     recipe: Recipe | str | os.PathLike[str] | None = None,
 ) -> Conversion:
-    """Write `source` to `out`. `type` and `keep` take precedence over those of `recipe`."""
+    """Write `source` to `out`: ONNX if that ends in .onnx, else GGUF. `type` and `keep` override `recipe`."""
     out, rules = Path(out), keep_rules(keep)
     type = None if type is None else storage.known_type(type)
-    inputs = []
+    as_onnx, inputs = out.suffix.lower() == ".onnx", []
     if recipe is not None and not isinstance(recipe, Recipe):
         inputs.append(Path(recipe))
         recipe = Recipe.read(recipe)
@@ -44,7 +44,7 @@ def convert(
         source = open_source(arch, source, base=base)
     elif base is not None:
         raise ConvertError(f"{source.label} is already open. Give the base to open_source instead.")
-    planned = plan(arch, source)
+    planned = plan_model(arch, source) if as_onnx else plan(arch, source)  # ONNX holds no tokenizer
     if recipe is not None:
         if recipe.arch != planned.arch:
             raise ConvertError(
@@ -52,11 +52,21 @@ def convert(
             )
         type, rules = type or recipe.type, [*keep_rules(recipe.keep), *rules]
 
-    _refuse_overwrite(out, [*source.files, *inputs])
-    types = storage.choose_types(planned, type, rules)
-    with atomic_output(out) as temporary:
-        write_gguf(planned, types, temporary)
-    return Conversion(planned.arch, (out,), types, (*source.notes, *_fallback_notes(planned, type, types)))
+    if as_onnx and planned.arch != "qwen3-embedding":
+        raise ConvertError(f"{out}: only qwen3-embedding is written as ONNX. Name the output NAME.gguf.")
+    if as_onnx and (rules or type not in (None, "f32")):
+        raise ConvertError(f"{out}: ONNX is written as f32 alone. Leave the types out, or write a GGUF.")
+    files = onnx_writer.outputs(planned, out) if as_onnx else [out]
+    for path in files:
+        _refuse_overwrite(path, [*source.files, *inputs])
+    types = storage.choose_types(planned, "f32" if as_onnx else type, rules)
+    if as_onnx:
+        onnx_writer.write_onnx(planned, files)
+    else:
+        with atomic_output(out) as temporary:
+            write_gguf(planned, types, temporary)
+    notes = (*source.notes, *_fallback_notes(planned, type, types))
+    return Conversion(planned.arch, tuple(files), types, notes)
 
 
 def _refuse_overwrite(out: Path, inputs: list[Path]) -> None:

@@ -5,11 +5,12 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from convert import storage
+from convert import storage, table
 from convert.checkpoint import Checkpoint
 from convert.containers import Array, LazyTensor
 from convert.errors import ConvertError
@@ -19,7 +20,7 @@ from convert.models import REGISTRY
 from convert.planning import plan
 from convert.weight_check import compare_computed, compare_stored
 
-__all__ = ["Problem", "Verification", "verify"]
+__all__ = ["Problem", "Verification", "verify", "verify_table"]
 
 _TYPE_NAMES = {bool: "bool", int: "uint32", float: "float32", str: "string"}
 _UNORDERED = ("general.languages", "stt.whisper.suppress_tokens", "stt.whisper.begin_suppress_tokens")
@@ -86,6 +87,12 @@ def verify(arch: str, checkpoint: Checkpoint, gguf_path: str | os.PathLike[str])
     problems += _metadata_problems(planned, file)
     types = {name: record.type for name, record in file.tensors.items()}
     return Verification(len(types), problems, types, lossy, checkpoint.with_tensors(rounded))
+
+
+def verify_table(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> list[Problem]:
+    """Check an embed_tokens.bin, value for value, against a Qwen3-Embedding checkpoint."""
+    message = table.fault(checkpoint, Path(path))
+    return [Problem(Path(path).name, message)] if message else []
 
 
 def _require_architecture(file: GgufFile, arch: str) -> None:

@@ -135,7 +135,9 @@ def seed_weights(shapes: seeding.Shapes, gains: Mapping[str, float]) -> dict[str
         if "linear_q_k_v" in name:
             values[: len(values) // 3 * 2] *= seeding.QUERY_KEY_GAIN
             values[len(values) // 3 * 2 :] *= 0.03
-        if "fsmn_block" in name:  # v + conv(v) then passes what changes in time, and little of what is constant
+        if (
+            "fsmn_block" in name
+        ):  # v + conv(v) then passes what changes in time, and little of what is constant
             values -= seeding.row_means(values) + 0.8 / values.shape[-1]
     return tensors
 
