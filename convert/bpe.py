@@ -55,7 +55,7 @@ class Vocabulary:
                 f"{self.origin} has ids up to {last}, but the embedding has {rows} rows. "
                 "Use the tokenizer that the model was trained with, or resize the embedding."
             )
-        tokens = [self.tokens[i] if i in self.tokens else f"<|unused_{i}|>" for i in range(rows)]
+        tokens = [self.tokens.get(i, f"<|unused_{i}|>") for i in range(rows)]
         types = [CONTROL if self.added.get(i) else NORMAL for i in range(rows)]
         plan.put("tokenizer.ggml", model="gpt2", pre=pre, tokens=tokens, token_type=types, merges=self.merges)
 

@@ -85,8 +85,8 @@ def is_inside(folder: Path, name: str) -> bool:
     if not name.isprintable() or Path(name).is_absolute() or ".." in Path(name).parts:
         return False
     home, real = Path(os.path.realpath(folder)), Path(os.path.realpath(folder / name))
-    blobs = [up.parent / "blobs" for up in home.parents if up.name == "snapshots"]
-    return any(real.is_relative_to(allowed) for allowed in (home, *map(os.path.realpath, blobs)))
+    blobs = [(up.parent / "blobs").resolve() for up in home.parents if up.name == "snapshots"]
+    return any(real.is_relative_to(allowed) for allowed in (home, *blobs))
 
 
 class SideFiles:

@@ -17,8 +17,17 @@ from convert.layout import Plan, PlannedTensor
 FLOATS: dict[str, np.dtype[Any]] = {"f32": np.dtype("<f4"), "f16": np.dtype("<f2"), "bf16": BFLOAT16}
 # Type -> general.file_type. The K types share their numbers with llama.cpp's _S mixes.
 FILE_TYPES = {
-    **{"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q5_0": 8, "q5_1": 9},
-    **{"q4_0": 2, "q4_1": 3, "q6_k": 18, "q5_k": 16, "q4_k": 14},
+    "f32": 0,
+    "f16": 1,
+    "bf16": 32,
+    "q8_0": 7,
+    "q5_0": 8,
+    "q5_1": 9,
+    "q4_0": 2,
+    "q4_1": 3,
+    "q6_k": 18,
+    "q5_k": 16,
+    "q4_k": 14,
 }
 TYPES = tuple(FILE_TYPES)
 # For rows that a block does not divide: the next type with a smaller block and no more error. Then f16.
@@ -138,8 +147,8 @@ def encode_checked(rows: Array, type: str, *, source: str, name: str) -> Array:
         fits = peak < F16_MAX or (peak < 1e12 and is_finite(decode(encode(rows, type), type)))
         data = encode(rows, type) if fits else rows
     if not fits:
+        worst = float(rows.flat[np.abs(rows.astype(np.float64)).argmax()])
         raise ConvertError(
-            f"{source} holds {np.abs(rows.astype(np.float64)).max():.6g}, which {type} cannot hold. "
-            f"Use --type f32 or bf16, or add --keep '{name}=f32'."
+            f"{source} holds {worst:g}, which {type} cannot hold. Use --type f32, or add --keep '{name}=f32'."
         )
     return data

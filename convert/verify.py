@@ -55,10 +55,10 @@ def verify(arch: str, checkpoint: Checkpoint, gguf_path: str | os.PathLike[str])
         record = file.tensors.get(tensor.name)
         if message or record is None:
             continue
-        first_row = 0
+        first = 0
         for source, values in planned.parts(tensor):
-            rows = slice(first_row, first_row := first_row + math.prod(values.shape[:-1]))
-            data = file.rows(tensor.name)[rows]
+            span = slice(first, first := first + storage.stored_size(values.shape, record.type))
+            data = _part(file, tensor.name, span, values.shape)
             if tensor.computed:
                 message, changed = compare_computed(values, data), False
             else:
@@ -72,7 +72,7 @@ def verify(arch: str, checkpoint: Checkpoint, gguf_path: str | os.PathLike[str])
             if record.type in storage.FLOATS:
                 read = functools.partial(_rounded, checkpoint, source, record.type)
             elif not message:
-                read = functools.partial(_dequantized, file, tensor.name, rows)
+                read = functools.partial(_dequantized, file, tensor.name, span, values.shape)
             else:
                 continue
             rounded[source] = LazyTensor(values.shape, np.dtype(np.float32), read)
@@ -121,8 +121,13 @@ def _rounded(checkpoint: Checkpoint, source: str, type: str) -> Array:
     return storage.decode(storage.encode(checkpoint.tensor(source), type), type)
 
 
-def _dequantized(file: GgufFile, name: str, rows: slice) -> Array:
-    return storage.decode(file.rows(name)[rows], file.tensors[name].type)
+def _part(file: GgufFile, name: str, span: slice, shape: tuple[int, ...]) -> Array:
+    """The stored rows of one of the source tensors that `name` joins."""
+    return file.rows(name).reshape(-1)[span].reshape(math.prod(shape[:-1]), -1)
+
+
+def _dequantized(file: GgufFile, name: str, span: slice, shape: tuple[int, ...]) -> Array:
+    return storage.decode(_part(file, name, span, shape), file.tensors[name].type)
 
 
 def _metadata_problems(planned: Plan, file: GgufFile) -> Iterator[Problem]:

@@ -58,6 +58,12 @@ def sinusoids(rows: int, width: int) -> Array:
 def preprocessor_config(mels: int) -> dict[str, object]:
     """What a seeded checkpoint's preprocessor_config.json holds."""
     return {
-        **{"feature_extractor_type": "WhisperFeatureExtractor", "feature_size": mels, "n_fft": FFT},
-        **{"hop_length": HOP, "chunk_length": 30, "n_samples": 480000, "nb_max_frames": 3000, "dither": 0.0},
+        "feature_extractor_type": "WhisperFeatureExtractor",
+        "feature_size": mels,
+        "n_fft": FFT,
+        "hop_length": HOP,
+        "chunk_length": 30,
+        "n_samples": 480000,
+        "nb_max_frames": 3000,
+        "dither": 0.0,
     }

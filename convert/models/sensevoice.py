@@ -143,7 +143,7 @@ def seed_tokenizer(path: Path, classes: int) -> None:
     }
     tags |= {25001: "HAPPY", 25002: "SAD", 25003: "ANGRY", 25004: "NEUTRAL", 25016: "withitn", 25017: "woitn"}
     syllables = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
-    proto = sentencepiece_model_pb2.ModelProto()
+    proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     proto.trainer_spec.model_type = proto.trainer_spec.BPE
     for piece, kind in (("<unk>", "UNKNOWN"), ("<s>", "CONTROL"), ("</s>", "CONTROL")):
         proto.pieces.add(piece=piece, score=0.0, type=kind)

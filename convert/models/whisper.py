@@ -50,7 +50,9 @@ def model(plan: Plan) -> None:
         config = Settings.of(plan.checkpoint).section("dims")
     else:
         config = Settings.of(plan.checkpoint)
-        config.expect(activation_function="gelu", scale_embedding=False, tie_word_embeddings=True)
+        config.expect(activation_function="gelu", scale_embedding=False)
+        if config.values.get("tie_word_embeddings") is False:
+            plan.checkpoint.lazy(plan.naming.head)
 
     encoder = f"{plan.naming.root}encoder"
     width, mels, _ = plan.shape(f"{encoder}.conv1.weight", 3)
