@@ -1,7 +1,7 @@
 """`parity compare`: two dumps and no model, so accumulated error against the accumulated floor."""
 
-import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from dumps.format import Array
 from dumps.taps import TapTable
 from parity.cache import library_versions
 from parity.errors import ParityError
-from parity.limits import SLICE_FACTOR, TENSOR_FACTOR, Distance
+from parity.limits import TENSOR_FACTOR, Floor
 from parity.measure import align, coverage, measured, our_names, tabulate
 from parity.model import SEEDED
 from parity.result import Case, Report, Row
@@ -42,14 +42,16 @@ def compare(
             expected, expected_path, precision, actual.manifest.get("precision")
         )
     else:
-        facts["limit"], floors = f"{limit:g}, as asked", {}
-    given = Distance(limit, *[limit * SLICE_FACTOR / TENSOR_FACTOR] * 2) if limit is not None else None
+        facts["limit"] = f"{limit:g}, as asked"
+        floors = dict.fromkeys(truth, Floor(*[limit / TENSOR_FACTOR] * 3))
     engine = align(
         actual, {name: value.shape for name, value in truth.items()}, table, rules, str(actual_path)
     )
 
     def judge(name: str) -> Row:
-        row = measured(name, engine.tensors[name], truth[name], floors.get(name), given)
+        row = measured(name, engine.tensors[name], truth[name], floors[name])
+        if limit is not None and row.limit:
+            row.floor, row.limit = None, replace(row.limit, tensor=limit)
         row.accumulated = row.error.tensor if row.error else None
         row.peak = float(np.abs(truth[name]).max(initial=0))
         return row
@@ -103,9 +105,7 @@ def _expectation(
     return table, {name: without_batch(name, tensors[name]) for name in order}, notes
 
 
-def _floors(
-    dump: Dump, path: Path, asked: str | None, declared: str | None
-) -> tuple[str, dict[str, Distance]]:
+def _floors(dump: Dump, path: Path, asked: str | None, declared: str | None) -> tuple[str, dict[str, Floor]]:
     stored = dump.manifest.get("floors", {})
     if not stored:
         raise ParityError(
@@ -117,9 +117,7 @@ def _floors(
             f"{path} holds no limits for {precision}.\nDump it again with --precision {precision}."
         )
     try:
-        floors = {name: Distance(*map(float, stored[precision][name])) for name in dump.tensors}
-        if not all(0 < part < math.inf for floor in floors.values() for part in floor.parts):
-            raise ValueError
+        floors = {name: Floor.restored(stored[precision][name]) for name in dump.tensors}
     except (KeyError, TypeError, ValueError):
         raise ParityError(f"{path} has damaged limits.\nWrite the dump again.") from None
     if not asked and declared not in (None, precision):

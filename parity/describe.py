@@ -5,7 +5,7 @@ from itertools import groupby
 import numpy as np
 
 from dumps.format import Array
-from parity.limits import Distance, as_rows, slice_errors
+from parity.limits import Floor, as_rows, limit_of, slice_errors
 
 _EDGE = 8  # frames
 _EXPLAINS = 0.9  # a pattern is mentioned when it holds this share of the error's energy
@@ -26,10 +26,11 @@ def unusable(actual: Array, shape: tuple[int, ...]) -> str | None:
     return f"{found} of {rows.size} values; first at frame {frame}, channel {channel}"
 
 
-def describe(actual: Array, expected: Array, limit: Distance) -> str:
+def describe(actual: Array, expected: Array, floor: Floor) -> str:
     if not actual.any():
         return "all zeros"
-    _, frames, channels = slice_errors(actual, expected)
+    limit = limit_of(floor)
+    frames, channels = floor.weigh(*slice_errors(actual, expected)[1:])
     truth = as_rows(expected).astype(np.float64)
     error = as_rows(actual) - truth
     bad_frames, bad_channels = np.flatnonzero(frames > limit.frame), np.flatnonzero(channels > limit.channel)
@@ -41,6 +42,9 @@ def describe(actual: Array, expected: Array, limit: Distance) -> str:
     if len(bad_frames) == 0 and len(bad_channels) > 0:  # a quiet channel, under louder rounding noise
         channel = channels.argmax()
         frame = np.argmax(np.abs(error[:, channel]))
+    elif len(bad_frames) == 1:  # or a quiet frame
+        frame = bad_frames[0]
+        channel = np.argmax(np.abs(error[frame]))
     spread = (
         "all frames" if len(bad_frames) in (0, len(frames)) else f"{len(bad_frames)} of {len(frames)} frames"
     )

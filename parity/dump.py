@@ -1,5 +1,6 @@
 """`parity dump`: one input's taps, from the reference or from an engine."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +13,7 @@ from parity.cache import Cache, library_versions
 from parity.engines import open_engine
 from parity.errors import ParityError
 from parity.job import Job
-from parity.limits import Precision, floor_of, precision_for
+from parity.limits import Precision, floors_of, precision_for
 from parity.measure import our_names
 from parity.model import Model
 
@@ -44,7 +45,7 @@ def dump(job: Job) -> Dump:
         return Dump(tensors, manifest | made_by)
 
 
-def _joined(windows: list[dict[str, Array]]) -> dict[str, Array]:
+def _joined(windows: Sequence[dict[str, Array]]) -> dict[str, Array]:
     return {name: np.concatenate([window[name] for window in windows]) for name in windows[0]}
 
 
@@ -60,8 +61,10 @@ def _reference(model: Model, windows: list[Array]) -> tuple[dict[str, Array], di
         precisions[model.job.precision] = Precision(model.job.precision, stored=True)
     floors = {}
     for name, precision in precisions.items():
-        honest = _joined([judge.honest(judge.request, precision) for judge in judges])
-        floors[name] = {tap: floor_of(honest[tap], value).parts for tap, value in truth.items()}
+        runs = map(
+            _joined, zip(*(judge.honest_runs(judge.request, precision) for judge in judges), strict=True)
+        )
+        floors[name] = {tap: floor.stored() for tap, floor in floors_of(runs, truth).items()}
     engine = f"reference ({model.reference.upstream.library}, float64)"
     return truth, {"engine": engine, "device": "CPU", "versions": library_versions(), "floors": floors}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -29,6 +29,13 @@ def digest(dump: Dump) -> str:
     return state.hexdigest()
 
 
+class Judging(Protocol):
+    def case(self, clip: Clip, dump: Dump, *, causes: bool = True, draw: bool = True) -> Case: ...
+
+    def sparse(self) -> Judging:
+        """The same, for a dump that need not hold every tap."""
+
+
 class Findings:
     def __init__(
         self, model: Model, precision: Precision, complete: bool, keep_tensors: bool = False
@@ -36,6 +43,9 @@ class Findings:
         self._model, self._job = model, model.job
         self._precision, self._complete, self._keep_tensors = precision, complete, keep_tensors
         self._judge: Judge | None = None
+
+    def sparse(self) -> Findings:
+        return Findings(self._model, self._precision, complete=False)
 
     def case(self, clip: Clip, dump: Dump, *, causes: bool = True, draw: bool = True) -> Case:
         """The engine always runs; only the reference's work on its exact output is ever recalled."""

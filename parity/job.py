@@ -1,7 +1,9 @@
 """A job: everything that `parity run` is told. Each field is a flag, and a key of `parity.toml`."""
 
 import argparse
+import contextlib
 import dataclasses
+import math
 import shlex
 from collections.abc import Collection
 from dataclasses import dataclass, field, fields, replace
@@ -21,6 +23,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) <= 4096:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 4096")
     return int(text)
+
+
+def relative_error(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a relative error, such as 1e-3")
 
 
 def _flag(default: Any, text: str, **argparse_options: Any) -> Any:
@@ -135,6 +144,10 @@ class Job:
 
     def input_files(self) -> list[Path | str | None]:
         return [self.model, self.base, self.gguf, self.onnx, self.dump, *self.audio]
+
+    def or_signal(self, name: str) -> "Job":
+        """This job, with a made-up input if it names none."""
+        return self if self.audio or self.text or self.signal else replace(self, signal=(name,))
 
     def without_inputs(self) -> "Job":
         return replace(self, audio=(), text=(), signal=(), sweep=False)

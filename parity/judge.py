@@ -1,6 +1,6 @@
 """The verdict on one input: truth, floor and replay."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -8,10 +8,11 @@ import numpy as np
 
 from dumps.format import Array
 from dumps.reference import Pass, Reference, rounding
+from dumps.reference.ops import Edit
 from dumps.upstream import Options
 from parity.describe import unusable
 from parity.errors import ParityError
-from parity.limits import Distance, Precision, distance, floor_of, limit_of
+from parity.limits import FLOAT32_ROUNDING, Floor, Precision, distance, floors_of, limit_of
 from parity.measure import Aligned, measured, tabulate
 from parity.result import Row
 
@@ -42,27 +43,26 @@ class Judge:
             return
         source = self.request.source
         theirs, ours = self.reference.features(source), self.reference.features(source, upstream=False)
-        allowed = _RECIPE_SLACK * floor_of(recipe(source, np.float32), ours).tensor
+        allowed = _RECIPE_SLACK * max(distance(recipe(source, np.float32), ours).tensor, FLOAT32_ROUNDING)
         if theirs.shape != ours.shape or not distance(theirs, ours).tensor <= allowed:
             raise ParityError(
                 "no floor can be derived for the front end: upstream's does something that the float64 recipe "
                 "does not.\nCheck the checkpoint's front-end settings against the published model's."
             )
 
-    def honest(self, request: Pass, precision: Precision) -> dict[str, Array]:
+    def honest(self, request: Pass, precision: Precision, variant: Sequence[Edit] = ()) -> dict[str, Array]:
         """The same pass in float32, with activations rounded as the engine declares."""
-        edits = (*request.edits, *rounding.declared(precision.name, precision.stored))
+        edits = (*request.edits, *rounding.declared(precision.name, precision.stored), *variant)
         return self.reference.run(replace(request, wide=False, edits=edits))
 
-    def floors(
-        self, expected: Mapping[str, Array], request: Pass, precision: Precision
-    ) -> dict[str, Distance]:
-        honest = self.honest(request, precision)
-        return {name: floor_of(honest[name], expected[name]) for name in expected}
+    def honest_runs(self, request: Pass, precision: Precision) -> Iterator[dict[str, Array]]:
+        """Runs that round in different places. Accumulated error is too much a matter of luck for one."""
+        for edits in rounding.REORDERINGS:
+            yield self.honest(request, precision, edits)
 
-    def accumulated_floors(self, precision: Precision) -> dict[str, Distance]:
+    def accumulated_floors(self, precision: Precision) -> dict[str, Floor]:
         """The floors for an engine that cannot be replayed."""
-        return self.floors(self.truth, self.request, precision)
+        return floors_of(self.honest_runs(self.request, precision), self.truth)
 
     def replay(self, engine: Aligned, precision: Precision) -> "Replay":
         return Replay(self, engine, precision)
@@ -76,16 +76,22 @@ class Replay:
         usable = {name: v for name, v in engine.tensors.items() if not unusable(v, judge.truth[name].shape)}
         self.request = replace(judge.request, given=usable)
         self.expected = judge.reference.run(self.request)
-        floors = judge.floors(self.expected, self.request, precision)
+        self.floors = self._floors(precision)
         self.rows = tabulate(
             judge.reference.taps,
             engine.tensors,
             engine.required,
             judge.reference.architecture.taps,
-            lambda name: measured(name, engine.tensors[name], self.expected[name], floors[name]),
+            lambda name: measured(name, engine.tensors[name], self.expected[name], self.floors[name]),
         )
         for row in self.rows:
             self._annotate(row)
+
+    def _floors(self, precision: Precision) -> dict[str, Floor]:
+        if all(name in self.request.given for name in self.expected):
+            return floors_of([self.judge.honest(self.request, precision)], self.expected)
+        # Error accumulates over the steps between a sparse dump's taps.
+        return floors_of(self.judge.honest_runs(self.request, precision), self.expected)
 
     def _annotate(self, row: Row) -> None:
         truth = self.judge.truth[row.name]
@@ -101,9 +107,11 @@ class Replay:
         """A finer precision than the declared one at which every row would pass too."""
         if any(row.status == "fail" for row in self.rows):
             return None
-        errors = {row.name: row.error for row in self.rows if row.error}
         for precision in self.precision.finer():
-            floors = self.judge.floors(self.expected, self.request, precision)
-            if all(error.within(limit_of(floors[name])) for name, error in errors.items()):
+            floors = self._floors(precision)
+            if all(
+                floors[name].measure(value, self.expected[name]).within(limit_of(floors[name]))
+                for name, value in self.request.given.items()
+            ):
                 return precision.name
         return None

@@ -1,7 +1,9 @@
 """How far a tensor is from the truth, and how far it may be. One rule for every tap and model."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,8 @@ FLOAT32_ROUNDING = 2.0**-24
 # A frame or channel is measured against its own size, but against no less than this share of the median
 # one: a dead channel holds only rounding noise, and would otherwise set the floor for all the others.
 QUIET = 0.05
+_FEW = 32  # with fewer values than this, a slice's own error is chance and says nothing about it
+_LUCK = 3  # one slice's measured error can be this many times under what is usual for it
 
 
 @dataclass(frozen=True)
@@ -74,9 +78,74 @@ def distance(actual: Array, expected: Array) -> Distance:
     return Distance(whole, float(frames.max()), float(channels.max()))
 
 
-def floor_of(honest: Array, truth: Array) -> Distance:
-    """How far an honest implementation lands from the truth; never less than float32's own rounding."""
-    return distance(honest, truth).at_least(Distance(*[FLOAT32_ROUNDING] * 3))
+Touchy = tuple[tuple[int, float], ...]  # a slice's index, and how many times the others' floor it has
+
+
+@dataclass(frozen=True)
+class Floor(Distance):
+    """How far an honest implementation lands from the truth.
+
+    A few frames or channels amplify rounding far more than the rest. They have floors of their own, so
+    that they loosen no other's limit.
+    """
+
+    frames: Touchy = ()
+    channels: Touchy = ()
+
+    def weigh(self, frames: Array, channels: Array) -> tuple[Array, Array]:
+        """Slice errors, with each touchy one's scaled down to stand beside the others'."""
+        weighed = frames.copy(), channels.copy()
+        for errors, touchy in zip(weighed, (self.frames, self.channels), strict=True):
+            for index, factor in touchy:
+                errors[index : index + 1] /= factor
+        return weighed
+
+    def measure(self, actual: Array, expected: Array) -> Distance:
+        whole, *slices = slice_errors(actual, expected)
+        return Distance(whole, *(float(errors.max()) for errors in self.weigh(*slices)))
+
+    def stored(self) -> list[Any]:
+        return [*(float(f"{part:.4g}") for part in self.parts), self.frames, self.channels]
+
+    @classmethod
+    def restored(cls, stored: Any) -> "Floor":
+        """From JSON; a ValueError if it is not what `stored` wrote."""
+        try:
+            tensor, frame, channel, *slices = stored
+            frames, channels = (tuple((int(i), float(factor)) for i, factor in part) for part in slices)
+            floor = cls(float(tensor), float(frame), float(channel), frames, channels)
+        except (TypeError, OverflowError) as error:
+            raise ValueError("not a floor") from error
+        if not all(0 < x < math.inf for x in (*floor.parts, *(factor for _, factor in frames + channels))):
+            raise ValueError("not a floor")
+        return floor
+
+
+def floors_of(runs: Iterable[Mapping[str, Array]], truth: Mapping[str, Array]) -> dict[str, Floor]:
+    """Each tap's floor, from the farthest of some honest runs; never less than float32's own rounding."""
+    found = [{name: slice_errors(run[name], value) for name, value in truth.items()} for run in runs]
+
+    def floor(name: str) -> Floor:
+        whole, *slices = (
+            np.max(part, axis=0, initial=FLOAT32_ROUNDING)
+            for part in zip(*(run[name] for run in found), strict=True)
+        )
+        (frame, frames), (channel, channels) = map(_common_and_touchy, slices, map(len, slices[::-1]))
+        return Floor(float(whole), frame, channel, frames, channels)
+
+    return {name: floor(name) for name in truth}
+
+
+def _common_and_touchy(errors: Array, values_in_a_slice: int) -> tuple[float, Touchy]:
+    """No slice's floor is ever above the worst one's error."""
+    worst = errors.max()
+    if values_in_a_slice < _FEW:
+        return float(worst), ()
+    common = np.minimum(worst, _LUCK * np.quantile(errors, 0.75))
+    factors = np.minimum(worst, _LUCK * errors) / common
+    return float(common), tuple(
+        (int(i), math.floor(100 * factors[i]) / 100) for i in np.flatnonzero(errors > common)
+    )
 
 
 def limit_of(floor: Distance) -> Distance:

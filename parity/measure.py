@@ -9,7 +9,7 @@ from dumps import Dump, DumpError
 from dumps.format import Array
 from dumps.taps import TapTable, conform, rename
 from parity.describe import describe, unusable
-from parity.limits import Distance, distance, limit_of
+from parity.limits import Distance, Floor, limit_of
 from parity.result import Row
 
 
@@ -66,22 +66,19 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
-def measured(
-    name: str, actual: Array, expected: Array, floor: Distance | None, limit: Distance | None = None
-) -> Row:
-    """One tap against the limit that its floor gives, or against a limit given outright."""
-    limit = limit or (limit_of(floor) if floor else None)
-    assert limit
-    row = Row(name, "fail", shape=actual.shape, floor=floor, limit=limit)
+def measured(name: str, actual: Array, expected: Array, floor: Floor) -> Row:
+    """One tap against the limit that its floor gives."""
+    limit = limit_of(floor)
+    row = Row(name, "fail", shape=actual.shape, floor=Distance(*floor.parts), limit=limit)
     row.description = unusable(actual, expected.shape)
     if row.description is None and (flaw := unusable(expected, expected.shape)):
         row.description = f"the expected tensor cannot judge it: {flaw}"
     if row.description is None:
-        row.error = distance(actual, expected)
+        row.error = floor.measure(actual, expected)
         if row.error.within(limit):
             row.status = "pass"
         else:
-            row.description = describe(actual, expected, limit)
+            row.description = describe(actual, expected, floor)
     return row
 
 

@@ -64,6 +64,8 @@ class Case:
     brief: bool = False  # one of many checks, which a summary may give one line
     # Tap -> (expected, actual), kept only for reports that draw them.
     tensors: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
+    # Tap -> the relative error of each frame and of each channel, where only goldens are known.
+    profiles: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
 
     @property
     def failures(self) -> list[Row]:

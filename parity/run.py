@@ -25,7 +25,7 @@ def run(job: Job, keep_tensors: bool = False) -> Report:
                 report.facts |= engine_facts(job, session.info, session.precision)
                 report.provenance |= session.info.versions
                 report.provenance |= {f"{clip.name} sha256": clip.digest for clip in clips}
-                _judge(session, clips, report.cases)
+                judge_clips(session, clips, report.cases)
         except EngineCrash as crash:
             report.cases.append(Case("loading the model", problems=[Problem("engine", str(crash))]))
         for case in report.cases:
@@ -35,7 +35,7 @@ def run(job: Job, keep_tensors: bool = False) -> Report:
         return report
 
 
-def _judge(session: Session, clips: list[inputs.Clip], cases: list[Case]) -> None:
+def judge_clips(session: Session, clips: list[inputs.Clip], cases: list[Case]) -> None:
     members, singles = [], []
     for clip in clips:
         found, dumps = session.single(clip)

@@ -10,7 +10,7 @@ from dumps import Dump
 from parity import invariance
 from parity.engines import open_engine
 from parity.errors import EngineCrash, ParityError
-from parity.findings import Findings
+from parity.findings import Findings, Judging
 from parity.inputs import Clip
 from parity.limits import Precision
 from parity.model import Model
@@ -29,7 +29,7 @@ class Session:
         self.engine = open_engine(self.job, model)
         self.info = self.engine.info
         self.precision = allowed_precision(self.job.precision, self.info.precision)
-        self.findings = Findings(model, self.precision, self.info.complete, keep_tensors)
+        self.findings: Judging = Findings(model, self.precision, self.info.complete, keep_tensors)
 
     def __enter__(self) -> Self:
         return self
@@ -79,7 +79,7 @@ class Session:
             else:
                 # An untapped run holds its output alone, and the baseline's other taps would not match it.
                 sparse = len(variant.dump.tensors) < len(baseline.tensors)
-                findings = Findings(self.model, self.precision, False) if sparse else self.findings
+                findings = self.findings.sparse() if sparse else self.findings
                 case = findings.case(clip, variant.dump, draw=False)
                 if variant.exact or (
                     not case.passed and self.findings.case(clip, baseline, draw=False).passed

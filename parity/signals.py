@@ -23,13 +23,18 @@ def _speech(length: int) -> Array:
     return np.resize(_sample(), length)
 
 
+def _uniform(length: int) -> Array:
+    """From the raw stream, which NumPy promises never to change: goldens hold these inputs' hashes."""
+    return np.asarray((np.random.PCG64(0).random_raw(length) >> 11) / 2**53)
+
+
 AUDIO: dict[str, Callable[[int], Array]] = {
     "speech": _speech,
     "silence": np.zeros,
     "clipping": lambda length: 20 * _speech(length),
     "quiet": lambda length: 0.001 * _speech(length),
     "dc-offset": lambda length: 0.5 * _speech(length) + 0.25,
-    "noise": lambda length: np.random.default_rng(0).uniform(-0.5, 0.5, length),
+    "noise": lambda length: _uniform(length) - 0.5,
 }
 
 
@@ -42,5 +47,5 @@ def make(name: str, vocabulary: Callable[[], int] | None) -> Array:
             f"--signal {name} is not KIND:LENGTH.\nKIND is one of {', '.join(kinds)}; LENGTH is from 1 to {most}."
         )
     if vocabulary:
-        return np.random.default_rng(0).integers(vocabulary(), size=int(digits))
+        return (_uniform(int(digits)) * vocabulary()).astype(np.int64)
     return audio.on_pcm16_grid(AUDIO[kind](int(digits)))

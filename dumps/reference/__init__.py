@@ -93,7 +93,7 @@ class Reference:
         with torch.no_grad(), contextlib.suppress(Finished):
             options = steps.perform(Choice("", context, request.options), lambda: request.options)
             x = self._start(request, steps)
-            context.frames = len(x)
+            steps.context = replace(steps.context, frames=len(x))
             with Calls(steps, self.upstream, request.wide):
                 self.upstream.forward(hooked.model, x[None], options)
             raise DumpError(

@@ -5,7 +5,7 @@ hypothesis, or for an engine's declared rounding.
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from dumps.recipe import Recipe
 from dumps.upstream import Options
 
 
-@dataclass
+@dataclass(frozen=True, eq=False)
 class Context:
     """What surrounds an operation."""
 
@@ -26,7 +26,7 @@ class Context:
     rope_base: float | None
     frames: int = 0
     step_input: Tensor | None = None
-    earlier: list["Op"] = field(default_factory=list)  # in this step
+    earlier: tuple["Op", ...] = ()  # in this step
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,3 +177,4 @@ class Edit:
     kind: type[Op]
     apply: Callable[[Any, Proceed], Any]
     places: Collection[Place] | None = None  # None selects every operation of the kind
+    reshapes: bool = False  # it may change the number of rows

@@ -1,4 +1,4 @@
-"""The rounding that an engine declares, as edits to the reference."""
+"""How honest engines round, as edits to the reference."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from dumps.reference.ops import Attention, Conv, Edit, Linear, Result
+from dumps.reference.ops import Attention, Conv, Edit, FrontEnd, Linear, Result
 
 _Q8_BLOCK = 32
 
@@ -46,3 +46,15 @@ def declared(precision: str, stored: bool) -> tuple[Edit, ...]:
         Edit(Attention, lambda op, run: run(replace(op, q=other(op.q), k=other(op.k), v=other(op.v)))),
     )
     return (*edits, Edit(Result, lambda op, run: other(run(op)))) if stored else edits
+
+
+def _summed(order: Callable[[Tensor], Tensor]) -> Edit:
+    return Edit(Linear, lambda op, run: run(replace(op, x=order(op.x), weight=order(op.weight))))
+
+
+# The same sums in other orders. An edit of the front end makes it the recipe's float32 form.
+REORDERINGS: tuple[tuple[Edit, ...], ...] = (
+    (),
+    (_summed(lambda x: x.flip(-1)), Edit(FrontEnd, lambda op, run: run(op))),
+    (_summed(lambda x: x.roll(x.shape[-1] // 3, -1)),),
+)

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial, reduce
+from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ class Steps:
         self.recorded: dict[str, Array] = {}
         self.busy = False  # our own tensor work is going on, which is not upstream's
         self._index = 0
+        self._reshaped = False
         self._counts: Counter[type[Op]] = Counter()
 
     @property
@@ -47,12 +49,14 @@ class Steps:
             self.survey[place] = op
         edits = [e for e in self.edits if isinstance(op, e.kind) and (e.places is None or place in e.places)]
         result = self.apply(op, edits) if edits else upstream()
-        self.context.earlier.append(op)
+        if any(edit.reshapes for edit in edits):
+            self._reshaped |= result.shape != upstream().shape
+        self.context = replace(self.context, earlier=(*self.context.earlier, op))
         return result
 
     def apply(self, op: Op, edits: Sequence[Edit]) -> Any:
         def wrap(proceed: Callable[[Any], Any], edit: Edit) -> Callable[[Any], Any]:
-            return partial(lambda changed, inner: edit.apply(changed, inner), inner=proceed)
+            return lambda changed: edit.apply(changed, proceed)
 
         was_busy, self.busy = self.busy, True
         try:
@@ -62,19 +66,18 @@ class Steps:
 
     def reach(self, value: Tensor) -> Tensor:
         """End the current step with `value`, and return what the next one starts from."""
-        name, shape = self.current, value.shape
+        name = self.current
         if self.watching:
             computed = value
             value = self.perform(Result(name, self.context, value), lambda: computed)
         if name in self.wanted:
             self.recorded[name] = value.numpy().copy()
         # Upstream cannot go on from a tensor that an edit has reshaped.
-        if len(self.recorded) == len(self.wanted) or value.shape != shape:
+        if len(self.recorded) == len(self.wanted) or self._reshaped:
             raise Finished
         if name in self.given:
             value = torch.tensor(self.given[name].copy(), dtype=value.dtype)
         self._index += 1
         self._counts.clear()
-        self.context.earlier = []
-        self.context.step_input = value
+        self.context = replace(self.context, earlier=(), step_input=value)
         return value.clone()  # upstream changes some tensors in place

@@ -84,7 +84,10 @@ class Hypothesis:
 
     @property
     def edit(self) -> Edit:
-        return Edit(self.fault.on, lambda op, run: self.fault.change(op, self.value, run), set(self.places))
+        fault = self.fault
+        return Edit(
+            fault.on, lambda op, run: fault.change(op, self.value, run), set(self.places), fault.reshapes
+        )
 
     def __str__(self) -> str:
         says, at = self.fault.says, self.label or _role(next(iter(self.places)), self.op)

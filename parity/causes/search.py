@@ -10,7 +10,7 @@ from parity.causes.catalogue import CATALOGUE
 from parity.causes.fault import Change, Clues, Fault, Hypothesis, plain_exponents
 from parity.causes.step import Memo, Step, finite_part
 from parity.judge import Replay
-from parity.limits import Distance, distance, limit_of
+from parity.limits import Distance, limit_of
 from parity.result import Row
 
 _FAR = Distance(math.inf, math.inf, math.inf)
@@ -31,7 +31,7 @@ class Trial:
 class Search:
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._limit = limit_of(step.floor())
+        self._limit = limit_of(step.floor)
         self.before = self._trial(())
 
     def find(self, hints: Sequence[Trial] = ()) -> Trial | None:
@@ -63,7 +63,7 @@ class Search:
         alike = actual.shape == output.shape and np.array_equal(np.isfinite(actual), np.isfinite(output))
         # A result that is all NaN, or all zeros, looks the same whatever made it.
         error = (
-            distance(finite_part(actual), finite_part(output))
+            self._step.floor.measure(finite_part(actual), finite_part(output))
             if alike and finite_part(actual).any()
             else _FAR
         )
@@ -77,7 +77,7 @@ class Search:
         gain = self.before.share / max(trial.share, 1e-12)
         if not gain > 1.2:
             return False
-        share = trial.error.share_of(limit_of(self._step.floor(trial.hypotheses)))
+        share = trial.error.share_of(limit_of(self._step.floor_under(trial.hypotheses)))
         if any(hypothesis.fault.rounds for hypothesis in trial.hypotheses):
             # Rounding noise that the engine does not share would add to the error, never take from it.
             without = self._trial(
@@ -123,7 +123,7 @@ class Search:
             for value in values:
                 trial = self._trial([*known, replace(blank, value=value)])
                 best = trial if best is None or _better(trial, best) else best
-            if best and fault.neutral and best.share > _AT_THE_FLOOR / 2:
+            if best and fault.neutral and best.share > _AT_THE_FLOOR:
                 best = self._fitted(best, len(known))
             if best:
                 yield best

@@ -14,7 +14,7 @@ from dumps.reference import Pass
 from dumps.reference.ops import Attention, Edit, Linear, Op, Place, Result
 from parity.causes.fault import Hypothesis
 from parity.judge import Replay
-from parity.limits import Distance, as_rows, floor_of
+from parity.limits import Distance, as_rows, distance
 from parity.result import F16_MAX
 
 
@@ -43,7 +43,7 @@ class Step:
         self._replay, self._memo = replay, memo
         self._reference = replay.judge.reference
         self._request = replace(replay.request, only=tap)
-        self._floor = next(row.floor for row in replay.rows if row.name == tap)
+        self.floor = replay.floors[tap]
         self.span = self._reference.span(tap, self._request.given)
         # What the step computes with no fault stands for its input.
         self._identity = (tap, tuple(self.span), hashlib.sha256(self.expected.tobytes()).digest())
@@ -71,14 +71,11 @@ class Step:
                 value = hypothesis.edit.apply(op, Result.run).numpy()
         return value
 
-    def floor(self, hypotheses: Sequence[Hypothesis] = ()) -> Distance:
+    def floor_under(self, hypotheses: Sequence[Hypothesis]) -> Distance:
         """How far an honest implementation of the faulty step lands from `output`."""
-        assert self._floor
-        if not hypotheses:
-            return self._floor
         request = self._under([hypothesis.edit for hypothesis in hypotheses])
         honest = self._replay.judge.honest(request, self._replay.precision)[self.tap]
-        return floor_of(finite_part(honest), finite_part(self.output(hypotheses))).at_least(self._floor)
+        return distance(finite_part(honest), finite_part(self.output(hypotheses))).at_least(self.floor)
 
     def remarks(self) -> list[str]:
         """What the inside of the step adds to the description of an error that nothing explains."""

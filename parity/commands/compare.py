@@ -1,5 +1,4 @@
 import argparse
-import math
 import shlex
 from pathlib import Path
 
@@ -7,20 +6,13 @@ from parity import job
 from parity.reports import output
 
 
-def _limit(text: str) -> float:
-    try:
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a relative error, such as 1e-5")
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("expected", type=Path, metavar="EXPECTED", help="usually the reference's dump")
     parser.add_argument("actual", type=Path, metavar="ACTUAL", help="the engine's dump")
     parser.add_argument(
-        "--limit", type=_limit, help="relative L2 error allowed, in place of the limits in EXPECTED"
+        "--limit",
+        type=job.relative_error,
+        help="relative L2 error allowed, in place of the limits in EXPECTED",
     )
     arch = {"required": False, "help": "the architecture, where the names do not tell it"}
     job.add_flags(parser, ("arch", "map", "precision"), arch=arch)

@@ -19,10 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    child = Child(_Host)  # a driver can crash as it starts
-    try:
+    with Child(_Host) as child:  # a driver can crash as it starts
         rows = child.call("rows")
-    finally:
-        child.close()
     print("\n".join(table([("name", "kind", "free GiB", "total GiB", "description"), *rows], "<<>><")))
     return 0

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 from parity.errors import EngineCrash, ParityError
 
@@ -43,6 +43,12 @@ class Child:
         except BaseException:
             self.close()
             raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self._exchange((method, arguments))

@@ -47,22 +47,22 @@ class Host:
         return float(result.timings.encode_ms) / 1000
 
 
+def run_options(job: Job) -> dict[str, Any]:
+    if "itn" not in job.architecture.options:
+        return {}
+    return {"itn": "on" if job.itn else "off", "language": None if job.language == "auto" else job.language}
+
+
 class Transcribe(Engine):
     def __init__(self, job: Job, model: Model) -> None:
-        self._options: dict[str, Any] = {}
-        if "itn" in job.architecture.options:
-            self._options = {
-                "itn": "on" if job.itn else "off",
-                "language": None if job.language == "auto" else job.language,
-            }
+        self._options = run_options(job)
         threads = job.threads or all_cores()
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
             environment = {"TRANSCRIBE_DUMP_DIR": str(self._folder)} | (
                 {} if job.flash else {"TRANSCRIBE_NO_FLASH": "1"}
             )
-            self._child = Child(Host, model.gguf, threads, environment=environment)
-            stack.callback(self._child.close)
+            self._child = stack.enter_context(Child(Host, model.gguf, threads, environment=environment))
             precision = max(map(precision_for, model.encoder_types), key=PRECISIONS.index)
             versions = {"transcribe-cpp": importlib.metadata.version("transcribe-cpp")}
             self.info = EngineInfo("transcribe-cpp", "CPU", precision, versions=versions, threads=threads)

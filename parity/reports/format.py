@@ -1,7 +1,7 @@
 """How numbers, tables and users' text are spelled in plain text."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 
 def number(value: float | None) -> str:
@@ -14,8 +14,8 @@ def number(value: float | None) -> str:
 
 
 def times(value: float | None) -> str:
-    if value is None:
-        return "-"
+    if value is None or not math.isfinite(value):
+        return number(value)
     return (f"{value:.2f}" if value < 10 else f"{value:.0f}" if value < 1e5 else number(value)) + "x"
 
 
@@ -27,6 +27,8 @@ def printable(text: str) -> str:
 def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
     """Columns, each aligned by its character of `align`: < or >."""
     cells = [[printable(cell) for cell in row] for row in rows]
+    if not cells:
+        return []
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [
         "  ".join(
@@ -34,3 +36,7 @@ def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
         ).rstrip()
         for row in cells
     ]
+
+
+def heading(facts: Mapping[str, str], notes: Iterable[str]) -> list[str]:
+    return table(facts.items(), "<<") + [f"note: {printable(note)}" for note in notes]

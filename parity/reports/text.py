@@ -1,7 +1,7 @@
 """The report for a terminal."""
 
 from parity.limits import Distance
-from parity.reports.format import number, printable, table, times
+from parity.reports.format import heading, number, printable, table, times
 from parity.result import Case, Report, Row
 
 _HEADER = ("tap", "shape", "error", "limit", "frame", "channel", "accumulated", "f16 room", "verdict")
@@ -13,7 +13,7 @@ _LITTLE_ROOM = 4
 
 
 def render(report: Report) -> str:
-    lines = table(report.facts.items(), "<<") + [f"note: {printable(note)}" for note in report.notes]
+    lines = heading(report.facts, report.notes)
     for previous, case in zip([None, *report.cases], report.cases, strict=False):
         if not (case.brief and previous and previous.brief):
             lines.append("")

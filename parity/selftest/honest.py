@@ -11,7 +11,7 @@ from dumps.format import Array
 from dumps.reference.ops import Attention, Edit, Linear, Proceed
 from parity.engines import open_engine
 from parity.limits import Precision
-from parity.selftest.planting import Selftest
+from parity.selftest.planting import Selftest, hand_set_gates
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,13 @@ class Honest:
     precision: str
     passed: bool
     share: float  # of the limit, at the tap that comes nearest to it
+    cosine_catches: bool  # false alarms of the hand-set gates
+    allclose_catches: bool
 
 
-def _reversed_sums(op: Linear, run: Proceed) -> Any:
-    return run(replace(op, x=op.x.flip(-1), weight=op.weight.flip(-1)))
+def _shuffled_sums(op: Linear, run: Proceed) -> Any:
+    order = torch.randperm(op.x.shape[-1], generator=torch.Generator().manual_seed(0))
+    return run(replace(op, x=op.x[..., order], weight=op.weight[:, order]))
 
 
 def _spelled_out(op: Attention, run: Proceed) -> Any:
@@ -37,19 +40,18 @@ def honest_runs(test: Selftest) -> Iterator[Honest]:
     def judged(variant: str, taps: dict[str, Array], precision: Precision) -> Honest:
         rows = test.replay(taps, precision).rows
         share = max(float("inf") if row.share is None else row.share for row in rows)
-        return Honest(variant, precision.name, all(row.status == "pass" for row in rows), share)
+        passed = all(row.status == "pass" for row in rows)
+        return Honest(variant, precision.name, passed, share, **hand_set_gates(taps, test.judge.truth))
 
     def upstream(*edits: Edit) -> dict[str, Array]:
-        request = test.judge.request
-        return test.judge.honest(replace(request, edits=edits), test.precision)
+        return test.judge.honest(test.judge.request, test.precision, edits)
 
     yield judged(
-        "upstream, products summed in reverse", upstream(Edit(Linear, _reversed_sums)), test.precision
+        "upstream, products summed in another order", upstream(Edit(Linear, _shuffled_sums)), test.precision
     )
-    if test.precision.name == "f32":  # this kernel would take the place of the declared rounding
-        yield judged(
-            "upstream, another attention kernel", upstream(Edit(Attention, _spelled_out)), test.precision
-        )
+    yield judged(
+        "upstream, another attention kernel", upstream(Edit(Attention, _spelled_out)), test.precision
+    )
     threads = torch.get_num_threads()
     torch.set_num_threads(1 if threads > 1 else 2)
     try:

@@ -53,14 +53,10 @@ class Selftest:
         job = model.job
         self.model = model
         self.precision = Precision(job.precision or precision_for(job.type or "f32"))
-        clip, *_ = inputs.clips(job, model) if job.audio or job.text or job.signal else [self._default_clip()]
+        clip, *_ = inputs.clips(job.or_signal(_TOKENS if job.architecture.tokenize else _AUDIO), model)
         self.clip = clip.windows(job.architecture)[0]
         self.judge = Judge(model.reference, self.clip.source, job.options)
         self._memo = Memo()
-
-    def _default_clip(self) -> inputs.Clip:
-        job = self.model.job
-        return inputs.signal(job, self.model, _TOKENS if job.architecture.tokenize else _AUDIO)
 
     def replay(self, taps: dict[str, Array], precision: Precision | None = None) -> Replay:
         return self.judge.replay(Aligned(taps, set(self.judge.reference.taps)), precision or self.precision)

@@ -4,7 +4,7 @@ import json
 import math
 from dataclasses import asdict, dataclass
 
-from parity.reports.format import printable, table, times
+from parity.reports.format import heading, table, times
 from parity.selftest.honest import Honest
 from parity.selftest.planting import Planting
 
@@ -33,7 +33,7 @@ class Summary:
 
     @property
     def counts(self) -> dict[str, int]:
-        """Of distinct faults, but for `wrong_causes`, which counts plantings."""
+        """Of distinct faults, but for wrong causes and false alarms, which count runs."""
         seen = [[p for p in plantings if p.caught] for plantings in self.faults.values()]
         return {
             "faults": len(seen),
@@ -43,6 +43,8 @@ class Summary:
             "wrong_causes": sum(p.cause is not None and not p.right_cause for p in self.plantings),
             "cosine": sum(any(p.cosine_catches for p in group) for group in self.faults.values()),
             "allclose": sum(any(p.allclose_catches for p in group) for group in self.faults.values()),
+            "cosine_false_alarms": sum(run.cosine_catches for run in self.honest),
+            "allclose_false_alarms": sum(run.allclose_catches for run in self.honest),
         }
 
     @property
@@ -83,8 +85,7 @@ class Summary:
         ]
         counts = self.counts
         lines = [
-            *table(self.facts.items(), "<<"),
-            *(f"note: {printable(note)}" for note in self.notes),
+            *heading(self.facts, self.notes),
             "",
             *table([header, *rows], "<<><<<<<"),
             "",
@@ -93,7 +94,12 @@ class Summary:
             "{faults} faults: {caught} caught, {located} located, {named} named, {wrong_causes} wrong causes".format(
                 **counts
             ),
-            "a gate of cosine >= 0.999 catches {cosine}, and allclose(atol=1e-3) {allclose}".format(**counts),
+            "cosine >= 0.999 catches {cosine}, and fails {cosine_false_alarms} honest variants".format(
+                **counts
+            ),
+            "allclose(atol=1e-3) catches {allclose}, and fails {allclose_false_alarms} honest variants".format(
+                **counts
+            ),
         ]
         if self.unseen:
             lines.append(f"precision {self.precision} cannot see: {', '.join(self.unseen)}")

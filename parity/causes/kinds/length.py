@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from dumps.reference.ops import Conv, Proceed, Result, Trim
+from dumps.reference.ops import Conv, FrontEnd, Proceed, Result, Trim
 from parity.causes.fault import Fault
 
 
@@ -20,6 +20,14 @@ def _ragged(op: Conv, _: None, run: Proceed) -> Any:
     x = op.x.clone()
     x[-1, ..., real:] = 0
     return run(replace(op, x=x))
+
+
+def _has_own_rows(op: Result) -> bool:
+    """Rows that are the front end's frames are the business of its own frame count."""
+    frames = any(
+        isinstance(earlier, FrontEnd) and earlier.recipe.stack == 1 for earlier in op.context.earlier
+    )
+    return len(op.value) > 1 and not frames
 
 
 FAULTS = [
@@ -43,7 +51,7 @@ FAULTS = [
         Result,
         "the row count is off by one: the {v} row is lost",
         lambda op, end, run: run(op)[:-1] if end == "last" else run(op)[1:],
-        when=lambda op: len(op.value) > 1,
+        when=_has_own_rows,
         values=("last", "first"),
         reshapes=True,
     ),

@@ -1,0 +1,123 @@
+import argparse
+import json
+import math
+import struct
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import dumps
+from convert.gguf_file import GgufFile
+from convert.models import REGISTRY
+from dumps.architectures import recognise
+from parity.reports.format import number, printable, table
+
+_LONGEST_VALUE = 100
+_GGML_CONTAINERS = (b"fmgg", b"tjgg", b"algg")  # llama.cpp's, before GGUF
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="a GGUF, or a dump in any form that compare reads"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path, head = arguments.file, b""
+    if path.is_file():
+        with path.open("rb") as file:
+            head = file.read(48)
+    if head.startswith(b"GGUF"):
+        kind, lines = _gguf(GgufFile(path))
+    elif head.startswith(b"lmgg") or head[:4] in _GGML_CONTAINERS:
+        kind, lines = _older_ggml(head), []
+    else:
+        kind, lines = _dump(dumps.load(path))
+    print("\n".join([printable(f"{path}: {kind}"), *lines]))
+    return 0
+
+
+def _short(value: Any) -> str:
+    if isinstance(value, list) and len(value) > 8:
+        return f"{len(value)} items: {_short(value[:4])[:-1]}, ...]"
+    text = (
+        f"{value:.7g}"
+        if isinstance(value, float)
+        else value
+        if isinstance(value, str)
+        else json.dumps(value, ensure_ascii=False)
+    )
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+
+
+def _shape(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def _gguf(file: GgufFile) -> tuple[str, list[str]]:
+    found = file.metadata.get("general.architecture")
+    ours = next((name for name, spec in REGISTRY.items() if spec.gguf_name == found), None)
+    speech = any(key.startswith("stt.") for key in file.metadata)
+    if ours and (speech or f"{found}.pooling_type" in file.metadata):
+        kind = f"a GGUF of {ours}, in {'transcribe' if speech else 'llama'}.cpp's layout"
+    elif speech:
+        kind = f"a transcribe.cpp GGUF of {_short(found)}, which ggml-parity does not run"
+    elif found == "clip" or f"{found}.block_count" in file.metadata:
+        what = "multimodal projector" if found == "clip" else f"{_short(found)} model"
+        kind = f"a llama.cpp GGUF: a {what}, not one of ggml-parity's encoders"
+    else:
+        kind = (
+            f"a GGUF of another runtime (architecture: {_short(found)}); convert the checkpoint to get ours"
+        )
+    records = file.tensors
+    types = ", ".join(
+        f"{count} {name}" for name, count in Counter(r.type for r in records.values()).most_common()
+    )
+    values, size = sum(math.prod(r.shape) for r in records.values()), sum(r.nbytes for r in records.values())
+    return kind, [
+        f"{len(records)} tensors ({types}), {values:,} values, {size / 1e6:,.1f} MB",
+        "",
+        *table([(key, file.value_types[key], _short(value)) for key, value in file.metadata.items()], "<<<"),
+        "",
+        *table([(name, record.type, _shape(record.shape)) for name, record in records.items()], "<<>"),
+    ]
+
+
+def _older_ggml(head: bytes) -> str:
+    advice = "ggml-parity reads GGUF: run `convert` on the checkpoint that it came from"
+    if head.startswith(b"lmgg") and len(head) == 48:
+        vocabulary, positions, width, _, blocks, *_, mels, _ = struct.unpack("<11i", head[4:])
+        if positions == 1500:
+            sizes = f"width {width}, {blocks} encoder blocks, {mels} mel bins, {vocabulary} tokens"
+            return f"a Whisper model in whisper.cpp's own format ({sizes}). {advice}"
+    return f"a model in a ggml format from before GGUF, as whisper.cpp and early llama.cpp write. {advice}"
+
+
+def _dump(dump: dumps.Dump) -> tuple[str, list[str]]:
+    architecture = recognise(dump.tensors.items())
+    guess = (
+        f" with the taps of {architecture.name}"
+        if architecture
+        else ", with no tap names that ggml-parity knows"
+    )
+    kind = "a ggml-parity dump" if dump.manifest else f"named tensors{guess}"
+    manifest = {key: value for key, value in dump.manifest.items() if key != "order" and value is not None}
+    if "floors" in manifest:
+        manifest["floors"] = f"for {', '.join(manifest['floors'])}"
+    rows = [("tensor", "shape", "min", "max", "rms", "not finite")]
+    for name, value in dump.tensors.items():
+        finite = value[np.isfinite(value)].astype(np.float64)
+        statistics = (
+            (finite.min(), finite.max(), np.sqrt(np.square(finite).mean())) if finite.size else (None,) * 3
+        )
+        low, high, rms = map(number, statistics)
+        rows.append((name, _shape(value.shape), low, high, rms, str(value.size - finite.size)))
+    lost = [f"listed and missing: {printable(name)}" for name in dump.promised if name not in dump.tensors]
+    return kind, [
+        *table([(key, _short(value)) for key, value in manifest.items()], "<<"),
+        "",
+        *table(rows, "<>>>>>"),
+        *lost,
+    ]

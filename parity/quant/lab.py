@@ -1,0 +1,102 @@
+"""Convert with a recipe, run the file on our engine, and measure it against the float32 file."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+import convert
+from convert import storage
+from convert.gguf_file import GgufFile
+from convert.layout import PlannedTensor
+from convert.recipe import Recipe
+from dumps.format import Array
+from parity.engines import open_engine
+from parity.model import Model
+
+PROBE = "q4_0"  # the type in which each matrix's damage is measured
+
+
+@dataclass(frozen=True)
+class Point:
+    name: str
+    file_bytes: int
+    encoder_bytes: int
+    error: float  # relative L2 of the output, over the search inputs together
+    check_error: float | None  # the same over the inputs that no choice depends on
+    seconds: float
+    agreement: float | None  # the share of frames with the same greedy CTC token
+
+
+def _error(outputs: Sequence[Array], baseline: Sequence[Array]) -> float:
+    actual, expected = (np.concatenate(values).astype(np.float64) for values in (outputs, baseline))
+    error = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+    return error if math.isfinite(error) else math.inf
+
+
+class Lab:
+    def __init__(self, model: Model, folder: Path, search: list[Array], check: list[Array]) -> None:
+        self.model, self._job = model, model.job
+        self._search, self._check = search, check
+        self._scratch, self._exact = folder / "trial.gguf", folder / "f32.gguf"
+        self._encoder = [
+            tensor for tensor in convert.plan(self._job.arch, model.checkpoint).tensors if tensor.encoder
+        ]
+        self.matrices = [tensor for tensor in self._encoder if tensor.kind == "matrix"]
+        # The decoder is never run here, so it may be of any type.
+        convert.convert(
+            self._job.arch, model.checkpoint, self._exact, keep={t.name: "f32" for t in self._encoder}
+        )
+        self._baseline = self._run(self._exact, [*search, *check])[0]
+
+    def _run(self, path: Path, sources: Sequence[Array], timed: bool = False) -> tuple[list[Array], float]:
+        job = replace(self._job, gguf=path, type=None)
+        output, best = job.architecture.taps.output, math.inf
+        with open_engine(job, Model(job, self.model.store)) as engine:
+            for _ in range(3 if timed else 1):
+                started = time.perf_counter()
+                outputs = [engine.run([source], tapped=False)[0].tensors[output] for source in sources]
+                best = min(best, time.perf_counter() - started)
+        return outputs, best
+
+    def measure(self, name: str, recipe: Recipe, timed: bool = False) -> Point:
+        convert.convert(self._job.arch, self.model.checkpoint, self._scratch, recipe=recipe)
+        outputs, seconds = self._run(self._scratch, [*self._search, *self._check], timed)
+        records, split = GgufFile(self._scratch).tensors, len(self._search)
+        ours, theirs = (np.concatenate(values).argmax(axis=1) for values in (outputs, self._baseline))
+        return Point(
+            name,
+            self._scratch.stat().st_size,
+            sum(records[tensor.name].nbytes for tensor in self._encoder),
+            _error(outputs[:split], self._baseline[:split]),
+            _error(outputs[split:], self._baseline[split:]) if self._check else None,
+            seconds,
+            float((ours == theirs).mean()) if "ctc" in self._job.architecture.taps.output else None,
+        )
+
+    def values(self, tensor: PlannedTensor) -> Array:
+        return GgufFile(self._exact).values(tensor.name).reshape(-1, tensor.shape[-1])
+
+    def damage(self) -> Mapping[str, float]:
+        """The output error when one matrix alone is quantized, worst first."""
+        records, found = GgufFile(self._exact).tensors, {}
+        for tensor in tqdm(self.matrices, "ranking tensors", disable=None):
+            values = self.values(tensor)
+            self._overwrite(records[tensor.name].offset, rounded(values, storage.type_for(tensor, PROBE)))
+            outputs = self._run(self._exact, self._search)[0]
+            self._overwrite(records[tensor.name].offset, values)
+            found[tensor.name] = _error(outputs, self._baseline[: len(outputs)])
+        return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+    def _overwrite(self, offset: int, values: Array) -> None:
+        with self._exact.open("r+b") as file:
+            file.seek(offset)
+            file.write(values.tobytes())
+
+
+def rounded(values: Array, weight_type: str) -> Array:
+    return storage.decode(storage.encode(values, weight_type), weight_type)
