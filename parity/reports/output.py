@@ -7,16 +7,18 @@ from pathlib import Path
 
 from convert.atomic import atomic_output
 from parity.errors import ParityError
-from parity.reports import json, text
+from parity.progress import log
+from parity.reports import html, json, junit, markdown, text
 from parity.result import Report
 
-FORMATS = {"json": json.render}
+FORMATS = {"json": json.render, "junit": junit.render, "markdown": markdown.render, "html": html.render}
+_NAMES = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html": "one HTML page"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     for name in FORMATS:
         parser.add_argument(
-            f"--{name}", type=Path, metavar="F", help=f"also write the report as {name.upper()}"
+            f"--{name}", type=Path, metavar="F", help=f"also write the report as {_NAMES[name]}"
         )
 
 
@@ -45,10 +47,21 @@ def save(path: Path, content: str | bytes) -> None:
         )
 
 
+def summarise(content: str) -> None:
+    """Append to a GitHub job's summary page. Failing to do so changes no verdict."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(path).open("ab") as file:
+                file.write(f"\n{content}".encode(errors="backslashreplace"))
+        except OSError as error:
+            log(f"warning: cannot append to GITHUB_STEP_SUMMARY ({path}): {error.strerror}")
+
+
 def publish(report: Report, arguments: argparse.Namespace) -> int:
     """Write the reports, and return the exit status."""
     for name, render in FORMATS.items():
         if path := getattr(arguments, name):
             save(path, render(report))
+    summarise(markdown.render(report))
     print(text.render(report), end="")
     return 0 if report.passed else 1

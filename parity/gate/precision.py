@@ -1,0 +1,37 @@
+"""Which precisions a golden holds floors for, and which of them an engine is judged at.
+
+An engine declares a precision that depends on its processor, device and kernels, so a golden holds every
+one that its weights allow. What is allowed is fixed by `freeze`: the file under test has no say in it.
+"""
+
+from collections.abc import Iterable
+
+from parity.engines import EngineInfo
+from parity.gate.golden import Golden
+from parity.job import Job
+from parity.limits import PRECISIONS, Precision, precision_for
+
+_ON_A_GPU = "f16"  # what a GPU rounds even f32 products to
+
+
+def coarsest(names: Iterable[str]) -> str:
+    return max(names, key=PRECISIONS.index, default="f32")
+
+
+def allowed_by(weight_types: Iterable[str]) -> str:
+    return coarsest(map(precision_for, weight_types))
+
+
+def to_freeze(job: Job, allowed: str) -> list[Precision]:
+    if job.precision:
+        return [Precision(job.precision, stored=True)]
+    last = Precision(coarsest([allowed, _ON_A_GPU]))
+    return [*last.finer(), last]
+
+
+def to_judge_at(job: Job, info: EngineInfo, golden: Golden) -> Precision:
+    if job.precision:
+        return Precision(job.precision, stored=True)
+    on_cpu = info.device.lower().startswith("cpu")
+    most = golden.allowed if on_cpu else coarsest([golden.allowed, _ON_A_GPU])
+    return Precision(min(info.precision or "f32", most, key=PRECISIONS.index))

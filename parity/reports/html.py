@@ -1,0 +1,193 @@
+"""The report for people: one HTML file that needs nothing else.
+
+Words and tables are written here, so that they can be read with no script; assets/report.js draws the rest.
+"""
+
+import base64
+import hashlib
+import html
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+from parity.reports import html_pictures, summary
+from parity.reports.format import printable
+from parity.result import Case, Report, Row
+
+MOST_BYTES = 4_500_000
+_CELLS = (1_500, 24_000)  # in one heat map: the fewest worth drawing, and the most
+_BYTES_PER_CELL = 4  # three maps, in base64
+_BYTES_PER_PICTURE = 1_600  # its profiles and worst elements
+_MOST_FINDINGS = 6
+
+
+class _Markup(str):
+    """Text that is already HTML. Any other is escaped on its way into a tag."""
+
+
+def _tag(name: str, *children: str, **attributes: str | bool) -> _Markup:
+    def escaped(text: str) -> str:
+        return text if isinstance(text, _Markup) else html.escape(printable(text))
+
+    spelled = "".join(
+        f" {key.rstrip('_').replace('_', '-')}" + ("" if value is True else f'="{escaped(str(value))}"')
+        for key, value in attributes.items()
+        if value is not False
+    )
+    return _Markup(f"<{name}{spelled}>{''.join(map(escaped, children))}</{name}>")
+
+
+def render(report: Report) -> str:
+    style, script = (
+        (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
+        for name in ("report.css", "report.js")
+    )
+    cases = sorted(report.cases, key=lambda case: case.passed)
+    body = _tag(
+        "main",
+        _verdict(report, cases),
+        *(_case(case, index) for index, case in enumerate(cases)),
+        _provenance(report),
+    )
+    data = [{"rows": [_plotted(row) for row in _shown(case)]} for case in cases]
+    used = sum(len(part.encode()) for part in (style, script, body, _json(data)))
+    _add_pictures(cases, data, MOST_BYTES - used)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+{_tag("title", summary.headline(report))}
+<style>{style}</style></head>
+<body>{body}
+<script type="application/json" id="data">{_json(data)}</script>
+<script>{script}</script></body></html>
+"""
+
+
+def _json(data: object) -> str:
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+
+
+def _mark(passed: bool) -> _Markup:
+    return _tag("span", "✓ pass" if passed else "✕ FAIL", class_="mark pass" if passed else "mark fail")
+
+
+def _pairs(items: Mapping[str, str], kind: str = "facts") -> _Markup:
+    return _tag("dl", *(_tag("div", _tag("dt", k), _tag("dd", v)) for k, v in items.items()), class_=kind)
+
+
+def _notes(notes: Iterable[str]) -> list[_Markup]:
+    return [_tag("p", _tag("b", "Note "), note, class_="note") for note in notes]
+
+
+def _verdict(report: Report, cases: Sequence[Case]) -> _Markup:
+    failed = [case for case in cases if not case.passed]
+    findings = [_finding(case, index, len(cases) > 1) for index, case in enumerate(failed[:_MOST_FINDINGS])]
+    more = [_tag("p", f"and {len(failed) - _MOST_FINDINGS} more, below")] * (len(failed) > _MOST_FINDINGS)
+    return _tag(
+        "header",
+        _tag(
+            "h1",
+            _tag("span", "✓" if report.passed else "✕", class_="badge", aria_hidden="true"),
+            summary.headline(report),
+        ),
+        *findings,
+        *more,
+        _pairs(report.facts, "inline"),
+        *_notes(report.notes),
+        class_="pass" if report.passed else "fail",
+    )
+
+
+def _finding(case: Case, index: int, named: bool) -> _Markup:
+    said: dict[str, str] = {"case": _tag("a", case.name, href=f"#case-{index}")} if named else {}
+    if row := case.first_bad:
+        span = f", judged over the {len(row.covers) + 1} steps from {row.covers[0]}" if row.covers else ""
+        said["first bad tap"] = _tag("span", _tag("strong", _tag("code", row.name)), span)
+        if row.cause:
+            said["cause"] = _tag("strong", row.cause)
+        elif row.searched:
+            said["cause"] = "none found; no fault in the catalogue reproduces this error"
+        said["error"] = row.description or ""
+    if others := [row for row in case.failures if row is not case.first_bad]:
+        lines = [row.name + (f": {row.cause}" if row.cause else "") for row in others]
+        said["also"] = _some(lines)
+    if case.problems:
+        said["problems"] = _some([f"{problem.name}: {problem.message}" for problem in case.problems])
+    elif not case.first_bad:
+        said["problems"] = "nothing was judged"
+    return _pairs(said, "finding")
+
+
+def _some(lines: Sequence[str], most: int = 4) -> _Markup:
+    more = [f"and {len(lines) - most} more"] * (len(lines) > most)
+    return _tag("ul", *(_tag("li", line) for line in (*lines[:most], *more)))
+
+
+def _shown(case: Case) -> list[Row]:
+    """A sweep's passing cases get one line each."""
+    if case.brief and case.passed and not (case.tensors or case.profiles):
+        return []
+    return [row for row in case.rows if row.status != "skipped"]
+
+
+def _case(case: Case, index: int) -> _Markup:
+    rows = _shown(case)
+    detail = f"at most {summary.worst_share(case)} its limit" if case.passed else summary.one_line(case)
+    parts = [_tag("summary", _mark(case.passed), _tag("h2", case.name), _tag("span", detail, class_="muted"))]
+    if rows:
+        head = _tag("thead", _tag("tr", *(_tag("th", name) for name in (*summary.COLUMNS, "finding"))))
+        table = _tag("div", _tag("table", head, _tag("tbody", *map(_table_row, rows))), class_="scroll")
+        parts += [_tag("div", class_="drawn"), _tag("h3", "Every tap"), table]
+    if case.problems:
+        parts += [_tag("h3", "Problems"), _some([f"{p.name}: {p.message}" for p in case.problems], 50)]
+    parts += [_pairs(case.facts), *_notes(summary.notes(case))]
+    if case.command:
+        parts.append(_tag("pre", case.command))
+    return _tag("details", *parts, id=f"case-{index}", class_="case", open=index == 0)
+
+
+def _table_row(row: Row) -> _Markup:
+    cells = [*summary.cells(row), "; ".join(filter(None, (row.cause, row.description)))]
+    return _tag("tr", *(_tag("td", cell) for cell in cells), class_=row.status == "fail" and "fail")
+
+
+def _provenance(report: Report) -> _Markup:
+    return _tag(
+        "footer",
+        _tag("h2", "Repeat this run"),
+        _tag("pre", report.command),
+        _tag("h2", "Versions and hashes"),
+        _pairs(report.provenance),
+    )
+
+
+def _plotted(row: Row) -> dict[str, Any]:
+    def parts(name: str) -> list[float | None] | None:
+        distance = getattr(row, name)
+        return distance and [float(f"{x:.3g}") if math.isfinite(x) else None for x in distance.parts]
+
+    measures = {name: parts(name) for name in ("error", "floor", "limit")}
+    return {"name": printable(row.name), "status": summary.status(row), **measures}
+
+
+def _add_pictures(cases: Sequence[Case], data: list[dict[str, Any]], room: int) -> None:
+    """Share `room` bytes among the taps. Findings come first, and are drawn finest."""
+    taps = [
+        (case, row, plotted)
+        for case, drawn in zip(cases, data, strict=True)
+        for row, plotted in zip(_shown(case), drawn["rows"], strict=True)
+        if row.name in case.tensors or row.name in case.profiles
+    ]
+    taps.sort(key=lambda tap: (tap[1] is not tap[0].first_bad, tap[1].status != "fail"))
+    for done, (case, row, plotted) in enumerate(taps):
+        fair = (room // (len(taps) - done) - _BYTES_PER_PICTURE) // _BYTES_PER_CELL
+        cells = _CELLS[1] if row is case.first_bad else min(max(fair, _CELLS[0]), _CELLS[1])
+        picture = html_pictures.picture(case, row.name, cells)
+        if (room := room - len(_json({"picture": picture}))) < 0:
+            return
+        plotted["picture"] = picture

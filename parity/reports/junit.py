@@ -1,0 +1,48 @@
+"""The report for CI servers: JUnit XML with one test for each case."""
+
+from collections.abc import Iterable
+from xml.etree import ElementTree
+
+from parity.reports import summary
+from parity.reports.format import printable, table
+from parity.reports.text import findings
+from parity.result import Case, Report
+
+
+def _text(lines: Iterable[str]) -> str:
+    """XML cannot hold control characters, not even escaped."""
+    return "\n".join(map(printable, lines))
+
+
+def render(report: Report) -> str:
+    cases = report.cases or [Case("parity")]  # a suite of no tests would read as green
+    counts = {
+        "tests": str(len(cases)),
+        "failures": str(sum(not case.passed for case in cases)),
+        "errors": "0",
+    }
+    root = ElementTree.Element("testsuites", counts, name="ggml-parity")
+    suite = ElementTree.SubElement(root, "testsuite", counts, name="ggml-parity", skipped="0")
+    properties = ElementTree.SubElement(suite, "properties")
+    for name, value in {"command": report.command, **report.facts, **report.provenance}.items():
+        ElementTree.SubElement(properties, "property", name=printable(name), value=printable(value))
+
+    notes = [f"note: {note}" for note in report.notes]
+    seen: dict[str, int] = {}
+    for case in cases:
+        seen[case.name] = (
+            seen.get(case.name, 0) + 1
+        )  # servers merge tests of one name, and may hide a failure
+        name = case.name + (f" #{seen[case.name]}" if seen[case.name] > 1 else "")
+        test = ElementTree.SubElement(suite, "testcase", classname="parity", name=printable(name))
+        if not case.passed:
+            failure = ElementTree.SubElement(
+                test, "failure", message=printable(summary.one_line(case)), type="parity"
+            )
+            repeat = f"repeat it with: {case.command or report.command}"
+            failure.text = _text([*findings(case), repeat, *notes])
+        rows = [summary.cells(row) for row in case.rows if row.status != "skipped"]
+        taps = table([summary.COLUMNS, *rows], "<<>>>>>>") if rows else []
+        ElementTree.SubElement(test, "system-out").text = _text([*notes, *summary.remarks(case), *taps])
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"

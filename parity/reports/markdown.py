@@ -1,0 +1,70 @@
+"""The report for a CI job's summary page or a pull request."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from parity.reports import summary
+from parity.reports.format import printable
+from parity.reports.text import findings
+from parity.result import Case, Report
+
+_MOST_CHARACTERS = 200_000  # GitHub drops a step's summary of over 1 MiB
+
+
+def _code(text: str) -> str:
+    """Users' text, in a span that nothing can close. Plain escapes would still let GitHub link a URL."""
+    text = printable(text)
+    ticks = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    pad = " " if "`" in text else ""
+    return f"{ticks}{pad}{text or ' '}{pad}{ticks}"
+
+
+def _block(lines: Iterable[str]) -> list[str]:
+    text = "\n".join(map(printable, lines))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return [f"{fence}text", text, fence, ""]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    lines = [header, ["---"] * len(header), *rows]
+    return ["| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines] + [""]
+
+
+def _folded(title: str, lines: list[str]) -> list[str]:
+    return [f"<details><summary>{title}</summary>", "", *lines, "</details>", ""]
+
+
+def render(report: Report) -> str:
+    lines = [f"## {'✅' if report.passed else '❌'} {summary.headline(report)}", ""]
+    lines += [line for note in report.notes for line in (f"Note: {_code(note)}", "")]
+    cases = sorted(report.cases, key=lambda case: case.passed)
+    sections = [_table(("case", "verdict", "first bad tap", "worst error / limit"), map(_line, cases[:500]))]
+    sections += [_details(case) for case in cases if not (case.passed and case.brief)]
+    room = _MOST_CHARACTERS
+    for section in sections:
+        if (room := room - sum(map(len, section))) < 0:
+            lines += ["The other cases do not fit here; the JSON and HTML reports hold them.", ""]
+            break
+        lines += section
+    facts = [f"{name}: {value}" for name, value in (report.facts | report.provenance).items()]
+    lines += _folded("What was run", _block([report.command, "", *facts[:500]]))
+    return "\n".join(lines) + "\n"
+
+
+def _line(case: Case) -> list[str]:
+    first_bad = _code(case.first_bad.name) if case.first_bad else ""
+    return [_code(case.name), "pass" if case.passed else "**FAIL**", first_bad, summary.worst_share(case)]
+
+
+def _details(case: Case) -> list[str]:
+    lines = [f"### {_code(case.name)}", ""]
+    said = findings(case) + summary.remarks(case)
+    lines += _block(said) if said else []
+    rows = [summary.cells(row) for row in case.rows if row.status != "skipped"]
+    if rows:
+        lines += _folded("Every tap", _table(summary.COLUMNS, ([_code(name), *rest] for name, *rest in rows)))
+    return lines
+
+
+def refusal(message: str) -> str:
+    return "\n".join(["## ⚠️ Parity was not judged", "", *_block(message.splitlines())]) + "\n"

@@ -1,0 +1,52 @@
+"""How many of the selftest's planted faults goldens alone catch, at f32: gate_faults.py [ARCH]..."""
+
+import argparse
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+from dumps import Dump
+from parity.cache import Cache
+from parity.gate import golden
+from parity.gate.config import Entry
+from parity.gate.findings import FrozenFindings
+from parity.gate.freeze import freeze
+from parity.job import Job
+from parity.model import Model
+from parity.selftest import Selftest
+
+SPEECH_ENCODERS = ["whisper", "qwen3-asr", "sensevoice", "funasr-nano"]
+
+
+def measure(job: Job, layers: int) -> None:
+    with Cache() as store, tempfile.TemporaryDirectory() as folder:
+        selftest = Selftest(Model(job, store))
+        entry = Entry(Path(folder, "parity.toml"), "case", selftest.clip.job, None)
+        freeze([entry])
+        (window,) = golden.read(entry.golden).inputs[0].windows
+        findings = FrozenFindings(job, {selftest.clip.digest: window}, "f32")
+        total, located, missed = 0, 0, defaultdict(list)
+        for planted in selftest.planted(layers):
+            case = findings.case(selftest.clip, Dump(planted.taps))
+            total += 1
+            if case.first_bad:
+                located += case.first_bad.name == planted.layer
+            else:
+                share = max(row.share or 0 for row in case.rows)
+                missed[planted.hypothesis.fault.name].append(f"{planted.layer} ({share:.2f}x its limit)")
+    caught = total - sum(map(len, missed.values()))
+    print(
+        f"{job.arch}, {job.model}: {caught} of {total} caught ({caught / total:.1%}), {located} at their tap"
+    )
+    for fault, places in missed.items():
+        print(f"  missed: {fault} in {', '.join(places)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arch", nargs="*", default=SPEECH_ENCODERS)
+    parser.add_argument("--model", default="seeded")
+    parser.add_argument("--layers", type=int, default=3, help="how many layers each fault is planted in")
+    arguments = parser.parse_args()
+    for arch in arguments.arch:
+        measure(Job(arch, arguments.model), arguments.layers)

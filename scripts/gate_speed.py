@@ -1,0 +1,46 @@
+"""Time `parity gate` on whisper-tiny against a bare script that runs the encoder once in transformers."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+
+from convert import open_source
+from parity.audio import SPEECH
+
+MODEL = "openai/whisper-tiny"
+BARE = """
+import sys, soundfile, torch
+from transformers import WhisperFeatureExtractor, WhisperModel
+samples, rate = soundfile.read(sys.argv[2], dtype="float32")
+mel = WhisperFeatureExtractor.from_pretrained(sys.argv[1])(samples, sampling_rate=rate, return_tensors="pt")
+with torch.no_grad():
+    WhisperModel.from_pretrained(sys.argv[1]).encoder(mel.input_features)
+"""
+
+
+def seconds(folder: str, *arguments: str) -> float:
+    start = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
+    return time.perf_counter() - start
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    local = str(open_source("whisper", MODEL).weight_files[0].parent)  # so that neither side uses the network
+    with tempfile.TemporaryDirectory() as folder:
+        for step in (
+            ["convert", "whisper", MODEL, "tiny.gguf", "--type", "f32"],
+            ["init", "--model", MODEL, "--gguf", "tiny.gguf"],
+            ["freeze"],
+        ):
+            seconds(folder, "-m", "parity", *step)
+        pairs = [
+            (seconds(folder, "-m", "parity", "gate"), seconds(folder, "-c", BARE, local, str(SPEECH)))
+            for _ in range(rounds)
+        ]
+    gate, bare = map(min, zip(*pairs, strict=True))
+    print(f"best of {rounds}: parity gate {gate:.2f} s, bare transformers {bare:.2f} s, {gate / bare:.2f}x")

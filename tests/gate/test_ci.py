@@ -1,0 +1,62 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import yaml
+from gates import CASE, GOLDEN, scale_tensor, tensor_named
+from junitparser import JUnitXml
+
+from parity.gate import config
+
+
+def test_pytest_collects_cases_beside_a_users_own_convert_module(project):
+    project.write(CASE, CASE | {"name": "broken", "gguf": "broken.gguf"}, CASE | {"name": "unfrozen"})
+    shutil.copy(project.folder / GOLDEN, project.folder / "parity.goldens/broken.safetensors")
+    broken = shutil.copy(project.folder / "model.gguf", project.folder / "broken.gguf")
+    scale_tensor(broken, tensor_named(broken, "enc.blocks.1.", "fc2.weight"), 2)
+    (project.folder / "convert.py").write_text("raise SystemExit('not ours')")
+    (project.folder / "test_own.py").write_text(
+        "import sys, pytest\n"
+        "def test_fixture(parity):\n"
+        "    assert not {'convert', 'numpy'} & set(sys.modules)\n"
+        "    assert parity.gate(case='asr')['verdict'] == 'pass'\n"
+        "    with pytest.raises(AssertionError, match='block_1_out'):\n"
+        "        parity.gate(case=['broken'])\n"
+    )
+
+    def outcomes(*flags):
+        plugins = ["-p", "parity.pytest_plugin", "-p", "xdist.plugin"]
+        command = [sys.executable, "-m", "pytest", *plugins, "--junitxml=out.xml", *flags]
+        environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        subprocess.run(command, cwd=project.folder, env=environment, capture_output=True)
+        (suite,) = JUnitXml.fromfile(str(project.folder / "out.xml"))
+        return {test.name: "".join(result.text for result in test.result) for test in suite}
+
+    found = outcomes("-n", "2")
+    assert (found["asr"], found["test_fixture"]) == ("", "")
+    assert "first bad tap: block_1_out" in found["broken"]
+    assert "Run parity freeze" in found["unfrozen"]
+    assert outcomes("-k", "asr") == {"asr": ""}
+
+
+def test_the_action_passes_its_inputs_to_the_shell_as_text(project, tmp_path, pytestconfig):
+    steps = yaml.safe_load((pytestconfig.rootpath / "action.yml").read_text())["runs"]["steps"]
+    assert not any("${{" in step.get("run", "") for step in steps)
+    name = "a b; $(touch ran) *"
+    project.write(CASE | {"name": name}, CASE | {"name": "unfrozen"})
+    (project.folder / GOLDEN).rename(config.load(project.file)[0].golden)
+    (tmp_path / "ggml-parity").symlink_to(sys.prefix)
+    inputs = {
+        "RUNNER_TEMP": str(tmp_path),
+        "CONFIG": "parity.toml",
+        "CASES": name + "\n",
+        "REPORTS": "my out",
+    }
+    (script,) = (step["run"] for step in steps if step.get("name") == "Gate")
+    subprocess.run(
+        ["bash", "-eo", "pipefail", "-c", script], cwd=project.folder, env=os.environ | inputs, check=True
+    )
+    assert json.loads((project.folder / "my out/report.json").read_text())["cases"][0]["name"] == name
+    assert not (project.folder / "ran").exists()

@@ -1,0 +1,99 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from parity.cli import main
+from parity.errors import ParityError
+from parity.gate.config import Accepted, Entry, load
+from parity.job import Job
+
+CASE = '[[case]]\nname = "a"\narch = "whisper"\n'
+
+
+@pytest.fixture
+def loaded(tmp_path):
+    def write_and_load(text, encoding="utf-8"):
+        (tmp_path / "parity.toml").write_bytes(text.encode(encoding))
+        return load(tmp_path / "parity.toml")
+
+    return write_and_load
+
+
+def test_keys_are_the_flags_of_run(loaded):
+    keys = 'gguf = "m.gguf"\naudio = "a.wav"\nthreads = 2\nflash = false\ndevice-id = 0\nsweep = false\n'
+    (entry,) = loaded(CASE + keys + 'accept = { tap = "conv1_out", reason = "tanh GELU" }')
+    assert entry.job == Job("whisper", gguf=Path("m.gguf"), audio=(Path("a.wav"),), threads=2, flash=False)
+    assert entry.accept == Accepted("conv1_out", "tanh GELU")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(loaded, encoding):
+    assert loaded(CASE.replace("\n", "\r\n"), encoding) == loaded(CASE)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no cases"),
+        ("case = []", "has no cases"),
+        ("[[cases]]", "nearest valid key is 'case'"),
+        ("[case]\nname = 'a'", r"\[\[case\]\]"),
+        ("version = 2\n" + CASE, "Upgrade"),
+        ("[[case]\n", "not valid TOML.*line 1"),
+        ("[[case]]\narch = 'whisper'", "case 1 needs a name"),
+        ("[[case]]\nname = 'a'", "has no arch"),
+        (CASE + CASE.replace('"a"', '"A"'), "two cases are named 'A'"),
+        (CASE + "audoi = []", "case 'a': unknown key 'audoi'; the nearest valid key is 'audio'"),
+        (CASE + "threads = '2'", "threads is '2'.*\n.*whole number"),
+        (CASE + "threads = true", "wrong type"),
+        (CASE + "threads = 0", "from 1 to"),
+        (CASE + "flash = 'no'", "true or false"),
+        (CASE + "audio = [1]", "text in quotes, or a list"),
+        (CASE + "audio = []", "empty list"),
+        (CASE + "gguf = ''", "Fill it in"),
+        (CASE + "type = 'q9'", "one of .*q8_0"),
+        (CASE + "text = 'hello'", "case 'a': --text does not apply"),
+        (CASE + "sweep = true", "cannot be frozen"),
+        (CASE + "accept = 'conv1_out'", "written reason"),
+        (CASE + "accept = { tap = 'conv1_out', reason = ' ' }", "written reason"),
+        (CASE + "accept = { tap = 'conv1_out', reasons = 'x' }", "nearest valid key is 'reason'"),
+    ],
+)
+def test_a_wrong_file_is_refused_with_its_cause(loaded, text, message):
+    with pytest.raises(ParityError, match=message):
+        loaded(text)
+
+
+@given(
+    st.lists(
+        st.text(min_size=1) | st.sampled_from(["..", "../a", "/a", "a/b", "a_b", "x" * 999]), unique=True
+    )
+)
+def test_every_name_gets_its_own_file_inside_the_goldens_folder(names):
+    paths = {Entry(Path("ci/parity.toml"), name, Job("whisper"), None).golden for name in names}
+    assert len(paths) == len(names)
+    assert all(path.parent == Path("ci/parity.goldens") and len(path.name) < 128 for path in paths)
+
+
+def test_an_unknown_case_or_a_missing_file_exits_2(tmp_path, capsys):
+    assert main(["gate", str(tmp_path)]) == 2
+    assert "parity init" in capsys.readouterr().err
+    (tmp_path / "parity.toml").write_text(CASE)
+    assert main(["gate", str(tmp_path), "--case", "b"]) == 2
+    assert "has no case 'b'" in capsys.readouterr().err
+
+
+def test_init_writes_paths_relative_to_its_file_and_never_overwrites(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("ci").mkdir()
+    Path("tuned").mkdir()
+    flags = ["--model", "tuned", "--gguf", "my.gguf", "--audio", 'say "你好".wav', "--no-flash"]
+    assert main(["init", "ci/parity.toml", *flags]) == 0
+    assert main(["init", "ci/parity.toml"]) == 2
+    (entry,) = load(Path("ci/parity.toml"))
+    assert entry.name == "my"
+    assert entry.job == Job(
+        "whisper", "../tuned", gguf=Path("../my.gguf"), audio=(Path('../say "你好".wav'),), flash=False
+    )

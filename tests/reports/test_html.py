@@ -1,0 +1,104 @@
+import base64
+import json
+import os
+import re
+import shutil
+import subprocess
+from html import unescape
+
+import numpy as np
+import pytest
+
+from parity.reports import html, html_pictures
+from parity.reports.format import printable
+from parity.result import Report
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+--disable-component-update --disable-sync --allow-file-access-from-files --enable-logging=stderr --dump-dom"""
+# The report runs untouched in a frame, under its own content policy, and the page around it asks the questions.
+AROUND = """<iframe src="report.html" width="%d" height="800"></iframe><pre id="answer"></pre><script>
+onload = () => {
+  const page = frames[0].document, all = (query) => [...page.querySelectorAll(query)];
+  const texts = (query) => all(query).map((node) => node.textContent);
+  answer.textContent = JSON.stringify((() => { %s })());
+};</script>"""
+
+
+@pytest.fixture
+def browse(tmp_path):
+    if not CHROMIUM:
+        pytest.skip("chromium is not on PATH")
+
+    def ask(report, script, width=1100, flags=()):
+        (tmp_path / "report.html").write_text(html.render(report), encoding="utf-8")
+        (tmp_path / "around.html").write_text(AROUND % (width, script))
+        command = [CHROMIUM, *FLAGS.split(), *flags, f"--user-data-dir={tmp_path / 'profile'}"]
+        command += ["--no-sandbox"] * (os.geteuid() == 0)
+        done = subprocess.run(
+            [*command, (tmp_path / "around.html").as_uri()], capture_output=True, text=True, timeout=120
+        )
+        assert "CONSOLE" not in done.stderr  # a script's error, or anything that the policy refused
+        return json.loads(unescape(re.search(r'<pre id="answer">(.*?)</pre>', done.stdout, re.S)[1]))
+
+    return ask
+
+
+def test_the_page_opens_on_the_verdict_the_cause_and_the_first_bad_tap(browse, failing):
+    first, marks, maps, worst, after_clicks = browse(
+        failing,
+        """const seen = [texts("header")[0], [all(".dot").length, all(".cross").length],
+             all("canvas.map").length, texts(".worst td").slice(0, 2)];
+           const shown = [0, 3, 4, 5, 6].map((index) => {
+             all("rect.tap")[index].dispatchEvent(new Event("click"));
+             return texts(".detail")[0];
+           });
+           return [...seen, shown];""",
+    )
+    assert re.match(r"✕FAIL.*2 of 3 cases.*block_1_out.*LayerNorm epsilon", first)
+    assert (marks, maps, worst) == ([2, 5], 3, ["12", "7"])
+    assert ["NaN or Inf" in text for text in after_clicks] == [False, True, False, False, False]
+    assert ["no picture" in text for text in after_clicks] == [False, False, True, False, True]
+
+
+def test_users_text_stays_text(browse, marked_up):
+    found = browse(marked_up, """return [all("#mine").length, texts("h2")[0], texts("option")];""")
+    assert found[:2] == [0, printable(marked_up.command)]
+    assert f"{printable(marked_up.command)}: FAIL" in found[2]
+
+
+def test_a_gates_page_draws_profiles_and_fits_a_phone_in_the_dark(browse, failing):
+    case = failing.cases[1]
+    case.tensors, case.profiles = {}, {"block_1_out": (np.full(60, 1e-3), np.zeros(32))}
+    charts, text, overflow, background = browse(
+        failing,
+        """return [all(".detail svg").length, texts(".detail")[0],
+             page.documentElement.scrollWidth - page.documentElement.clientWidth,
+             getComputedStyle(page.body).backgroundColor];""",
+        width=360,
+        flags=["--blink-settings=preferredColorScheme=0"],
+    )
+    assert (charts, overflow) == (2, 0)
+    assert "no heat map" in text
+    assert max(map(int, re.findall(r"\d+", background))) < 64
+
+
+def test_the_page_loads_nothing(failing):
+    assert not re.search(r"\bsrc=|<link|@import|url\(|href=\"[^#]", html.render(failing))
+
+
+@pytest.mark.parametrize(("cases", "drawn"), [(1, 77), (12, 400)])
+def test_a_deep_model_fits_in_5_mb(case_of, cases, drawn):
+    page = html.render(Report([case_of("deep", 77, (200, 160))] * cases))
+    assert len(page.encode()) < 5_000_000
+    assert page.count('"maps":') >= drawn
+
+
+def test_one_wrong_value_survives_pooling(case_of):
+    def spike(value):
+        value[1499, 0] += 1e-3
+        return value
+
+    maps = html_pictures.picture(case_of("a", 1, (1500, 384), {0: spike}), "block_0_out", 1500)["maps"]
+    error = np.frombuffer(base64.b64decode(maps["error"]), np.uint8).reshape(maps["grid"])
+    assert np.argwhere(error > 127).tolist() == [[len(error) - 1, 0]]
