@@ -30,7 +30,7 @@ file(GLOB architectures CONFIGURE_DEPENDS src/arch/*.cpp)
 target_sources(engine PRIVATE ${architectures})
 target_include_directories(engine PUBLIC src)
 target_include_directories(engine SYSTEM PUBLIC ${GGML_INCLUDE_DIR})
-target_compile_options(engine PRIVATE ${warnings})
+target_compile_options(engine PRIVATE ${warnings} -fopenmp-simd)
 target_link_libraries(engine PUBLIC routines)
 # Most of the library only builds graphs. Compiling it as one unit reads the standard headers once.
 set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

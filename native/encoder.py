@@ -181,8 +181,12 @@ def _array(kind: str, value: ArrayLike) -> NDArray[Any]:
         raise EngineError(f"the input is empty: there are no {kind}.")
     if array.ndim != axes or array.dtype.kind not in accepted:
         raise EngineError(f"{kind} must be {wanted}, not {array.dtype} of shape {list(array.shape)}.")
-    with np.errstate(over="ignore"):  # the engine names the value that became infinite
-        return np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+    with np.errstate(over="ignore"):
+        array = np.require(array, dtype, ["C_CONTIGUOUS", "ALIGNED"])
+    if not (finite := np.isfinite(array)).all():
+        place = "sample" if kind == "samples" else "feature row"
+        raise EngineError(f"{place} {np.argwhere(~finite)[0, 0]} is NaN or infinite.")
+    return array
 
 
 def _options(attention: str, language: str, itn: bool) -> dict[str, str]:

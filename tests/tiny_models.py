@@ -47,8 +47,8 @@ class Model:
             self.linear(f"{name}.attn.{part}", width, width, bias=key_bias or part != "k")
         self.feed_forward(name, width, hidden)
 
-    def write(self, path, type="f32"):
-        """Matrices are stored as `type` where their rows allow it."""
+    def write(self, path, type="f32", widen=False):
+        """Matrices are stored as `type` where their rows allow it; with `widen`, those values as f32."""
         stored = gguf.GGMLQuantizationType[type.upper()]
         writer = gguf.GGUFWriter(path, self.architecture)
         adders = {
@@ -62,10 +62,12 @@ class Model:
             adders[value.__class__](key, value)
         for name, values in self.tensors.items():
             fits = values.ndim == 2 and values.shape[1] % gguf.GGML_QUANT_SIZES[stored][0] == 0
-            if fits and type != "f32" and "pos_emb" not in name and "enc.embed" not in name:
-                writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
-            else:
+            if type == "f32" or not fits or "pos_emb" in name or "enc.embed" in name:
                 writer.add_tensor(name, values)
+            elif widen:
+                writer.add_tensor(name, gguf.dequantize(gguf.quantize(values, stored), stored))
+            else:
+                writer.add_tensor(name, gguf.quantize(values, stored), raw_dtype=stored)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

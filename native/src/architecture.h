@@ -15,7 +15,9 @@ public:
     // A speech encoder takes rows of features, and a text encoder takes token ids below its vocabulary size.
     virtual int64_t feature_width() const { return 0; }
     virtual int64_t vocabulary() const { return 0; }
-    virtual std::vector<float> features(const float* /*samples*/, int64_t /*count*/) const { return {}; }
+    virtual std::vector<float> features(const float* /*samples*/, int64_t /*count*/, int /*threads*/) const {
+        return {};
+    }
     // The most samples that one run takes, if the model has a fixed window.
     virtual int64_t window_samples() const { return 0; }
     // The options that `build` reads, with the values allowed.

@@ -42,7 +42,8 @@ std::vector<std::vector<Array>> download(const Plan& plan, size_t utterances) {
 }  // namespace
 
 Encoder::Encoder(const std::filesystem::path& path, const Settings& settings)
-    : device_(Device::find(settings.device)),
+    : threads_(settings.threads),
+      device_(Device::find(settings.device)),
       file_(path),
       registered_(architecture_of(file_)),
       architecture_(registered_.open(file_)),
@@ -94,22 +95,19 @@ std::vector<float> Encoder::features_of(const Request& request, Segments& length
     std::vector<float> out;
     for (const Input& input : request.inputs) {
         const float* values = static_cast<const float*>(input.data);
-        const float* end = values + input.rows * input.width;
+
         if (!audio && input.width != width)
             fail(arch(), " takes features of shape [time, ", width, "], not [", input.rows, ", ", input.width,
                  "].");
         if (const int64_t most = window ? window : kMostSamples; audio && input.rows > most)
             fail("the audio has ", input.rows, " samples, and one run takes at most ", most,
                  ". Cut it into pieces.");
-        if (const float* bad = std::find_if(values, end, [](float x) { return !std::isfinite(x); });
-            bad != end)
-            fail(audio ? "sample " : "feature row ", (bad - values) / input.width, " is NaN or infinite.");
         const size_t before = out.size();
         if (audio) {
-            const std::vector<float> features = architecture_->features(values, input.rows);
+            const std::vector<float> features = architecture_->features(values, input.rows, threads_);
             out.insert(out.end(), features.begin(), features.end());
         } else {
-            out.insert(out.end(), values, end);
+            out.insert(out.end(), values, values + input.rows * width);
         }
         lengths.push_back(int64_t(out.size() - before) / width);
     }

@@ -61,6 +61,7 @@ private:
     std::vector<float> features_of(const Request& request, Segments& lengths) const;
     std::vector<int32_t> tokens_of(const Request& request, Segments& lengths) const;
 
+    int threads_;
     Device device_;
     ModelFile file_;
     const Registered& registered_;

@@ -19,6 +19,7 @@ public:
 
 private:
     void pass(int64_t length, int64_t radix, int64_t stride);
+    void halve(int64_t length, int64_t stride);
 
     int64_t half_;
     std::vector<std::complex<double>> roots_;  // exp(-2 pi i k / length)

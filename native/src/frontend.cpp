@@ -1,8 +1,10 @@
 #include "frontend.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cfloat>
 #include <cmath>
+#include <future>
 #include <numeric>
 
 #include "fft.h"
@@ -11,6 +13,7 @@ namespace engine {
 namespace {
 
 constexpr int64_t kRate = 16000, kLongestFrame = 4096, kMostMels = 1024;
+constexpr int64_t kFramesPerThread = 256;  // fewer do not pay for starting one
 
 // weight(mel, bin), with each filter's zeros at both ends left out.
 template <class Weight>
@@ -57,28 +60,37 @@ std::vector<Filter> kaldi_filters(int64_t mels, int64_t fft_length) {
 // ln(max(filtered power, floor)) for each frame. `fill(t, frame)` writes frame t, windowed.
 template <class Fill>
 std::vector<double> log_energies(int64_t frames, int64_t fft_length, const std::vector<Filter>& filters,
-                                 double floor, Fill fill) {
+                                 double floor, int threads, Fill fill) {
     constexpr int64_t lanes = PowerSpectrum::kFrames;
-    PowerSpectrum spectrum(fft_length);
-    std::vector<double> frame(fft_length), group(fft_length * lanes), power((fft_length / 2 + 1) * lanes);
     std::vector<double> out(frames * filters.size(), std::log(floor));
-    for (int64_t start = 0; start < frames; start += lanes) {
-        const int64_t count = std::min(lanes, frames - start);
-        for (int64_t f = 0; f < count; ++f) {
-            fill(start + f, frame.data());
-            for (int64_t i = 0; i < fft_length; ++i) group[i * lanes + f] = frame[i];
+    std::atomic<int64_t> next{0};
+    const auto work = [&] {
+        PowerSpectrum spectrum(fft_length);
+        std::vector<double> frame(fft_length), group(fft_length * lanes), power((fft_length / 2 + 1) * lanes);
+        for (int64_t start; (start = next.fetch_add(lanes)) < frames;) {
+            const int64_t count = std::min(lanes, frames - start);
+            for (int64_t f = 0; f < count; ++f) {
+                fill(start + f, frame.data());
+                for (int64_t i = 0; i < fft_length; ++i) group[i * lanes + f] = frame[i];
+            }
+            if (std::all_of(group.begin(), group.end(), [](double x) { return x == 0; }))
+                continue;  // padding
+            spectrum(group.data(), power.data());
+            for (size_t mel = 0; mel < filters.size(); ++mel) {
+                double energy[lanes] = {};
+                const double* bin = power.data() + filters[mel].first * lanes;
+                for (double weight : filters[mel].weights)
+                    for (double& sum : energy) sum += weight * *bin++;
+                for (int64_t f = 0; f < count; ++f)
+                    out[(start + f) * filters.size() + mel] = std::log(std::max(energy[f], floor));
+            }
         }
-        if (std::all_of(group.begin(), group.end(), [](double x) { return x == 0; })) continue;  // padding
-        spectrum(group.data(), power.data());
-        for (size_t mel = 0; mel < filters.size(); ++mel) {
-            double energy[lanes] = {};
-            const double* bin = power.data() + filters[mel].first * lanes;
-            for (double weight : filters[mel].weights)
-                for (double& sum : energy) sum += weight * *bin++;
-            for (int64_t f = 0; f < count; ++f)
-                out[(start + f) * filters.size() + mel] = std::log(std::max(energy[f], floor));
-        }
-    }
+    };
+    std::vector<std::future<void>> helpers;
+    for (int64_t i = 1; i < std::min<int64_t>(threads, frames / kFramesPerThread); ++i)
+        helpers.push_back(std::async(std::launch::async, work));
+    work();
+    for (auto& helper : helpers) helper.get();
     return out;
 }
 
@@ -113,15 +125,17 @@ LogMel::LogMel(ModelFile& file) {
     }
 }
 
-std::vector<float> LogMel::operator()(const float* samples, int64_t count, int64_t at_least) const {
+std::vector<float> LogMel::operator()(const float* samples, int64_t count, int64_t at_least,
+                                      int threads) const {
     const int64_t length = int64_t(window_.size()), padded = std::max(count, at_least);
-    const auto mel = log_energies(padded / hop_, length, filters_, 1e-10, [&](int64_t t, double* frame) {
-        for (int64_t i = 0; i < length; ++i) {
-            int64_t at = std::abs(t * hop_ + i - length / 2);  // centred, and reflected at both ends
-            if (at >= padded) at = std::abs(2 * (padded - 1) - at);
-            frame[i] = at < count ? window_[i] * samples[at] : 0;
-        }
-    });
+    const auto mel =
+        log_energies(padded / hop_, length, filters_, 1e-10, threads, [&](int64_t t, double* frame) {
+            for (int64_t i = 0; i < length; ++i) {
+                int64_t at = std::abs(t * hop_ + i - length / 2);  // centred, and reflected at both ends
+                if (at >= padded) at = std::abs(2 * (padded - 1) - at);
+                frame[i] = at < count ? window_[i] * samples[at] : 0;
+            }
+        });
     const double to_log10 = 1 / std::log(10.0);
     const double floor = *std::max_element(mel.begin(), mel.end()) * to_log10 - 8;
     std::vector<float> out(mel.size());
@@ -155,17 +169,18 @@ KaldiFbank::KaldiFbank(ModelFile& file) {
     }
 }
 
-std::vector<float> KaldiFbank::operator()(const float* samples, int64_t count) const {
+std::vector<float> KaldiFbank::operator()(const float* samples, int64_t count, int threads) const {
     const int64_t length = int64_t(window_.size()), mels = int64_t(filters_.size());
     if (count < length)
         fail("the audio is too short: ", count, " samples, and one frame takes ", length, ".");
     const int64_t frames = 1 + (count - length) / hop_;
-    const auto mel = log_energies(frames, fft_length_, filters_, FLT_EPSILON, [&](int64_t t, double* frame) {
-        const float* x = samples + t * hop_;
-        const double mean = std::accumulate(x, x + length, 0.0) / double(length);
-        for (int64_t i = 0; i < length; ++i)  // pre-emphasis; the first sample is its own predecessor
-            frame[i] = gain_ * window_[i] * ((x[i] - mean) - 0.97 * (x[i ? i - 1 : 0] - mean));
-    });
+    const auto mel =
+        log_energies(frames, fft_length_, filters_, FLT_EPSILON, threads, [&](int64_t t, double* frame) {
+            const float* x = samples + t * hop_;
+            const double mean = std::reduce(x, x + length, 0.0, std::plus<double>()) / double(length);
+            for (int64_t i = 0; i < length; ++i)  // pre-emphasis; the first sample is its own predecessor
+                frame[i] = gain_ * window_[i] * ((x[i] - mean) - 0.97 * (x[i ? i - 1 : 0] - mean));
+        });
     std::vector<float> out;
     out.reserve((frames / skip_ + 1) * width());
     for (int64_t centre = 0; centre < frames; centre += skip_)

@@ -19,7 +19,7 @@ public:
     int64_t width() const { return int64_t(filters_.size()); }
     int64_t hop() const { return hop_; }
     // Samples are padded with zeros to `at_least` first.
-    std::vector<float> operator()(const float* samples, int64_t count, int64_t at_least) const;
+    std::vector<float> operator()(const float* samples, int64_t count, int64_t at_least, int threads) const;
 
 private:
     int64_t hop_;
@@ -33,7 +33,7 @@ public:
     explicit KaldiFbank(ModelFile& file);
 
     int64_t width() const { return int64_t(filters_.size()) * stack_; }
-    std::vector<float> operator()(const float* samples, int64_t count) const;
+    std::vector<float> operator()(const float* samples, int64_t count, int threads) const;
 
 private:
     int64_t hop_, fft_length_, stack_, skip_;

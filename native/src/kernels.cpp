@@ -31,7 +31,7 @@ Tensor channels_first(Scope m, Tensor x, int64_t first, int64_t width, int64_t h
 
 Tensor finish(Scope m, Tensor y, const Out& out) {
     if (out.bias) y = ggml_add(m, y, m.floats("bias", {out.width}));
-    if (out.activation == Activation::relu) y = ggml_relu(m, y);
+    if (out.activation == Activation::relu) y = relu(m, y);
     if (out.activation == Activation::gelu) y = ggml_gelu_erf(m, y);  // ggml_gelu is the tanh form
     return out.residual ? ggml_add(m, y, out.residual) : y;
 }

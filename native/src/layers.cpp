@@ -41,6 +41,9 @@ Tensor fsmn(Scope m, Tensor v, const Memory& shape, Tensor residual) {
 
 Tensor log_softmax(Scope m, Tensor x) { return m.graph().kernels.log_softmax(m, x); }
 
+// ggml_relu turns NaN into 0, which would hide an overflow upstream of it.
+Tensor relu(Scope m, Tensor x) { return ggml_mul(m, ggml_step(m, x), x); }
+
 Tensor feed_forward(Scope m, Tensor x, int64_t hidden, Activation activation, Tensor residual) {
     return linear(m["fc2"], linear(m["fc1"], x, Out(hidden).then(activation)), Out(x->ne[0]).plus(residual));
 }

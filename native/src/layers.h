@@ -78,6 +78,8 @@ struct Block {
 Tensor transformer_block(Scope m, Tensor x, const Block& shape);
 Tensor feed_forward(Scope m, Tensor x, int64_t hidden, Activation activation, Tensor residual);
 
+Tensor relu(Scope m, Tensor x);
+
 // Row `indices[i]` of x; the index one past the last row gives zeros.
 Tensor gather(Scope m, Tensor x, const std::vector<int32_t>& indices);
 Tensor columns(Scope m, Tensor x, int64_t first, int64_t count);

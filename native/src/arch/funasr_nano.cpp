@@ -30,7 +30,7 @@ public:
         for (int64_t count : frames) rows.push_back((count + joined_ - 1) / joined_);
         if (joined_ > 1) x = join_neighbours(m, x, frames, rows);
         x = m.tap("adaptor.linear1.out", linear(m["linear1"], x, Out(projector_hidden_)), rows);
-        x = m.tap("adaptor.linear2.out", linear(m["linear2"], ggml_relu(m, x), Out(width_)), rows);
+        x = m.tap("adaptor.linear2.out", linear(m["linear2"], relu(m, x), Out(width_)), rows);
         const Block block{{rows, heads_}, block_hidden_, Activation::relu, epsilon_};
         for (int i = 0; i < blocks_; ++i)
             x = m.tap(text("adaptor.blocks.", i, ".out"), transformer_block(m["blocks"][i], x, block), rows);

@@ -29,8 +29,8 @@ public:
     }
 
     int64_t feature_width() const override { return log_mel_.width(); }
-    std::vector<float> features(const float* samples, int64_t count) const override {
-        return log_mel_(samples, count, kShortestAudio);
+    std::vector<float> features(const float* samples, int64_t count, int threads) const override {
+        return log_mel_(samples, count, kShortestAudio, threads);
     }
     std::map<std::string, std::vector<std::string>> options() const override {
         return {{"attention", {"full", "windowed"}}};

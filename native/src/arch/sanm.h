@@ -9,8 +9,8 @@ namespace engine {
 class Sanm : public Architecture {
 public:
     int64_t feature_width() const override { return fbank_.width(); }
-    std::vector<float> features(const float* samples, int64_t count) const override {
-        return fbank_(samples, count);
+    std::vector<float> features(const float* samples, int64_t count, int threads) const override {
+        return fbank_(samples, count, threads);
     }
 
 protected:

@@ -20,8 +20,8 @@ public:
 
     int64_t feature_width() const override { return log_mel_.width(); }
     int64_t window_samples() const override { return 2 * positions_ * log_mel_.hop(); }
-    std::vector<float> features(const float* samples, int64_t count) const override {
-        return log_mel_(samples, count, window_samples());
+    std::vector<float> features(const float* samples, int64_t count, int threads) const override {
+        return log_mel_(samples, count, window_samples(), threads);
     }
 
     void build(Scope root, Tensor mel, const Segments& frames, const Options&) const override {

@@ -10,11 +10,8 @@
 namespace engine::tuned {
 namespace {
 
-#ifndef KB
-#define KB 96
-#endif
 constexpr int kBlockQueries = kLanes == 16 ? 512 : 256;
-constexpr int kBlockKeys = KB;
+constexpr int kBlockKeys = 144;
 constexpr int kHeadStride = kWidestHead + 16;  // with room for a last, partial tile of channels
 
 // A panel of queries, and their softmax so far.
@@ -31,15 +28,30 @@ struct AttentionScratch {
 };
 static_assert(sizeof(AttentionScratch) <= kScratchBytes && kBlockKeys % kTileRows == 0);
 
+// Prefetches the next block's keys and values, a row at a time: a burst would stall the products.
+struct Lookahead {
+    const AttentionTask& task;
+    int64_t row, end;
+
+    void operator()() {
+        if (row >= end) return;
+        for (int64_t c = 0; c < task.width; c += 16) {
+            __builtin_prefetch(task.k.data + row * task.k.stride + c, 0, 2);
+            __builtin_prefetch(task.v.data + row * task.v.stride + c, 0, 2);
+        }
+        ++row;
+    }
+};
+
 // Takes in the block of `keys` in scratch. Query i of the panel sees keys 0 to `visible` + i.
 template <int Vecs>
 void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t keys, int64_t visible,
-                  const char* k_ahead, const char* v_ahead) {
-    (void)k_ahead, (void)v_ahead;
+                  Lookahead& ahead) {
     Vec largest[Vecs], total[Vecs], decay[Vecs];
     for (int64_t key = 0; key < keys; key += kTileRows) {
+        ahead();
         Tile<Vecs> tile{};
-        accumulate<kHeadStride, 1>(tile, s.k[key], panel.q, width);
+        accumulate(tile, [&](int r, int64_t c) { return &s.k[key + r][c]; }, panel.q, width);
         tile.each([&](int r, int v, Vec score) { store(&s.scores[key + r][v * kLanes], score); });
     }
     for (int64_t key = visible < 0 ? 0 : visible + 1; key < keys; ++key)
@@ -62,7 +74,7 @@ void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t ke
 
     for (int64_t channel = 0; channel < width; channel += kTileRows) {
         Tile<Vecs> tile{};
-        accumulate<1, kHeadStride>(tile, &s.v[0][channel], s.scores, keys);
+        accumulate(tile, [&](int r, int64_t key) { return &s.v[key][channel + r]; }, s.scores, keys);
         tile.each([&](int r, int v, Vec sum) {
             float* to = &panel.sums[channel + r][v * kLanes];
             store(to, fma(load(to), decay[v], sum));
@@ -70,59 +82,65 @@ void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t ke
     }
 }
 
-// A head's part of `count` rows, each followed by zeros, and then rows of zeros up to a whole tile.
+// A head's part of `count` rows, with zeros wherever a partial tile reads past it: stale subnormals are slow.
 void copy_head(float (*to)[kHeadStride], Rows from, int64_t first, int64_t count, int64_t width) {
-    for (int64_t r = 0; r < ceil_div(count, kTileRows) * kTileRows; ++r)
-        for (int64_t c = 0; c < width + kTileRows - 1; c += kLanes)
-            store(&to[r][c], r < count && c < width
-                                 ? load_some(from.data + (first + r) * from.stride + c, width - c)
-                                 : Vec{});
+    for (int64_t r = 0; r < count; ++r) {
+        for (int64_t c = 0; c < width; c += kLanes)
+            store(&to[r][c], load_some(from.data + (first + r) * from.stride + c, width - c));
+        std::memset(&to[r][width], 0, 8 * sizeof(float));
+    }
+    for (int64_t r = count; r % kTileRows != 0; ++r) std::memset(to[r], 0, width * sizeof(float));
 }
 
-void prefetch_head(Rows from, int64_t first, int64_t end, int64_t width) {
-    for (int64_t r = first; r < end; ++r)
-        for (int64_t c = 0; c < width; c += 16) __builtin_prefetch(from.data + r * from.stride + c, 0, 2);
+// Starts a vector of queries, from query `first` of the task on. A last, short one repeats its last query.
+void begin_queries(const AttentionTask& t, int64_t first, Queries& panel) {
+    const int64_t lane = first % kPanel;
+    const float scale = float(kLog2E / __builtin_sqrt(double(t.width)));
+    for (int64_t c = 0; c < t.width; c += kLanes) {
+        Vec square[kLanes];
+        UNROLLED for (int i = 0; i < kLanes; ++i) {
+            const int64_t row = t.first_query + least(first + i, t.queries - 1);
+            square[i] = load_some(t.q.data + row * t.q.stride + c, t.width - c) * scale;
+        }
+        transpose(square);
+        UNROLLED for (int i = 0; i < kLanes; ++i) store(&panel.q[c + i][lane], square[i]);
+    }
+    for (int64_t c = 0; c < t.width + kLanes; ++c) store(&panel.sums[c][lane], Vec{});
+    store(&panel.largest[lane], splat(-kInfinity));
+    store(&panel.total[lane], Vec{});
+}
+
+void end_queries(const AttentionTask& t, int64_t first, const Queries& panel) {
+    const int64_t lane = first % kPanel;
+    const Vec inverse = 1 / load(&panel.total[lane]);
+    for (int64_t c = 0; c < t.width; c += kLanes) {
+        Vec square[kLanes];
+        UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = load(&panel.sums[c + i][lane]) * inverse;
+        transpose(square);
+        for (int64_t i = 0; i < least(kLanes, t.queries - first); ++i)
+            store_some(t.y + (t.first_query + first + i) * t.y_stride + c, square[i], t.width - c);
+    }
 }
 
 void attention(const AttentionTask& t, void* memory) {
     auto& s = *static_cast<AttentionScratch*>(memory);
-    const int64_t panels = ceil_div(t.queries, kPanel), width = t.width;
-    const float scale = float(kLog2E / __builtin_sqrt(double(width)));
-    for (int64_t p = 0; p < panels; ++p) {
-        Queries& panel = s.panels[p];
-        std::memset(panel.sums, 0, (width + kTileRows) * sizeof panel.sums[0]);
-        for (int64_t i = 0; i < kPanel; ++i) {  // a last, short panel repeats its last query
-            const float* q = t.q.data + (t.first_query + least(p * kPanel + i, t.queries - 1)) * t.q.stride;
-            for (int64_t c = 0; c < width; ++c) panel.q[c][i] = q[c] * scale;
-            panel.largest[i] = -kInfinity;
-            panel.total[i] = 0;
-        }
-    }
-
+    for (int64_t i = 0; i < t.queries; i += kLanes) begin_queries(t, i, s.panels[i / kPanel]);
     const int64_t end = t.causal ? t.first_query + t.queries : t.length;
     for (int64_t first = 0; first < end; first += kBlockKeys) {
-        const int64_t keys = least(kBlockKeys, end - first), share = ceil_div(kBlockKeys, panels);
-        copy_head(s.k, t.k, first, keys, width);
-        copy_head(s.v, t.v, first, keys, width);
-        for (int64_t p = 0; p < panels; ++p) {
-            const int64_t visible = t.causal ? t.first_query + p * kPanel - first : keys;
+        const int64_t keys = least(kBlockKeys, end - first);
+        copy_head(s.k, t.k, first, keys, t.width);
+        copy_head(s.v, t.v, first, keys, t.width);
+        Lookahead ahead{t, first + keys, least(first + keys + kBlockKeys, end)};
+        for (int64_t i = 0; i < t.queries; i += kPanel) {
+            const int64_t visible = t.causal ? t.first_query + i - first : keys;
             if (visible + kPanel <= 0) continue;
-            const int64_t ahead = first + kBlockKeys + p * share;
-            prefetch_head(t.k, ahead, least(ahead + share, end), width);
-            prefetch_head(t.v, ahead, least(ahead + share, end), width);
-            with_vectors(t.queries - p * kPanel, [&](auto n) {
-                attend_block<n.value>(s, s.panels[p], width, least(keys, visible + kPanel), visible, nullptr,
-                                      nullptr);
+            with_vectors(t.queries - i, [&](auto n) {
+                attend_block<n.value>(s, s.panels[i / kPanel], t.width, least(keys, visible + kPanel),
+                                      visible, ahead);
             });
         }
     }
-
-    for (int64_t i = 0; i < t.queries; ++i) {
-        const Queries& panel = s.panels[i / kPanel];
-        const float inverse = 1 / panel.total[i % kPanel];
-        float* y = t.y + (t.first_query + i) * t.y_stride;
-        for (int64_t c = 0; c < width; ++c) y[c] = panel.sums[c][i % kPanel] * inverse;
-    }
+    for (int64_t i = 0; i < t.queries; i += kLanes) end_queries(t, i, s.panels[i / kPanel]);
 }
 
 }  // namespace

@@ -7,11 +7,6 @@
 namespace engine::tuned {
 namespace {
 
-// Rows are rounded in place, a whole block of 32 at a time.
-void pad_row(float* x, int64_t depth) {
-    for (int64_t i = depth; i % kQuantum != 0; ++i) x[i] = 0;
-}
-
 struct PackedAsStored {
     static const char* prepare_panel(const Panels&, const char* from, int64_t, ProductScratch&) {
         return from;
@@ -38,8 +33,8 @@ struct Vnni : PackedAsStored {
     static_assert(kSlice / kQuantum == kLanes);
 
     static void prepare_row(ProductScratch& scratch, int64_t row, int64_t depth) {
-        float* x = scratch.x[row];
-        const int64_t blocks = ceil_div(depth, kQuantum);
+        const float* x = scratch.slices[row];
+        const int64_t blocks = depth / kQuantum;
         const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };  // as integers, so that NaN wins
         const auto half = [&](int64_t i) { return load(x + i * kLanes); };
         Ints each[kLanes];
@@ -55,7 +50,7 @@ struct Vnni : PackedAsStored {
             UNROLLED for (int i = 2 * b; i < 2 * b + 2; ++i) {
                 const __m512i rounded = _mm512_cvtps_epi32(half(i) * inverse[b]);
                 const __m128i bytes = _mm512_cvtsepi32_epi8(rounded);
-                store(x + i * kLanes / 4, bytes);
+                store(scratch.x[row] + i * kLanes / 4, bytes);
                 each[b] += Ints(_mm512_cvtepi8_epi32(bytes));
             }
         }
@@ -78,8 +73,8 @@ struct Vnni : PackedAsStored {
         for (int64_t b = 0, blocks = step.depth / kQuantum; b < blocks; ++b, ahead += 2 * pace) {
             Tile<Vecs> tile;
             tile.each([&](int r, int, Vec& sum) { sum = splat(load<float>(&scratch.offsets[row + r][b])); });
-            accumulate<kRowStride, 1, Dot>(tile, scratch.x[row] + b * kQuantum / 4, panel, kQuantum / 4,
-                                           ahead, pace);
+            const auto x = [&](int r, int64_t k) { return &scratch.x[row + r][b * kQuantum / 4 + k]; };
+            accumulate<Dot>(tile, x, panel, kQuantum / 4, ahead, pace);
             panel += kQuantum * kPanel;
             Vec scales[Vecs];
             UNROLLED for (int v = 0; v < Vecs; ++v) scales[v] = widen_f16(panel + 2 * v * kLanes);
@@ -97,13 +92,11 @@ struct Vnni : PackedAsStored {
 // x is rounded to bf16, to nearest even, and multiplied two values at a time.
 struct Bf16 : PackedAsStored {
     static void prepare_row(ProductScratch& scratch, int64_t row, int64_t depth) {
-        float* x = scratch.x[row];
-        pad_row(x, depth);
         for (int64_t i = 0; i < depth; i += kLanes) {
-            const Vec value = load(x + i);
+            const Vec value = load_some(scratch.slices[row] + i, depth - i);
             const Bits bits = Bits(value);
             const Bits rounded = value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-            store(x + i / 2, __builtin_convertvector(rounded >> 16, Halves));
+            store(scratch.x[row] + i / 2, __builtin_convertvector(rounded >> 16, Halves));
         }
     }
 
@@ -122,8 +115,8 @@ struct Bf16 : PackedAsStored {
     template <int Vecs>
     __attribute__((noinline)) static void multiply(const Step& step, Sums& sums) {
         Tile<Vecs> tile{};
-        accumulate<kRowStride, 1, Dot>(tile, step.scratch.x[step.row], step.panel, ceil_div(step.depth, 2),
-                                       step.ahead, 2 * step.pace);
+        const auto x = [&](int r, int64_t k) { return &step.scratch.x[step.row + r][k]; };
+        accumulate<Dot>(tile, x, step.panel, ceil_div(step.depth, 2), step.ahead, 2 * step.pace);
         tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
     }
 };

@@ -1,8 +1,8 @@
 // Matrix products and convolutions on packed weights.
 //
-// A task copies a slice of its rows of x into scratch memory (for a convolution, that copy is the im2col) and
-// runs each panel of weights over it. Slices are a few hundred values deep and are summed apart, which also
-// keeps the rounding error of deep products small.
+// A task takes a slice of its rows of x (for a convolution, gathering it is the im2col) and runs each panel
+// of weights over it. Slices are a few hundred values deep and are summed apart, which also keeps the
+// rounding error of deep products small.
 #pragma once
 
 #include "routines.h"
@@ -11,21 +11,16 @@
 namespace engine::tuned {
 namespace {
 
-#ifndef KC
-#define KC 512
-#endif
-#ifndef MC
-#define MC 258
-#endif
-constexpr int kSlice = KC;
-constexpr int kBlockRows = kLanes == 16 ? MC : 132;  // a block of x fills about half of L2
-constexpr int kRowStride = kSlice + 16;              // not a power of two, which would share cache sets
+constexpr int kSlice = 512;
+constexpr int kBlockRows = 132;          // a block of x and two panels of weights stay in L2
+constexpr int kRowStride = kSlice + 16;  // not a power of two, which would share cache sets
 
 struct ProductScratch {
-    float x[kBlockRows][kRowStride];
+    float x[kBlockRows][kRowStride];  // for slices that are gathered or rounded
     float widened[kSlice][kPanel];
     float scales[kBlockRows][kSlice / kQuantum];  // this and the next are for q8_0
     int32_t offsets[kBlockRows][kSlice / kQuantum];
+    const float* slices[kBlockRows];
 };
 static_assert(sizeof(ProductScratch) <= kScratchBytes && kBlockRows % kTileRows == 0);
 
@@ -45,18 +40,21 @@ void copy_floats(float* to, const float* from, int64_t count) {
     for (int64_t i = 0; i < count; i += kLanes) store_some(to + i, load_some(from + i, count - i), count - i);
 }
 
-void copy_slice(const Product& p, int64_t row, int64_t first, int64_t depth, float* to) {
-    if (!p.patches) return copy_floats(to, p.x.data + row * p.x.stride + first, depth);
+// `depth` values of a row from `first` on: where they lie, or gathered into `to`.
+const float* slice_of(const Product& p, int64_t row, int64_t first, int64_t depth, float* to) {
+    if (!p.patches) return p.x.data + row * p.x.stride + first;
     const int64_t channels = p.weights.depth / p.taps;
     for (int64_t tap = first / channels, channel = first % channels, done = 0; done < depth;
          ++tap, channel = 0) {
         const int64_t count = least(channels - channel, depth - done), source = p.patches[row].rows[tap];
+        if (source >= 0 && count == depth) return p.x.data + source * p.x.stride + channel;
         if (source >= 0)
             copy_floats(to + done, p.x.data + source * p.x.stride + channel, count);
         else
             std::memset(to + done, 0, count * sizeof(float));
         done += count;
     }
+    return to;
 }
 
 // Products in float32. Narrower weights are widened a slice at a time, so x is never rounded.
@@ -89,8 +87,10 @@ struct Exact {
     template <int Vecs>
     __attribute__((noinline)) static void multiply(const Step& step, Sums& sums) {
         Tile<Vecs> tile{};
-        accumulate<kRowStride, 1>(tile, step.scratch.x[step.row], step.panel, step.depth, step.ahead,
-                                  step.pace);
+        const float* x[kTileRows];
+        UNROLLED for (int r = 0; r < kTileRows; ++r) x[r] = step.scratch.slices[step.row + r];
+        accumulate(
+            tile, [&](int r, int64_t k) { return x[r] + k; }, step.panel, step.depth, step.ahead, step.pace);
         tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
     }
 };
@@ -141,7 +141,7 @@ void product(const Product& p, const ProductTask& task, void* memory) {
         const int64_t depth = least(slice, w.depth - k);
         const bool first = k == 0, last = k + depth == w.depth;
         for (int64_t r = 0; r < tiles * kTileRows; ++r) {  // a last, short tile repeats its last row
-            copy_slice(p, task.first_row + least(r, task.rows - 1), k, depth, scratch.x[r]);
+            scratch.slices[r] = slice_of(p, task.first_row + least(r, task.rows - 1), k, depth, scratch.x[r]);
             Arithmetic::prepare_row(scratch, r, depth);
         }
         // Each tile prefetches its share of the next panel.

@@ -23,31 +23,39 @@ struct Tile {
 };
 
 struct MultiplyAdd {
-    ALWAYS_INLINE Vec operator()(Vec a, Vec b, Vec sum) const { return fma(a, b, sum); }
+    ALWAYS_INLINE Vec operator()(Vec a, Vec b, Vec sum) const {
+#if defined(ROUTINES_AVX512) || defined(ROUTINES_AVX2)
+        asm("vfmadd231ps %2, %1, %0"
+            : "+v"(sum)
+            : "v"(a), "v"(b));  // GCC would shuffle sums between registers
+        return sum;
+#else
+        return fma(a, b, sum);
+#endif
+    }
 };
 
-// tile[r] += sum over k of a[r * RowStride + k * Step] * panel[k]. Every fourth step also prefetches a line
-// from `ahead` on, `pace` bytes apart, so that the next panel arrives from memory while this one is in use.
-template <int RowStride, int Step, class Operation = MultiplyAdd, int Vecs>
-ALWAYS_INLINE void accumulate(Tile<Vecs>& tile, const float* a, const void* panel, int64_t depth,
+// tile[r] += the sum over k of value(r, k) * panel[k]. Every fourth step also prefetches a line from `ahead`
+// on, `pace` bytes apart, so that the next panel arrives from memory while this one is in use.
+template <class Operation = MultiplyAdd, int Vecs, class Value>
+ALWAYS_INLINE void accumulate(Tile<Vecs>& tile, Value value, const void* panel, int64_t depth,
                               const char* ahead = nullptr, int64_t pace = 0) {
     const char* b = static_cast<const char*>(panel);
-    const auto step = [&]() __attribute__((always_inline)) {
+    const auto step = [&](int64_t k) __attribute__((always_inline)) {
         Vec columns[Vecs];
         UNROLLED for (int v = 0; v < Vecs; ++v) columns[v] = load(b + v * sizeof(Vec));
         UNROLLED for (int r = 0; r < kTileRows; ++r) {
-            const Vec value = splat(load<float>(a + r * RowStride));
-            UNROLLED for (int v = 0; v < Vecs; ++v) tile.at[r][v] =
-                Operation()(value, columns[v], tile.at[r][v]);
+            const Vec a = splat(load<float>(value(r, k)));
+            UNROLLED for (int v = 0; v < Vecs; ++v) tile.at[r][v] = Operation()(a, columns[v], tile.at[r][v]);
         }
-        a += Step;
         b += kPanel * sizeof(float);
     };
-    for (; depth >= 4; depth -= 4) {
+    int64_t k = 0;
+    for (; k + 4 <= depth; k += 4) {
         if (ahead) __builtin_prefetch(ahead, 0, 2), ahead += pace;
-        step(), step(), step(), step();
+        step(k), step(k + 1), step(k + 2), step(k + 3);
     }
-    for (; depth > 0; --depth) step();
+    for (; k < depth; ++k) step(k);
 }
 
 template <int N>

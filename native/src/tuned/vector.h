@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(ROUTINES_AVX512) || defined(ROUTINES_AVX2)
 // GCC 12 warns of the deliberately undefined values in its own header.
@@ -109,6 +110,29 @@ ALWAYS_INLINE double sum_of(Vec x) {
     for (int half = kLanes / 2; half > 1; half /= 2)
         for (int i = 0; i < half; ++i) lanes[i] += lanes[i + half];
     return double(lanes[0]) + lanes[1];
+}
+
+// Lanes First, First + 1, ... of a and of b, in turn.
+template <int First, int... I>
+ALWAYS_INLINE Vec zip(Vec a, Vec b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (First + I / 2 + I % 2 * kLanes)...);
+#else
+    return __builtin_shuffle(a, b, Ints{(First + I / 2 + I % 2 * kLanes)...});
+#endif
+}
+
+ALWAYS_INLINE void transpose(Vec (&square)[kLanes]) {
+    constexpr int half = kLanes / 2;
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    UNROLLED for (int round = 1; round < kLanes; round *= 2) {
+        Vec next[kLanes];
+        UNROLLED for (int i = 0; i < half; ++i) {
+            next[2 * i] = zip<0>(square[i], square[i + half], lanes);
+            next[2 * i + 1] = zip<half>(square[i], square[i + half], lanes);
+        }
+        UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = next[i];
+    }
 }
 
 ALWAYS_INLINE Vec widen_f16(const void* from) {

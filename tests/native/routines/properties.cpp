@@ -1,0 +1,291 @@
+// Each routine, on each instruction set that runs here, against plain double-precision loops on odd shapes.
+// Buffers have their exact size, so AddressSanitizer sees a step past an end; results and scratch memory
+// start as NaN, so a value that is never written, or read before it is, shows too.
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <string>
+
+#include "error.h"
+#include "tuned/dispatch.h"
+#include "tuned/packing.h"
+
+using namespace engine;
+using namespace engine::tuned;
+
+namespace {
+
+using Floats = std::vector<float>;
+
+std::mt19937 dice;
+const AlignedBytes scratch_memory = allocate_aligned(kScratchBytes);
+
+int64_t between(int64_t low, int64_t high) { return low + int64_t(dice() % uint64_t(high - low + 1)); }
+int64_t one_of(const std::vector<int64_t>& values) { return values[dice() % values.size()]; }
+
+void* dirty_scratch() { return std::memset(scratch_memory.get(), 0xff, kScratchBytes); }
+
+Floats noise(int64_t count, float scale = 1, float mean = 0) {
+    Floats out(count);
+    for (float& x : out) x = mean + scale * (float(dice()) * 0x1p-31f - 1);
+    return out;
+}
+
+// Rows with a gap between them, which is NaN.
+struct Matrix {
+    Matrix(int64_t rows, int64_t width, float scale = 1)
+        : stride(width + between(0, 3)), values(noise((rows - 1) * stride + width, scale)) {
+        for (int64_t r = 0; r + 1 < rows; ++r)
+            std::fill(&values[r * stride + width], &values[(r + 1) * stride], NAN);
+    }
+    double at(int64_t row, int64_t column) const { return values[row * stride + column]; }
+    Rows rows(int64_t first = 0) const { return {&values[first * stride], stride}; }
+
+    int64_t stride;
+    Floats values;
+};
+
+// Holds `actual` within `ulps` float32 steps at the size `magnitude`.
+void expect(const std::string& what, float actual, double expected, double magnitude, double ulps) {
+    if (!(std::abs(actual - expected) <= ulps * FLT_EPSILON * magnitude))
+        fail(what, ": ", actual, " is ", std::abs(actual - expected) / FLT_EPSILON / magnitude, " ulp from ",
+             expected);
+}
+
+double activated(Activation function, double x) {
+    if (function == Activation::gelu) return x * std::erfc(-x / std::sqrt(2.0)) / 2;
+    return function == Activation::relu ? std::max(x, 0.0) : x;
+}
+
+// Random weights as a GGUF stores them, and the values that those bytes stand for.
+struct Weights {
+    Weights(Storage storage, int64_t count) {
+        const auto put = [&](auto value) {
+            const char* from = reinterpret_cast<const char*>(&value);
+            bytes.insert(bytes.end(), from, from + sizeof value);
+        };
+        const auto put_half = [&](int fraction_bits, int bias, int lowest) {
+            const int exponent = int(between(lowest, bias)),
+                      fraction = int(between(0, (1 << fraction_bits) - 1)), sign = int(between(0, 1));
+            put(uint16_t(sign << 15 | exponent << fraction_bits | fraction));
+            const double significand = exponent ? fraction + (1 << fraction_bits) : 2 * fraction;
+            return std::ldexp(sign ? -significand : significand, exponent - bias - fraction_bits);
+        };
+        const int lowest_f16 = int(one_of({0, 12}));  // 0 takes in subnormals
+        double scale = 0;
+        for (int64_t i = 0; i < count; ++i) {
+            if (storage == Storage::f32) put(float(values.emplace_back(noise(1)[0])));
+            if (storage == Storage::f16) values.push_back(put_half(10, 15, lowest_f16));
+            if (storage == Storage::bf16) values.push_back(put_half(7, 127, 120));
+            if (storage != Storage::q8_0) continue;
+            if (i % kQuantum == 0) scale = put_half(10, 15, lowest_f16);
+            const auto value = int8_t(between(-128, 127));
+            put(value);
+            values.push_back(scale * value);
+        }
+    }
+
+    std::vector<char> bytes;
+    std::vector<double> values;
+};
+
+// Rounds a row of x as the routines declare that they do.
+void round_as_declared(const Routines& routines, Storage storage, std::vector<double>& x) {
+    if (storage == Storage::bf16 && routines.rounds_bf16)
+        for (double& value : x) {
+            int exponent;
+            const double fraction = std::frexp(value, &exponent);
+            value = std::ldexp(std::nearbyint(fraction * 256), exponent - 8);
+        }
+    if (storage == Storage::q8_0 && routines.rounds_q8)
+        for (auto block = x.begin(); block != x.end(); block += kQuantum) {
+            float largest = 0;
+            std::for_each(block, block + kQuantum,
+                          [&](double v) { largest = std::max(largest, float(std::abs(v))); });
+            if (largest > 0)
+                std::for_each(block, block + kQuantum, [&](double& v) {
+                    v = std::nearbyint(float(v) * (127 / largest)) * double(largest / 127);
+                });
+        }
+}
+
+PackedMatrix packed(const Routines& routines, Storage storage, const char* bytes, int64_t width,
+                    int64_t depth, int64_t taps) {
+    PackedMatrix matrix(storage, width, depth, routines.panel);
+    for (int64_t first = 0; first < width; first += routines.panel)
+        matrix.pack(first / routines.panel, bytes + first * matrix.row_bytes(), taps);
+    return matrix;
+}
+
+Floats multiplied(const Routines& routines, Product product, int64_t rows, int threads) {
+    Floats y(rows * product.weights.width, NAN);
+    product.y = y.data();
+    void* scratch = dirty_scratch();
+    for (const ProductTask& task : product_tasks(routines, rows, product.weights.width, threads))
+        routines.product(product, task, scratch);
+    return y;
+}
+
+void products_match_for_any_threads(const Routines& routines) {
+    const auto storage = Storage(between(0, 3));
+    const bool blocks = storage == Storage::q8_0, tall = between(0, 4) == 0;
+    const int64_t taps = blocks ? 1 : one_of({1, 1, 3, 9}), rows = tall ? between(125, 280) : between(1, 14),
+                  width = between(1, tall ? 20 : 140);
+    const int64_t channels = blocks ? kQuantum * between(1, 36)
+                                    : one_of({1, between(1, 40), between(1, 1700 / taps)}),
+                  depth = channels * taps;
+    const Weights weights(storage, width * depth);
+    const PackedMatrix matrix = packed(routines, storage, weights.bytes.data(), width, depth, taps);
+    Matrix x(rows, channels), residual(rows, width);
+    std::fill_n(x.values.begin(), std::min(channels, one_of({0, 40})), 0);  // a whole block of zeros
+    std::vector<Patch> patches(rows);
+    for (int64_t r = 0; r < rows; ++r)
+        for (int32_t& source : patches[r].rows) source = int32_t(taps == 1 ? r : between(-1, rows - 1));
+    const Floats bias = noise(width);
+    const Product product{matrix.panels(),
+                          x.rows(),
+                          taps > 1 ? patches.data() : nullptr,
+                          taps,
+                          between(0, 1) ? bias.data() : nullptr,
+                          Activation(between(0, 2)),
+                          between(0, 1) ? residual.rows() : Rows{},
+                          nullptr};
+    const std::string what =
+        text("product ", rows, " x ", width, " x ", channels, " x ", taps, ", storage ", int(storage));
+
+    const Floats y = multiplied(routines, product, rows, 1);
+    std::vector<double> row(depth);
+    for (int64_t r = 0; r < rows; ++r) {
+        for (int64_t k = 0; k < depth; ++k)
+            row[k] = patches[r].rows[k % taps] < 0 ? 0 : x.at(patches[r].rows[k % taps], k / taps);
+        round_as_declared(routines, storage, row);
+        for (int64_t c = 0; c < width; ++c) {
+            double sum = product.bias ? bias[c] : 0, squares = sum * sum;
+            for (int64_t k = 0; k < depth; ++k) {
+                const double term = row[k] * weights.values[c * depth + k];
+                sum += term;
+                squares += term * term;
+            }
+            const double added = product.residual.data ? residual.at(r, c) : 0;
+            expect(what, y[r * width + c], activated(product.activation, sum) + added,
+                   std::sqrt(squares) + std::abs(sum) + std::abs(added), 16);
+        }
+    }
+    if (multiplied(routines, product, rows, int(between(2, 7))) != y) fail(what, ": depends on the threads");
+}
+
+// Through a 1 x 1 product by one, which is exact.
+void gelu_is_accurate_from_tail_to_tail(const Routines& routines) {
+    const float one = 1;
+    const PackedMatrix matrix = packed(routines, Storage::f32, reinterpret_cast<const char*>(&one), 1, 1, 1);
+    const Floats x = noise(300, float(one_of({1, 4, 9, 1 << 30})) / float(one_of({1, 1, 1000})));
+    const Floats y = multiplied(
+        routines, {matrix.panels(), {x.data(), 1}, nullptr, 1, nullptr, Activation::gelu, {}, nullptr}, 300,
+        1);
+    for (size_t i = 0; i < x.size(); ++i) {
+        const double expected = activated(Activation::gelu, x[i]);
+        expect(text("gelu of ", x[i]), y[i], expected,
+               std::abs(expected) + std::min(std::abs(x[i]), 6.f) / 32, 4);
+    }
+}
+
+void attention_matches(const Routines& routines) {
+    const bool is_long = between(0, 9) == 0, causal = between(0, 1);
+    const int64_t length = is_long ? between(140, 560) : between(1, 70);
+    const int64_t width =
+        is_long ? between(1, 9) : one_of({between(1, 70), 64, between(kWidestHead - 8, kWidestHead)});
+    const float sharpness = float(one_of({1, 10, 1000}));
+    const Matrix q(length, width, sharpness), k(length, width), v(length, width);
+    Floats y(length * width, NAN);
+    for (int64_t first = 0; first < length; first += routines.block_queries)
+        routines.attention({q.rows(), k.rows(), v.rows(), y.data(), width, width, length, first,
+                            std::min(routines.block_queries, length - first), causal},
+                           dirty_scratch());
+
+    const std::string what = text("attention ", length, " x ", width, causal ? ", causal" : "");
+    for (int64_t i = 0; i < length; ++i) {
+        std::vector<double> scores(causal ? i + 1 : length);
+        for (size_t j = 0; j < scores.size(); ++j)
+            for (int64_t c = 0; c < width; ++c)
+                scores[j] += q.at(i, c) * k.at(j, c) / std::sqrt(double(width));
+        const double largest = *std::max_element(scores.begin(), scores.end());
+        double total = 0;
+        for (double& score : scores) total += score = std::exp(score - largest);
+        for (int64_t c = 0; c < width; ++c) {
+            double sum = 0;
+            for (size_t j = 0; j < scores.size(); ++j) sum += scores[j] * v.at(j, c);
+            expect(what, y[i * width + c], sum / total, 1 + sharpness,
+                   3);  // a score's rounding grows with it
+        }
+    }
+}
+
+void layer_norm_matches_at_any_offset(const Routines& routines) {
+    const int64_t width = between(1, 1300);
+    const Floats x = noise(width, float(one_of({0, 1, 1000})) / 100, float(one_of({0, 30}))),
+                 gain = noise(width), bias = noise(width);
+    Floats y(width, NAN);
+    routines.layer_norm(x.data(), gain.data(), bias.data(), 1e-5f, width, y.data());
+    double mean = 0, variance = 0;
+    for (float value : x) mean += value / double(width);
+    for (float value : x) variance += (value - mean) * (value - mean) / double(width);
+    const std::string what = text("layer norm ", width);
+    for (int64_t i = 0; i < width; ++i)
+        expect(what, y[i], (x[i] - mean) / std::sqrt(variance + 1e-5) * gain[i] + bias[i], 2, 3);
+}
+
+void log_softmax_matches(const Routines& routines) {
+    const int64_t width = one_of({between(1, 40), between(1, 1200), 25055});
+    const Floats x = noise(width, float(one_of({1, 20, 5000})), float(one_of({0, -300})));
+    Floats y(width, NAN);
+    routines.log_softmax(x.data(), width, y.data());
+    const double largest = *std::max_element(x.begin(), x.end());
+    double total = 0;
+    for (float value : x) total += std::exp(value - largest);
+    const std::string what = text("log softmax ", width);
+    for (int64_t i = 0; i < width; ++i) {
+        const double expected = x[i] - largest - std::log(total);
+        expect(what, y[i], expected, 1 - expected, 2);
+    }
+}
+
+void fsmn_matches_up_to_both_ends(const Routines& routines) {
+    const int64_t length = between(1, 20), width = between(1, 70), taps = between(1, 15),
+                  left = between(0, taps - 1);
+    const Matrix v(length, width);
+    const Floats filter = noise(taps * width), residual = noise(width);
+    const std::string what = text("fsmn ", length, " x ", width, ", taps ", taps, ", left ", left);
+    for (int64_t t = 0; t < length; ++t) {
+        Floats y(width, NAN);
+        routines.fsmn({v.rows(t), filter.data(), t % 2 ? residual.data() : nullptr, y.data(), width, taps,
+                       left, t, length - t - 1});
+        for (int64_t c = 0; c < width; ++c) {
+            double sum = v.at(t, c) + (t % 2 ? residual[c] : 0);
+            for (int64_t tap = 0, at = t - left; tap < taps; ++tap, ++at)
+                if (at >= 0 && at < length) sum += filter[tap * width + c] * v.at(at, c);
+            expect(what, y[c], sum, 2, 3);
+        }
+    }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+    const int rounds = argc > 1 ? std::stoi(argv[1]) : 200;
+    for (const Routines* routines : runnable_routines()) {
+        dice.seed(0);
+        try {
+            for (auto property :
+                 {products_match_for_any_threads, gelu_is_accurate_from_tail_to_tail, attention_matches,
+                  layer_norm_matches_at_any_offset, log_softmax_matches, fsmn_matches_up_to_both_ends})
+                for (int round = 0; round < rounds; ++round) property(*routines);
+        } catch (const Error& error) {
+            std::printf("%s: FAILED: %s\n", routines->name, error.what());
+            return 1;
+        }
+        std::printf("%s: 6 properties hold on %d cases each\n", routines->name, rounds);
+    }
+}
