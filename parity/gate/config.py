@@ -71,7 +71,7 @@ def load(file: Path, names: Collection[str] = ()) -> list[Entry]:
 
 def _entry(file: Path, name: str, table: Mapping[str, Any]) -> Entry:
     where = f"{file}, case {name!r}"
-    values = {}
+    values: dict[str, Any] = {}
     for spelled, value in table.items():
         key = spelled.replace("-", "_")
         if key not in (*_FIELDS, "accept"):

@@ -117,7 +117,7 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
             {name: tap(f"{number}/{index}/{name}", each) for name, each in window.items()}
             for index, window in enumerate(stored["windows"])
         ]
-        return FrozenInput(**stored | {"windows": windows})
+        return FrozenInput(stored["digest"], stored["file"], stored["tokens"], windows)
 
-    inputs = [frozen(*item) for item in enumerate(manifest["inputs"])]
-    return Golden(**manifest | {"held": Held(**manifest["held"]), "inputs": inputs})
+    inputs = [frozen(*item) for item in enumerate(manifest.pop("inputs"))]
+    return Golden(held=Held(**manifest.pop("held")), inputs=inputs, **manifest)

@@ -86,7 +86,7 @@ def estimate(actual: Sketch, expected: Sketch, floor: Floor) -> Estimate:
         lengths = np.maximum(np.linalg.norm(error, axis=1), np.abs(change[:, -1]))
         split = len(expected.frames)
         frames, channels = (relative(lengths[part], sizes[part]) for part in (np.s_[:split], np.s_[split:]))
-        whole = relative(*(np.linalg.norm(each, keepdims=True) for each in (lengths, sizes)))
+        whole = relative(*(np.sqrt([np.square(each).sum()]) for each in (lengths, sizes)))
         size = np.square(truth[:, :-1]).sum()
         slope = (error * truth[:, :-1]).sum() / size
         scale = float(1 + slope) if slope**2 * size > 0.9 * np.square(error).sum() else None
