@@ -94,7 +94,7 @@ class Checkpoint:
         if self._digest is None:
             state = hashlib.sha256()
             for name, tensor in sorted(self.tensors.items()):
-                state.update(f"{name!a} {tensor.dtype.name} {tensor.shape}\n".encode())
+                state.update(f"{name!a} {tensor.dtype} {tensor.shape}\n".encode())
                 state.update(np.ascontiguousarray(tensor.read()).reshape(-1).view(np.uint8).data)
             for name, path in sorted(self._side_files().items()):
                 state.update(f"{name!a} {hashlib.sha256(read_bytes(path)).hexdigest()}\n".encode())

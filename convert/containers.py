@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -24,12 +23,12 @@ from convert.errors import ConvertError
 Array = npt.NDArray[Any]
 
 AGAIN = "Download or copy it again."
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-SAFETENSORS_DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": BFLOAT16,
-    "BOOL": np.dtype("?"),
-    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
-    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+# safetensors' name -> NumPy's name, and the size in bytes.
+SAFETENSORS_DTYPES = {
+    "BF16": ("bfloat16", 2),
+    "BOOL": ("bool", 1),
+    **{f"F{8 * size}": (f"float{8 * size}", size) for size in (2, 4, 8)},
+    **{f"{kind[0].upper()}{8 * n}": (f"{kind}{8 * n}", n) for kind in ("int", "uint") for n in (1, 2, 4, 8)},
 }
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
@@ -37,7 +36,7 @@ WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
 @dataclass(frozen=True)
 class LazyTensor:
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: str  # NumPy's name for it
     read: Callable[[], Array]
 
 
@@ -45,6 +44,15 @@ class LazyTensor:
 class Container:
     tensors: dict[str, LazyTensor]
     dims: dict[str, Any] | None = None  # openai-whisper keeps its config beside the weights
+
+
+def numpy_type(name: str) -> np.dtype[Any]:
+    """The type of that name. ml_dtypes, which brings bfloat16, takes half a second to import, so it waits."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def map_file(path: Path) -> mmap.mmap:
@@ -121,8 +129,8 @@ def _open_safetensors(path: Path, mapping: mmap.mmap) -> Container:
     header.pop("__metadata__", None)
     _check_count(path, len(header))
 
-    def read(begin: int, end: int, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-        return mapped_bytes(mapping, data_start + begin, end - begin).view(dtype).reshape(shape)
+    def read(begin: int, end: int, dtype: str, shape: tuple[int, ...]) -> Array:
+        return mapped_bytes(mapping, data_start + begin, end - begin).view(numpy_type(dtype)).reshape(shape)
 
     tensors, position = {}, 0
     records = [(*_safetensors_record(path, name, entry), name) for name, entry in header.items()]
@@ -137,7 +145,7 @@ def _open_safetensors(path: Path, mapping: mmap.mmap) -> Container:
     return Container(tensors)
 
 
-def _safetensors_record(path: Path, name: str, entry: Any) -> tuple[int, int, np.dtype[Any], tuple[int, ...]]:
+def _safetensors_record(path: Path, name: str, entry: Any) -> tuple[int, int, str, tuple[int, ...]]:
     match entry:
         case {"dtype": str(kind), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if (
             name.isprintable()
@@ -147,8 +155,8 @@ def _safetensors_record(path: Path, name: str, entry: Any) -> tuple[int, int, np
         ):
             if kind not in SAFETENSORS_DTYPES:
                 raise _unsupported_type(path, name, repr(kind))
-            dtype = SAFETENSORS_DTYPES[kind]
-            if end - begin == math.prod(shape) * dtype.itemsize:
+            dtype, itemsize = SAFETENSORS_DTYPES[kind]
+            if end - begin == math.prod(shape) * itemsize:
                 return begin, end, dtype, tuple(shape)
             raise ConvertError(
                 f"{path} is damaged: {name} is labelled {kind} {shape} but holds {end - begin:,} bytes. {AGAIN}"
@@ -196,9 +204,9 @@ def _open_pickle(path: Path, *, zipped: bool) -> Container:
                 raise ConvertError(f"{path} is damaged: {name} is larger than its storage. {AGAIN}")
             plain = value.detach()
             is_bf16 = plain.dtype == torch.bfloat16
-            array = plain.view(torch.int16).numpy().view(BFLOAT16) if is_bf16 else plain.numpy()
+            array = plain.view(torch.int16).numpy().view(numpy_type("bfloat16")) if is_bf16 else plain.numpy()
         except (TypeError, RuntimeError) as error:
             raise _unsupported_type(path, name, f"{value.dtype}, {value.layout} on {value.device}") from error
         array.flags.writeable = False
-        tensors[name] = LazyTensor(array.shape, array.dtype, array.view)
+        tensors[name] = LazyTensor(array.shape, array.dtype.name, array.view)
     return Container(tensors, dict(dims) if isinstance(dims, Mapping) else None)

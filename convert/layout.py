@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from convert.checkpoint import Checkpoint
-from convert.containers import BFLOAT16, Array
+from convert.containers import Array
 from convert.errors import ConvertError
 
 # Which types a tensor may be stored in: any; f32 or f16; f32 alone.
@@ -89,7 +89,7 @@ class Plan:
                     f"{self.checkpoint.label}: {part} has shape {list(found.shape)}, but the rest of the model "
                     f"needs {list(expected)}. Use weights and a config that belong together."
                 )
-            if found.dtype.kind != "f" and found.dtype != BFLOAT16:
+            if "float" not in found.dtype:
                 raise ConvertError(
                     f"{self.checkpoint.label}: {part} holds {found.dtype}, as in a quantized model. "
                     "Pass the floating-point checkpoint."

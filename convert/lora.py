@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from convert.checkpoint import Checkpoint
-from convert.containers import Array, LazyTensor
+from convert.containers import Array, LazyTensor, numpy_type
 from convert.errors import ConvertError
 from convert.settings import Settings
 
@@ -132,5 +132,5 @@ def _merged(
             rows *= magnitude.read().astype(np.float64).reshape(-1, 1) / np.linalg.norm(
                 rows, axis=1, keepdims=True
             )
-        rows = rows.reshape(original.shape).astype(weight.dtype)
+        rows = rows.reshape(original.shape).astype(numpy_type(weight.dtype))
     return np.ascontiguousarray(rows.T if transposed else rows)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from convert.bpe import BYTE_ALPHABET
-from convert.containers import BFLOAT16, Array
+from convert.containers import Array, numpy_type
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -52,7 +52,7 @@ def row_means(values: Array) -> Array:
 
 
 def weights(
-    shapes: Shapes, gains: Mapping[str, float], outliers: str, dtype: Any = np.float32
+    shapes: Shapes, gains: Mapping[str, float], outliers: str, dtype: str = "float32"
 ) -> dict[str, Array]:
     """Values for every tensor, such that a layer keeps the scale of its input.
 
@@ -76,7 +76,7 @@ def weights(
             values[channels] = (1, -1) if name.endswith("bias") else values[channels]
             values[channels] *= np.float32(OUTLIER_GAIN)
         values *= np.float32(math.prod(gain for pattern, gain in gains.items() if re.search(pattern, name)))
-        result[name] = values.astype(dtype, copy=False)
+        result[name] = values.astype(numpy_type(dtype), copy=False)
     return result
 
 
@@ -85,7 +85,7 @@ def as_torch(tensors: Mapping[str, Array]) -> dict[str, Any]:
 
     return {
         name: torch.from_numpy(a.view(np.int16)).view(torch.bfloat16)
-        if a.dtype == BFLOAT16
+        if a.dtype.name == "bfloat16"
         else torch.from_numpy(a)
         for name, a in tensors.items()
     }

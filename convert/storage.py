@@ -10,11 +10,11 @@ from typing import Any
 import gguf
 import numpy as np
 
-from convert.containers import BFLOAT16, Array
+from convert.containers import Array, numpy_type
 from convert.errors import ConvertError
 from convert.layout import Plan, PlannedTensor
 
-FLOATS: dict[str, np.dtype[Any]] = {"f32": np.dtype("<f4"), "f16": np.dtype("<f2"), "bf16": BFLOAT16}
+FLOATS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # Type -> general.file_type. The K types share their numbers with llama.cpp's _S mixes.
 FILE_TYPES = {
     "f32": 0,
@@ -102,18 +102,18 @@ def choose_types(plan: Plan, type: str | None, keep: Sequence[tuple[str, str]] =
 def is_finite(values: Array) -> bool:
     if values.dtype.itemsize != 2:
         return bool(np.isfinite(values).all())
-    infinity = 0x7F80 if values.dtype == BFLOAT16 else 0x7C00  # NumPy is slow on 16-bit floats
+    infinity = 0x7C00 if values.dtype == np.float16 else 0x7F80  # NumPy is slow on 16-bit floats
     return bool((values.view(np.uint16) & 0x7FFF).max() < infinity)
 
 
 def encode(rows: Array, type: str) -> Array:
     """Finite [rows, n] values in their stored form. What the type cannot hold becomes Inf or NaN."""
-    if type in FLOATS and rows.dtype == FLOATS[type]:
+    if type in FLOATS and rows.dtype.name == FLOATS[type]:
         return np.ascontiguousarray(rows)
     with np.errstate(over="ignore", invalid="ignore"):
         rows = np.require(rows, np.float32, ["C", "A"])
         if type in FLOATS:
-            return rows.astype(FLOATS[type], copy=False)
+            return rows.astype(numpy_type(FLOATS[type]), copy=False)
 
     import ggml
 
@@ -126,7 +126,7 @@ def encode(rows: Array, type: str) -> Array:
 def decode(data: Array, type: str) -> Array:
     """Stored rows as float32."""
     if type in FLOATS:
-        return data.view(FLOATS[type]).astype(np.float32)
+        return data.view(numpy_type(FLOATS[type])).astype(np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         return np.asarray(gguf.dequantize(data, ggml_type(type)), np.float32)
 

@@ -75,7 +75,7 @@ def verify(arch: str, checkpoint: Checkpoint, gguf_path: str | os.PathLike[str])
                 read = functools.partial(_dequantized, file, tensor.name, span, values.shape)
             else:
                 continue
-            rounded[source] = LazyTensor(values.shape, np.dtype(np.float32), read)
+            rounded[source] = LazyTensor(values.shape, "float32", read)
             lossy |= tensor.encoder
 
     if planned.naming.head in checkpoint.tensors and planned.naming.embedding in rounded:

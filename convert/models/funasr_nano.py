@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from convert import seeding
-from convert.containers import BFLOAT16
+from convert.containers import numpy_type
 from convert.errors import ConvertError
 from convert.layout import Architecture, Naming, Plan
 from convert.models import qwen3, sanm
@@ -181,7 +181,10 @@ def seed(folder: Path, full: bool) -> None:
     shapes |= seeding.shapes_of(lambda: Transformer(**own), "audio_adaptor.")
     shapes |= qwen3.seed_shapes(text, "llm.model.")
     gains = {r"adaptor.*linear_[qk]\.": seeding.QUERY_KEY_GAIN, "adaptor.*(linear2|linear_out|w_2)": 0.05}
-    tensors = {name: a.astype(BFLOAT16) for name, a in sanm.seed_weights(shapes, gains | qwen3.GAINS).items()}
+    tensors = {
+        name: a.astype(numpy_type("bfloat16"))
+        for name, a in sanm.seed_weights(shapes, gains | qwen3.GAINS).items()
+    }
     tensors[FUNASR.head] = tensors[FUNASR.embedding]
     seeding.save_weights(folder / "model.pt", tensors, wrapper="state_dict")
 

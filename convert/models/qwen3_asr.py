@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from convert import seeding
-from convert.containers import BFLOAT16
 from convert.layout import Architecture, Naming, Plan
 from convert.models import log_mel, qwen3
 from convert.settings import Settings
@@ -152,12 +151,14 @@ def seed(folder: Path, full: bool) -> None:
     }
     gains = {r"audio_tower.*\.[qk]_proj": seeding.QUERY_KEY_GAIN, "conv2d": 1.6, "conv_out": 0.25}
     gains |= {"out_proj|fc2": 0.08, **qwen3.GAINS}
-    tensors = seeding.weights(shapes, gains, r"layers\.1\.fc2", BFLOAT16)
+    tensors = seeding.weights(shapes, gains, r"layers\.1\.fc2", "bfloat16")
     tensors[AUTHORS.head] = tensors[AUTHORS.embedding].copy()
     # The position table is fixed, and most of its variance is the same at all 13 positions. Take that part away.
     bias = "thinker.audio_tower.layers.0.self_attn.out_proj.bias"
     constant = log_mel.sinusoids(13, width).mean(axis=0).round(2)
-    tensors[bias] = (tensors[bias].astype(np.float32) - constant.astype(np.float32)).astype(BFLOAT16)
+    tensors[bias] = (tensors[bias].astype(np.float32) - constant.astype(np.float32)).astype(
+        tensors[bias].dtype
+    )
     seeding.save_weights(folder / "model.safetensors", tensors)
 
     audio |= {"model_type": "qwen3_asr_audio_encoder", "max_source_positions": 1500, "conv_chunksize": 500}

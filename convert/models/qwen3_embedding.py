@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from convert import bpe, seeding
-from convert.containers import BFLOAT16
 from convert.layout import Architecture, Naming, Plan
 from convert.models import qwen3
 from convert.settings import Settings
@@ -71,7 +70,9 @@ def seed(folder: Path, full: bool) -> None:
         gains[rf"layers\.{index}\..*(o|down)_proj"] = (
             0.03 if index < middle else 60.0 if index == middle else 30.0
         )
-    tensors = seeding.weights(qwen3.seed_shapes(config, ""), gains, rf"layers\.{middle}\.mlp\.down", BFLOAT16)
+    tensors = seeding.weights(
+        qwen3.seed_shapes(config, ""), gains, rf"layers\.{middle}\.mlp\.down", "bfloat16"
+    )
     seeding.save_weights(folder / "model.safetensors", tensors)
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), ids[qwen3.END_OF_TEXT])
     seeding.save_json(folder / "config.json", {"architectures": ["Qwen3ForCausalLM"], **config, **ends})

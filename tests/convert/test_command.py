@@ -1,0 +1,250 @@
+"""The command, its output file, and where sources come from."""
+
+import errno
+import importlib.metadata
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import checkpoint_variants as variants
+import huggingface_hub
+import pytest
+
+import convert
+from convert import seeded, seeding, writer
+from convert.atomic import atomic_output
+from convert.cli import main
+from convert.gguf_file import GgufFile
+from convert.models import REGISTRY
+
+
+def python(code, *arguments):
+    return subprocess.run(
+        [sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=False
+    )
+
+
+def test_help_and_safetensors_need_neither_torch_nor_transformers(checkpoint, tmp_path):
+    """Not even for a fine-tune that needs the stock tokenizer."""
+    published = convert.open_source("whisper")
+    for name in ("model.safetensors", "config.json"):
+        (tmp_path / name).symlink_to(published.side_file(name))
+    code = """
+import contextlib, sys, convert.cli, convert.verify
+with contextlib.suppress(SystemExit):
+    convert.cli.main(["--help"])
+for source in sys.argv[2:]:
+    assert convert.cli.main(["auto", source, sys.argv[1]]) == 0
+assert not {"torch", "transformers"} & set(sys.modules)
+"""
+    done = python(code, tmp_path / "m.gguf", tmp_path, checkpoint("qwen3-asr").files[0].parent)
+    assert done.returncode == 0, done.stderr
+    assert "usage: convert" in done.stdout
+    assert "note: no tokenizer: using the stock one" in done.stderr
+
+
+@pytest.mark.parametrize("arch", convert.ARCHITECTURES)
+def test_the_same_input_gives_the_same_bytes_from_any_place(arch, tmp_path):
+    for place in ("here", "théré"):
+        made = variants.Variant.copy(arch, tmp_path / place / "model")
+        convert.convert(arch, made.source, tmp_path / f"{place}.gguf", type="q5_k")
+    assert (tmp_path / "here.gguf").read_bytes() == (tmp_path / "théré.gguf").read_bytes()
+
+
+def test_a_file_records_its_source_and_no_local_path(checkpoint, tmp_path):
+    made = variants.Variant.copy("whisper", tmp_path / "tuned")
+    convert.convert("whisper", made.source, tmp_path / "m.gguf")
+    metadata = GgufFile(tmp_path / "m.gguf").metadata
+    assert {
+        key.partition(".")[2]: value for key, value in metadata.items() if key.startswith("ggml_parity")
+    } == {
+        "format": 1,
+        "version": importlib.metadata.version("ggml-parity"),
+        "source": "tuned",
+        "source_sha256": checkpoint("whisper").digest(),
+        "seeded": True,
+    }
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "link"])
+def test_the_output_never_overwrites_an_input(name, tmp_path):
+    made = variants.Variant.copy("whisper", tmp_path / "model")
+    (made.folder / "link").symlink_to(made.weights)
+    before = (made.folder / name).read_bytes()
+    with pytest.raises(convert.ConvertError, match="one of the inputs"):
+        convert.convert("whisper", made.source, made.folder / name)
+    assert (made.folder / name).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "said"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), 2, "Free some space"),
+        (KeyboardInterrupt(), 130, "interrupted"),
+    ],
+)
+def test_a_failure_while_writing_leaves_the_earlier_output(
+    error, status, said, tmp_path, monkeypatch, capsys
+):
+    def failing(plan, tensor, type, real=writer.encoded_chunks):
+        if tensor.name.startswith("dec."):
+            raise error
+        return real(plan, tensor, type)
+
+    monkeypatch.setattr(writer, "encoded_chunks", failing)
+    (tmp_path / "m.gguf").write_bytes(b"earlier")
+    assert main(["whisper", "seeded", str(tmp_path / "m.gguf")]) == status
+    assert said in capsys.readouterr().err
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"earlier"]
+
+
+@pytest.mark.parametrize(
+    ("setup", "status", "files"),
+    [
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))", 2, 1),
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))", 2, 1),
+        ("writer.encoded_chunks = lambda *_: signal.raise_signal(signal.SIGTERM)", 130, 1),
+        ("writer.encoded_chunks = lambda *_: signal.raise_signal(signal.SIGKILL)", -signal.SIGKILL, 2),
+    ],
+)
+def test_a_refused_write_or_a_kill_leaves_the_earlier_output(setup, status, files, checkpoint, tmp_path):
+    (tmp_path / "m.gguf").write_bytes(b"earlier")
+    code = f"import resource, signal, sys; from convert import cli, writer; {setup}; sys.exit(cli.main())"
+    done = python(code, "whisper", checkpoint("whisper").files[0].parent, tmp_path / "m.gguf")
+    assert (done.returncode, "Traceback" in done.stderr) == (status, False)
+    assert (tmp_path / "m.gguf").read_bytes() == b"earlier"
+    assert len(list(tmp_path.iterdir())) == files
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("absent/m.gguf", "Create the folder"), (".", "is a folder"), ("pipe", "regular")]
+)
+def test_a_place_that_cannot_be_written_is_refused(name, cause, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(convert.ConvertError, match=cause), atomic_output(tmp_path / name):
+        pytest.fail("the block must not run")
+
+
+def test_an_output_that_is_a_link_stays_one(tmp_path):
+    (tmp_path / "link").symlink_to("real")
+    with atomic_output(tmp_path / "link") as temporary:
+        temporary.write_text("new")
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "real").read_text() == "new"
+
+
+class FakeHub:
+    """One repository, served from a folder into a hub cache."""
+
+    def __init__(self, folder, cache):
+        self.folder, self.fetched, self.online = folder, [], True
+        self.home = cache / "models--owner--name"
+
+    def list_repo_files(self, repository):
+        if not self.online or repository != "owner/name":
+            raise ConnectionError("no route")
+        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
+
+    def hf_hub_download(self, repository, name):
+        target = self.home / "snapshots" / "abc" / name
+        for folder in (target.parent, self.home / "refs"):
+            folder.mkdir(parents=True, exist_ok=True)
+        (self.home / "refs" / "main").write_text("abc")
+        self.fetched.append(name)
+        return shutil.copy(self.folder / name, target)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    fake = FakeHub(variants.build("funasr-nano", "sharded_safetensors", tmp_path).source, tmp_path / "hub")
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", fake.list_repo_files)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("GGML_PARITY_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return fake
+
+
+def test_only_the_files_needed_are_fetched_and_only_once(hub):
+    unneeded = (
+        "pytorch_model.bin",
+        "flax_model.msgpack",
+        "model.fp32-00001-of-00002.safetensors",
+        "model.py",
+    )
+    for name in unneeded:
+        (hub.folder / name).touch()
+    first = convert.open_source("funasr-nano", "owner/name")
+    assert not set(unneeded) & set(hub.fetched)
+    assert first.digest() == convert.open_source("funasr-nano", hub.folder).digest()
+    hub.fetched.clear()
+    assert convert.open_source("auto", "owner/name").label == "owner/name"
+    assert hub.fetched == []
+
+
+def test_a_partly_cached_model_is_completed(hub):
+    convert.open_source("auto", "owner/name")
+    (hub.home / "snapshots" / "abc" / "Qwen3-0.6B" / "tokenizer.json").unlink()
+    assert convert.open_source("auto", "owner/name").side_file("Qwen3-0.6B/tokenizer.json")
+
+
+def test_a_model_that_another_tool_cached_opens_offline(hub, tmp_path):
+    digest = convert.open_source("auto", "owner/name").digest()
+    shutil.rmtree(tmp_path / "cache")
+    hub.online = False
+    assert convert.open_source("auto", "owner/name").digest() == digest
+
+
+def test_a_published_model_that_cannot_be_fetched_offers_seeded_weights(hub):
+    with pytest.raises(convert.ConvertError, match=r"cannot fetch Qwen/Qwen3-ASR-0\.6B.*--model seeded"):
+        convert.open_source("qwen3-asr")
+
+
+@pytest.mark.parametrize(
+    "source", ["modle", "./owner/name", "a/b/c", "owner/tiny.pt", "", "x" * 5000, "~nobody-here/x"]
+)
+def test_a_mistyped_path_is_not_looked_up(source, hub):
+    with pytest.raises(convert.ConvertError, match="does not exist"):
+        convert.open_source("auto", source)
+
+
+def test_a_path_in_an_existing_folder_is_a_hub_id_only_on_request(hub, tmp_path):
+    (tmp_path / "owner").mkdir()
+    with pytest.raises(convert.ConvertError, match="write hf:owner/name"):
+        convert.open_source("auto", "owner/name")
+    assert hub.fetched == []
+    assert convert.open_source("auto", "hf:owner/name").names
+
+
+def test_seeded_noise_is_the_same_everywhere():
+    """Committed goldens depend on these values."""
+    assert (seeding.noise("a.weight", (2, 2)) * 65536 / 3**0.5).round().tolist() == [
+        [34026, 43361],
+        [12893, 3619],
+    ]
+
+
+@pytest.mark.parametrize("arch", convert.ARCHITECTURES)
+def test_a_seeded_checkpoint_is_built_once_and_the_same_each_time(arch, checkpoint, tmp_path, monkeypatch):
+    expected, builds, spec = checkpoint(arch).digest(), [], REGISTRY[arch]
+
+    def seed(folder, full):
+        builds.append(folder)
+        spec.seed(folder, full)
+
+    monkeypatch.setenv("GGML_PARITY_CACHE", str(tmp_path))
+    monkeypatch.setitem(REGISTRY, arch, replace(spec, seed=seed))
+    with ThreadPoolExecutor(3) as pool:
+        digests = list(pool.map(lambda _: convert.open_source(arch, "seeded").digest(), range(3)))
+    assert (digests, len(builds)) == ([expected] * 3, 1)
+
+
+def test_a_new_library_version_gets_its_own_seeded_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("GGML_PARITY_CACHE", str(tmp_path))
+    first = seeded.folder("qwen3-embedding", "seeded")
+    monkeypatch.setattr(importlib.metadata, "version", lambda _: "99")
+    assert seeded.folder("qwen3-embedding", "seeded") != first
