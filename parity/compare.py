@@ -14,7 +14,7 @@ from dumps.taps import TapTable
 from parity.cache import library_versions
 from parity.errors import ParityError
 from parity.limits import TENSOR_FACTOR, Floor
-from parity.measure import align, coverage, measured, our_names, tabulate
+from parity.measure import align, attach_tensors, coverage, measured, our_names, tabulate
 from parity.model import SEEDED
 from parity.result import Case, Report, Row
 
@@ -70,7 +70,7 @@ def compare(
     if len({dump.manifest.get("model_hash") for dump in (expected, actual)} - {None}) > 1:
         notes.append("the two dumps were made from different checkpoints")
     case = Case(str(actual_path), rows, notes=notes + engine.notes + coverage(rows))
-    case.tensors = {name: (truth[name], value) for name, value in engine.tensors.items()}
+    attach_tensors(case, engine.tensors, truth, floors)
     seeded = any(dump.manifest.get("seeded") for dump in (expected, actual))
     hashes = {key: str(value) for key, value in expected.manifest.items() if key.endswith("_hash") and value}
     return Report([case], facts, [SEEDED] * seeded, hashes | library_versions())

@@ -13,7 +13,7 @@ from dumps import Dump
 from parity import cache
 from parity.inputs import Clip
 from parity.limits import Distance, Precision, distance
-from parity.measure import align, coverage
+from parity.measure import align, attach_tensors, coverage
 from parity.model import Model
 from parity.result import Case, Row
 
@@ -59,7 +59,7 @@ class Findings:
         )
 
         def compute() -> str:
-            return json.dumps(asdict(replace(self._judged(clip, dump, causes), tensors={})))
+            return json.dumps(asdict(replace(self._judged(clip, dump, causes), tensors={}, profiles={})))
 
         stored = json.loads(model.store.text(key, compute))
         return Case(
@@ -101,7 +101,7 @@ class Findings:
                 self._model.checkpoint, judge.truth[output], engine.tensors[output]
             )
         if self._keep_tensors:
-            case.tensors = {name: (replay.expected[name], value) for name, value in engine.tensors.items()}
+            attach_tensors(case, engine.tensors, replay.expected, replay.floors)
         return case
 
 

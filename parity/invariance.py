@@ -9,7 +9,7 @@ from dumps import Dump
 from dumps.format import Array
 from parity.engines import Engine
 
-TAPS = "which taps are read"
+TAPS = "the choice of taps"
 BATCH = "the batch's other members"
 PREVIOUS_CALL = "the previous call"
 THREADS = "the thread count"

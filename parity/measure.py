@@ -9,8 +9,8 @@ from dumps import Dump, DumpError
 from dumps.format import Array
 from dumps.taps import TapTable, conform, rename
 from parity.describe import describe, unusable
-from parity.limits import Distance, Floor, limit_of
-from parity.result import Row
+from parity.limits import Distance, Floor, limit_of, slice_errors
+from parity.result import Case, Row
 
 
 @dataclass
@@ -115,3 +115,12 @@ def coverage(rows: Sequence[Row]) -> list[str]:
     skipped = sum(row.status == "skipped" for row in rows)
     note = f"the dump holds {len(rows) - skipped} of {len(rows)} taps; each row also covers the absent ones before it"
     return [note] * bool(skipped)
+
+
+def attach_tensors(
+    case: Case, actual: Mapping[str, Array], expected: Mapping[str, Array], floors: Mapping[str, Floor]
+) -> None:
+    """Keep what a report needs to draw the error."""
+    case.tensors = {name: (expected[name], value) for name, value in actual.items()}
+    for name in (row.name for row in case.rows if row.error):
+        case.profiles[name] = floors[name].weigh(*slice_errors(actual[name], expected[name])[1:])

@@ -7,6 +7,9 @@ from dumps.format import Array
 from parity.limits import Distance
 
 F16_MAX = 65504.0
+# Facts that even a brief case shows.
+SINGLE_RUN = "against its single run"
+REDUCED_TO = "shortest input found to show it"
 
 # "skipped" is a tap that a sparse dump does not hold; the next tap that it does hold covers its step.
 Status = Literal["pass", "fail", "skipped"]

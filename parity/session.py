@@ -15,7 +15,7 @@ from parity.inputs import Clip
 from parity.limits import Precision
 from parity.model import Model
 from parity.progress import log
-from parity.result import Case, Problem
+from parity.result import SINGLE_RUN, Case, Problem
 
 
 def allowed_precision(asked: str | None, declared: str | None) -> Precision:
@@ -86,9 +86,7 @@ class Session:
                 ):
                     case.problems.append(Problem(changed, f"the result depends on {variant.factor}"))
             case.name, case.brief = f"{clip.name}, whatever {variant.factor}", True
-            case.facts = {
-                "against its single run": "bit-identical" if changed is None else f"differs from {changed} on"
-            }
+            case.facts = {SINGLE_RUN: "bit-identical" if changed is None else f"differs from {changed} on"}
             cases.append(case)
         return cases
 

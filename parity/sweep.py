@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from parity import inputs, invariance, signals
 from parity.engines import Engine, open_engine
-from parity.result import Case
+from parity.result import REDUCED_TO, Case
 from parity.session import Session
 
 _SIGNAL_LENGTH = 37_000  # samples; no frame, row or chunk ends there
@@ -40,7 +40,7 @@ def sweep(session: Session) -> list[Case]:
             failed.command = inputs.signal(
                 session.job, session.model, f"{kind}:{shortest}"
             ).job.command_line()
-            failed.notes.append(f"the shortest input found to show it is {kind}:{shortest}")
+            failed.facts[REDUCED_TO] = f"{kind}:{shortest}"
         cases += found
     return cases + session.surviving("invariance", lambda: _invariance(session))
 

@@ -2,7 +2,7 @@
 
 from parity.limits import Distance
 from parity.reports.format import heading, number, printable, table, times
-from parity.result import Case, Report, Row
+from parity.result import REDUCED_TO, SINGLE_RUN, Case, Report, Row
 
 _HEADER = ("tap", "shape", "error", "limit", "frame", "channel", "accumulated", "f16 room", "verdict")
 _LEGEND = (
@@ -63,11 +63,8 @@ def overflow_warning(case: Case) -> list[str]:
 def _brief(case: Case) -> list[str]:
     if case.passed:
         worst = max(row.share or 0 for row in case.rows)
-        detail = "; ".join(
-            [f"at most {times(worst)} its limit", *case.facts.values()][
-                : 2 if "against its single run" in case.facts else 1
-            ]
-        )
+        detail = f"at most {times(worst)} its limit"
+        detail += f"; {case.facts[SINGLE_RUN]}" if SINGLE_RUN in case.facts else ""
     else:
         detail = f"at {case.first_bad.name}" if case.first_bad else case.description or "nothing was judged"
     return [printable(f"{'pass' if case.passed else 'FAIL'}  {case.name}: {detail}")]
@@ -107,8 +104,11 @@ def _conclusion(report: Report) -> list[str]:
         symptom = (*((row.name, row.fault) for row in case.failures[:1]), *(p.message for p in case.problems))
         if not (case.brief and symptom in seen):
             seen.add(symptom)
-            notes = case.notes[-1:] if case.brief and case.notes and "shortest" in case.notes[-1] else []
+            notes = [f"{REDUCED_TO}: {case.facts[REDUCED_TO]}"] if REDUCED_TO in case.facts else []
             repeat = [f"repeat it with: {case.command}"] if case.command and count > 1 else []
-            lines += [f"FAIL: {case.name}", *(f"  {line}" for line in (*repeat, *notes, *findings(case)))]
-    summary = [f"FAIL: {len(failed)} of {count} cases"] if count > 1 else []
-    return [printable(line) for line in summary + lines] or ["FAIL: nothing was judged"]
+            lines += [f"{case.name}:", *(f"  {line}" for line in (*repeat, *notes, *findings(case)))]
+    if not failed:
+        return ["FAIL: nothing was judged"]
+    first, share = failed[0], f" in {len(failed)} of {count} cases" if count > 1 else ""
+    where = f"the first bad tap is {first.first_bad.name}: " if first.first_bad else ""
+    return [printable(line) for line in (*lines, "", f"FAIL{share}: {where}{first.description}")]

@@ -79,7 +79,8 @@ FAULTS = [
         Conv,
         "the convolutions round their input and their kernel to f16",
         lambda op, _, run: run(replace(op, x=to_f16(op.x), weight=to_f16(op.weight))),
-        when=lambda op: not torch.equal(to_f16(op.weight), op.weight),
+        # A kernel that came from bf16 loses only a few subnormals, which no replay could tell.
+        when=lambda op: bool((to_f16(op.weight) - op.weight).norm() > 1e-5 * op.weight.norm()),
     ),
     *(
         _rounding(

@@ -1,0 +1,79 @@
+import pytest
+from command_line import reported, seeded
+
+from parity import limits
+from parity.engines.ggml import Native
+
+
+def slow(arch):
+    return pytest.param(arch, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    "arch", [slow("whisper"), "qwen3-asr", "sensevoice", slow("funasr-nano"), "qwen3-embedding"]
+)
+def test_selftest_catches_locates_and_names_the_faults(arch):
+    outcome = reported("selftest", "--arch", arch, "--model", "seeded")
+    counts = outcome.report["counts"]
+    assert outcome.status == 0, outcome.out
+    assert counts["faults"] == counts["caught"] == counts["located"] >= 30
+    assert counts["named"] >= 0.9 * counts["faults"] and counts["wrong_causes"] == 0
+    assert counts["cosine"] < counts["faults"]
+    if arch == "qwen3-embedding":
+        named = {planting["fault"] for planting in outcome.report["plantings"] if planting["right_cause"]}
+        assert named >= {"RoPE base", "causal mask", "f16 norm"}
+
+
+def test_selftest_says_what_a_coarse_precision_cannot_see():
+    outcome = reported(
+        "selftest", "--arch", "qwen3-asr", "--model", "seeded", "--type", "bf16", "--layers", 1
+    )
+    assert outcome.status == 0, outcome.out
+    assert "tanh GELU" in outcome.report["unseen"] and "q and k swapped" not in outcome.report["unseen"]
+    assert "precision bf16 cannot see: " in outcome.out
+
+
+def test_selftest_fails_when_the_limits_are_loose(monkeypatch):
+    for name in ("TENSOR_FACTOR", "SLICE_FACTOR"):
+        monkeypatch.setattr(limits, name, 1e6)
+    outcome = reported("selftest", "--arch", "qwen3-embedding", "--model", "seeded", "--layers", 1)
+    assert outcome.status == 1 and "caught in no layer" in outcome.out
+
+
+@pytest.mark.parametrize(
+    "arch", [slow("whisper"), "qwen3-asr", "sensevoice", "funasr-nano", "qwen3-embedding"]
+)
+def test_our_engine_passes_the_sweep(arch):
+    outcome = seeded(arch, "--sweep")
+    names = " ".join(case["name"] for case in outcome.report["cases"])
+    assert outcome.status == 0, outcome.out
+    inputs = (
+        ["tokens:1 ", "tokens:2048"]
+        if arch == "qwen3-embedding"
+        else ["silence", "clipping", "quiet", "dc-offset", "noise"]
+    )
+    assert all(
+        words in names for words in (*inputs, "choice of taps", "previous call", "batch", "thread count")
+    )
+
+
+@pytest.mark.parametrize("factor", ["the thread count", "the batch's other members", "the previous call"])
+def test_the_sweep_names_what_a_result_depends_on(monkeypatch, factor):
+    run, lengths = Native.run, []
+
+    def moody(self, sources, *, tapped=True):
+        found = run(self, sources, tapped=tapped)
+        in_play = {
+            "the thread count": self.info.threads == 1,
+            "the batch's other members": len(sources) > 1,
+            "the previous call": lengths[-1:] == [90] and len(sources) == 1 and len(sources[0]) == 37,
+        }
+        lengths.append(len(sources[-1]))
+        found[-1].tensors["hidden_states"][0] *= 1.01 if in_play[factor] else 1
+        return found
+
+    monkeypatch.setattr(Native, "run", moody)
+    monkeypatch.setattr("parity.sweep._names", lambda session: [])
+    outcome = seeded("qwen3-embedding", "--sweep", "--threads", 2)
+    problems = [problem["message"] for case in outcome.report["cases"] for problem in case["problems"]]
+    assert (outcome.status, problems) == (1, [f"the result depends on {factor}"])
