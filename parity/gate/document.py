@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
@@ -43,8 +44,8 @@ def read_tables(path: Path) -> dict[str, dict[str, Any]]:
     named: dict[str, dict[str, Any]] = {}
     for number, table in enumerate(tables, 1):
         name = table.get("name")
-        if not isinstance(name, str) or not name.strip() or not name.isprintable():
-            raise ParityError(f'{path}: case {number} needs a name of printable text.\nWrite name = "tiny".')
+        if not isinstance(name, str) or not name.strip() or re.search(r"[\x00-\x1f]", name):
+            raise ParityError(f'{path}: case {number} needs a name, on one line.\nWrite name = "tiny".')
         # Names become file names, and some file systems ignore case.
         if name.casefold() in map(str.casefold, named):
             raise ParityError(
@@ -67,5 +68,5 @@ def _parsed(path: Path) -> dict[str, Any]:
         raise ParityError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise ParityError(
-            f"{path} is not valid TOML: {error}.\nPut text in straight quotes, and write paths with /."
+            f"{path} is not valid TOML: {error}.\nUse plain spaces, straight quotes, and / in paths."
         ) from None

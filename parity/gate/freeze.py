@@ -126,7 +126,7 @@ def _own(model: Model, first: str, dump: Dump, truth: Window) -> Window:
     job, names = model.job, list(truth)
     shapes = {name: tap.sketch.shape for name, tap in truth.items()}
     engine = align(dump, shapes, job.architecture.taps, job.map, "the engine's dump")
-    window = {name: truth[name] for name in names[: names.index(first)]}
+    window = dict(truth)  # absent taps stay, as aliases such as encoders_mid count on the whole stack
     for name in names[names.index(first) :]:
         value = engine.tensors.get(name)
         if value is None and name not in engine.required:

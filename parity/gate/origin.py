@@ -16,7 +16,7 @@ from parity.model import Model
 
 def settings(entry: Entry, model: Model) -> dict[str, Any]:
     """Everything in a case that the truth or the limits depend on. How the engine is run is not among it."""
-    job = entry.job
+    job, gguf = entry.job, "GGUF" if model.uses_gguf else None
     return {
         **{name: getattr(job, name) for name in ("arch", "model", "base", "precision")},
         **asdict(job.options),
@@ -24,7 +24,7 @@ def settings(entry: Entry, model: Model) -> dict[str, Any]:
         "text": list(job.text),
         "signal": list(job.signal),
         "the number of audio files": len(job.audio),
-        "the kind of model file": "ONNX" if job.engine_name == "onnxruntime" else model.uses_gguf and "GGUF",
+        "the kind of model file": "ONNX" if job.engine_name == "onnxruntime" else gguf,
         "accept": entry.accept and asdict(entry.accept),
     }
 

@@ -4,10 +4,13 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
+import pytest
 import yaml
 from gates import CASE, GOLDEN, scale_tensor, tensor_named
 from junitparser import JUnitXml
 
+from parity.errors import ParityError
 from parity.gate import config
 
 
@@ -60,3 +63,24 @@ def test_the_action_passes_its_inputs_to_the_shell_as_text(project, tmp_path, py
     )
     assert json.loads((project.folder / "my out/report.json").read_text())["cases"][0]["name"] == name
     assert not (project.folder / "ran").exists()
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="actionlint is not on PATH")
+def test_the_example_workflow_and_its_use_of_the_action_pass_actionlint(tmp_path, pytestconfig):
+    workflow = (pytestconfig.rootpath / "examples/ci/github.yml").read_text()
+    (tmp_path / ".git").mkdir()
+    (tmp_path / ".github/workflows").mkdir(parents=True)
+    (tmp_path / ".github/workflows/parity.yml").write_text(workflow.replace("OWNER/ggml-parity@main", "./"))
+    shutil.copy(pytestconfig.rootpath / "action.yml", tmp_path)
+    done = subprocess.run(["actionlint"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_fixture_asserts_on_two_dumps(parity, tmp_path):
+    for name, value in {"expected": 1.0, "near": 1.00001, "far": 1.1}.items():
+        np.savez(tmp_path / name, out=np.full((3, 4), value))
+    assert parity.compare(tmp_path / "expected.npz", tmp_path / "near.npz", limit=1e-4)["verdict"] == "pass"
+    with pytest.raises(AssertionError, match="first bad tap: out"):
+        parity.compare(tmp_path / "expected.npz", tmp_path / "far.npz", limit=1e-4)
+    with pytest.raises(ParityError, match="unrecognized arguments: --no-limits"):
+        parity.run(arch="whisper", limits=False)

@@ -10,6 +10,7 @@ import soundfile
 from gates import CASE, COMMAND, GOLDEN, edit_engine, rewrite, scale_tensor, tensor_named
 
 from convert.gguf_file import GgufFile
+from parity import audio
 from parity.cli import main
 from parity.engines import EngineInfo
 from parity.gate import golden, precision
@@ -213,3 +214,11 @@ def test_a_dump_made_earlier_is_gated(project, monkeypatch):
     assert project.gate().status == 0
     assert main(["dump", *flags]) == 0
     assert project.gate().status == 2
+
+
+def test_the_same_file_decoded_to_other_last_bits_is_judged_and_not_stale(project, monkeypatch):
+    decode = audio.decode
+    monkeypatch.setattr(audio, "decode", lambda path: decode(path) + np.float32(1e-12))
+    assert project.gate().status == 0
+    monkeypatch.setattr(audio, "decode", lambda path: decode(path) * np.float32(1.01))
+    assert project.gate().case["first_bad"] == "mel_in"
