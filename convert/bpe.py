@@ -123,6 +123,8 @@ def _read_added(files: SideFiles, vocabulary: Vocabulary) -> None:
         for token, index in (files.json("added_tokens.json") or {}).items():
             if index not in vocabulary.added:
                 vocabulary.add(index, token, special=repr(token) in listed)
+        if (index := vocabulary.find("<|endoftext|>")) is not None and vocabulary.added:
+            vocabulary.added.setdefault(index, True)  # Whisper keeps this one in vocab.json
         if not all(type(index) is int and index >= 0 for index in vocabulary.tokens):
             raise ValueError("an id is not a whole number")
         "".join([*vocabulary.tokens.values(), *vocabulary.merges]).encode()

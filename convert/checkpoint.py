@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from convert.containers import Array, LazyTensor
+from convert.containers import Array, LazyTensor, unreadable
 from convert.errors import ConvertError
 from convert.folders import open_weights
-from convert.side_files import SEEDED_MARKER, SideFiles, read_bytes, read_json, read_yaml
+from convert.side_files import SEEDED_MARKER, SideFiles, file_digest, read_json, read_yaml
 
 __all__ = ["Checkpoint", "ConvertError"]
 
@@ -97,7 +97,7 @@ class Checkpoint:
                 state.update(f"{name!a} {tensor.dtype} {tensor.shape}\n".encode())
                 state.update(np.ascontiguousarray(tensor.read()).reshape(-1).view(np.uint8).data)
             for name, path in sorted(self._side_files().items()):
-                state.update(f"{name!a} {hashlib.sha256(read_bytes(path)).hexdigest()}\n".encode())
+                state.update(f"{name!a} {file_digest(path)}\n".encode())
             self._digest = state.hexdigest()
         return self._digest
 
@@ -127,7 +127,7 @@ def read_checkpoint(path: Path, label: str, base: Checkpoint | None = None) -> C
     try:
         weights = open_weights(path)
     except OSError as error:
-        raise ConvertError(f"cannot read {path}: {error.strerror}. Check the path and its rights.") from error
+        raise unreadable(path, error) from error
     readers = {"config.json": read_json, "config.yaml": read_yaml}
     order = sorted(readers, reverse=".pt" in weights.files[0].suffixes)  # funasr's pickles go with its YAML
     found = ((name, weights.side.file(name)) for name in order)

@@ -55,6 +55,10 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def unreadable(path: Path, error: OSError) -> ConvertError:
+    return ConvertError(f"cannot read {path}: {error.strerror}. Check the path and its rights.")
+
+
 def map_file(path: Path) -> mmap.mmap:
     try:
         if path.exists() and not path.is_file():
@@ -64,7 +68,7 @@ def map_file(path: Path) -> mmap.mmap:
     except ValueError:
         raise ConvertError(f"{path} is empty. {AGAIN}") from None
     except OSError as error:
-        raise ConvertError(f"cannot read {path}: {error.strerror}. Check the path and its rights.") from error
+        raise unreadable(path, error) from error
 
 
 def mapped_bytes(mapping: mmap.mmap, start: int, size: int) -> Array:

@@ -22,7 +22,8 @@ _FACTOR = re.compile(
 def is_adapter(checkpoint: Checkpoint) -> bool:
     """Whether it has factors but not the weights that they belong to."""
     modules = {found[1] for name in checkpoint.names if (found := _FACTOR.fullmatch(name))}
-    return any(f"{module}.weight" not in checkpoint.tensors for module in modules)
+    alone = any(f"{module}.weight" not in checkpoint.tensors for module in modules)
+    return alone or checkpoint.weight_files[0].stem == "adapter_model"
 
 
 def apply_to_base(checkpoint: Checkpoint) -> None:

@@ -1,6 +1,7 @@
 """The small files around the weights: where they are, and how their text is read."""
 
 import codecs
+import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from convert import limits
-from convert.containers import AGAIN, refuse_placeholder
+from convert.containers import AGAIN, refuse_placeholder, unreadable
 from convert.errors import ConvertError
 
 SEEDED_MARKER = "seeded.json"
@@ -32,12 +33,20 @@ PATTERNS = (
 )
 
 
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
 def read_bytes(path: Path, limit: int = limits.SIDE_FILE_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
     except OSError as error:
-        raise ConvertError(f"cannot read {path}: {error.strerror}. Check the path and its rights.") from error
+        raise unreadable(path, error) from error
     if len(data) > limit:
         raise ConvertError(f"{path} is over the limit of {limit:,} bytes for such a file. {AGAIN}")
     refuse_placeholder(path, data[:64])

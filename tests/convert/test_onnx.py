@@ -209,7 +209,7 @@ def gpu_runtime(monkeypatch):
     real = onnxruntime.InferenceSession
 
     class Session:
-        faults, started = {}, []  # noqa: RUF012
+        faults, started = {}, []
 
         def __init__(self, model, settings, providers, enable_fallback=True):
             assert not enable_fallback

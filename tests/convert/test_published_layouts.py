@@ -218,3 +218,12 @@ def test_the_embedding_model_ends_a_text_with_the_token_that_its_tokenizer_appen
 def test_seeded_full_has_the_published_encoder(arch, encoder_parameters, checkpoint):
     plan = convert.plan(arch, checkpoint(arch, "seeded-full"))
     assert sum(math.prod(t.shape) for t in plan.tensors if t.encoder and t.sources) == encoder_parameters
+
+
+@pytest.mark.published
+@pytest.mark.parametrize(
+    ("arch", "count"),
+    [("qwen3-asr", 613), ("sensevoice", 919), ("funasr-nano", 1260), ("qwen3-embedding", 310)],
+)
+def test_the_published_checkpoint_converts(arch, count, tmp_path):
+    assert len(convert.convert(arch, None, tmp_path / "m.gguf").types) == count

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import checkpoint_variants as variants
 import pytest
@@ -278,3 +280,34 @@ def test_a_tensor_labelled_with_a_type_it_does_not_hold_is_named(whisper, refusa
 )
 def test_a_mistaken_choice_of_types_is_refused(flags, cause, checkpoint, refusal):
     assert cause in refusal(checkpoint("qwen3-asr").files[0].parent, *flags)
+
+
+def yaml_that_multiplies():
+    levels = (f"k{n}: &k{n} {{<<: [{', '.join([f'*k{n - 1}'] * 50)}]}}" for n in range(1, 9))
+    return "\n".join(["k0: &k0 {a: 1}", *levels]).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.yaml", yaml_that_multiplies),
+        ("config.yaml", lambda: b"[" * 100_000),
+        ("configuration.json", lambda: b"[" * 1_000_000),
+        ("model.pt", lambda: (2**62).to_bytes(8, "little") + b"{"),
+        pytest.param(
+            "configuration.json",
+            lambda: b"[" + b"{}," * (limits.SIDE_FILE_BYTES // 3 - 2) + b"0]",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_file_that_would_expand_is_refused_within_2_gb(name, content, tmp_path):
+    made = variants.build("sensevoice", "sharded_safetensors", tmp_path)
+    (made.folder / name).write_bytes(content())
+    code = "import resource, runpy; resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9,) * 2); runpy.run_module('convert')"
+    source = made.folder / name if name == "model.pt" else made.folder
+    command = [sys.executable, "-c", code, "auto", source, tmp_path / "m.gguf"]
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert done.stderr.startswith(f"error: {made.folder}")

@@ -148,3 +148,25 @@ def test_dora_embedding_and_retrained_modules_of_an_adapter_are_applied(checkpoi
     expected = base.tensor(f"{table}.weight") + 2 * (b @ a).T.numpy()
     np.testing.assert_allclose(merged.tensor(f"{table}.weight"), expected, rtol=1e-5, atol=1e-6)
     assert (merged.tensor("model.encoder.layer_norm.bias") == 1).all()
+
+
+@pytest.mark.parametrize(
+    "kept",
+    [
+        ["tokenizer.json"],
+        ["vocab.json", "merges.txt"],
+        ["vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"],
+        ["vocab.json", "merges.txt", "tokenizer_config.json"],
+        [],
+    ],
+    ids=",".join,
+)
+def test_published_whisper_needs_only_some_of_its_side_files(kept, tmp_path):
+    published = convert.open_source("whisper")
+    for name in ("model.safetensors", *kept):
+        (tmp_path / name).symlink_to(published.side_file(name))
+    expected = convert.plan("whisper", published).metadata
+    found = convert.plan("whisper", convert.open_source("whisper", tmp_path)).metadata
+    for metadata in (expected, found):  # <|nocaptions|> there, and <|nospeech|> in openai-whisper
+        del metadata["tokenizer.ggml.tokens"][50362]
+    assert [key for key in expected if found[key] != expected[key]] == []
