@@ -26,9 +26,7 @@ def write_onnx(plan: Plan, paths: list[Path]) -> None:
     try:
         import onnx
     except ImportError:
-        raise ConvertError(
-            "writing ONNX needs the onnx package. Run: pip install 'ggml-parity[onnx]'"
-        ) from None
+        raise ConvertError("writing ONNX needs the onnx package. Run: pip install onnx") from None
     from convert.onnx_graph import build
 
     model = build(plan)

@@ -60,6 +60,6 @@ def _key(arch: str) -> str:
             state.update(importlib.metadata.version(package).encode())
         except importlib.metadata.PackageNotFoundError:
             raise ConvertError(
-                f"seeded {arch} weights need the {package} package. Run: pip install 'ggml-parity[funasr]'"
+                f"seeded {arch} weights need the {package} package. Run: pip install 'funasr[knf]' sentencepiece"
             ) from None
     return state.hexdigest()[:12]

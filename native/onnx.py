@@ -146,7 +146,7 @@ class TextEncoder:
         try:
             import onnx
         except ImportError:
-            raise EngineError("taps need the onnx package. Run: pip install 'ggml-parity[onnx]'") from None
+            raise EngineError("taps need the onnx package. Run: pip install onnx") from None
         try:
             return onnx.load(self.path, format="protobuf", load_external_data=False)
         except Exception as error:  # protobuf's, or the system's

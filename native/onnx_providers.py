@@ -16,7 +16,7 @@ def runtime() -> Any:
     try:
         import onnxruntime
     except ImportError:
-        raise EngineError("this engine needs onnxruntime. Run: pip install 'ggml-parity[onnx]'") from None
+        raise EngineError("this engine needs onnxruntime. Run: pip install onnxruntime") from None
     return onnxruntime
 
 

@@ -69,9 +69,7 @@ def tokenizer(plan: Plan) -> None:
     try:
         import sentencepiece
     except ImportError:
-        raise ConvertError(
-            f"reading {path} needs sentencepiece. Run: pip install 'ggml-parity[funasr]'"
-        ) from None
+        raise ConvertError(f"reading {path} needs sentencepiece. Run: pip install sentencepiece") from None
     try:
         pieces = sentencepiece.SentencePieceProcessor()
         pieces.LoadFromSerializedProto(read_bytes(path))

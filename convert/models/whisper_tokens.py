@@ -16,7 +16,7 @@ END, START, NO_TIMESTAMPS = "<|endoftext|>", "<|startoftranscript|>", "<|notimes
 CONTROLS = ("<|translate|>", "<|transcribe|>", "<|startoflm|>", "<|startofprev|>", "<|nospeech|>")
 TIMESTAMPS = tuple(f"<|{step * 0.02:.2f}|>" for step in range(1501))
 ENGLISH_ROWS, STOCK_ROWS = 51864, (51864, 51865, 51866)
-_INSTALL = "or install the stock tokenizer: pip install 'ggml-parity[openai]'"
+_INSTALL = "or install the stock tokenizer: pip install openai-whisper"
 
 
 def describe(plan: Plan) -> None:
