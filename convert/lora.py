@@ -116,6 +116,7 @@ def _fits(weight: tuple[int, ...], a: tuple[int, ...], b: tuple[int, ...]) -> bo
     return len(a) >= 2 and a[0] > 0 and a[1:] == weight[1:] and b == (weight[0], a[0], *[1] * (len(a) - 2))
 
 
+@np.errstate(all="ignore")  # the writer names what is not finite
 def _merged(
     weight: LazyTensor,
     factors: tuple[LazyTensor, LazyTensor],
@@ -126,12 +127,11 @@ def _merged(
 ) -> Array:
     a, b = (factor.read().astype(np.float64).reshape(factor.shape[0], -1) for factor in factors)
     original = weight.read().T if transposed else weight.read()
-    with np.errstate(all="ignore"):  # the writer names what is not finite
-        rows: Any = (scale * b) @ a
-        rows += original.reshape(rows.shape).astype(np.float64)
-        if magnitude:  # DoRA
-            rows *= magnitude.read().astype(np.float64).reshape(-1, 1) / np.linalg.norm(
-                rows, axis=1, keepdims=True
-            )
-        rows = rows.reshape(original.shape).astype(numpy_type(weight.dtype))
+    rows: Any = (scale * b) @ a
+    rows += original.reshape(rows.shape).astype(np.float64)
+    if magnitude:  # DoRA
+        rows *= magnitude.read().astype(np.float64).reshape(-1, 1) / np.linalg.norm(
+            rows, axis=1, keepdims=True
+        )
+    rows = rows.reshape(original.shape).astype(numpy_type(weight.dtype))
     return np.ascontiguousarray(rows.T if transposed else rows)

@@ -65,6 +65,7 @@ def plan(arch: str, checkpoint: Checkpoint) -> Plan:
     return result
 
 
+@np.errstate(all="ignore")  # the writer names what is not finite
 def _require_tied_head(checkpoint: Checkpoint, naming: Naming) -> None:
     if naming.head not in checkpoint.tensors:
         return

@@ -99,6 +99,11 @@ def choose_types(plan: Plan, type: str | None, keep: Sequence[tuple[str, str]] =
     return types
 
 
+# Casts warn of overflow and of signalling NaNs, both of which the callers find and name themselves.
+quietly = np.errstate(over="ignore", invalid="ignore")
+
+
+@quietly
 def is_finite(values: Array) -> bool:
     if values.dtype.itemsize != 2:
         return bool(np.isfinite(values).all())
@@ -106,14 +111,14 @@ def is_finite(values: Array) -> bool:
     return bool((values.view(np.uint16) & 0x7FFF).max() < infinity)
 
 
+@quietly
 def encode(rows: Array, type: str) -> Array:
     """Finite [rows, n] values in their stored form. What the type cannot hold becomes Inf or NaN."""
     if type in FLOATS and rows.dtype.name == FLOATS[type]:
         return np.ascontiguousarray(rows)
-    with np.errstate(over="ignore", invalid="ignore"):
-        rows = np.require(rows, np.float32, ["C", "A"])
-        if type in FLOATS:
-            return rows.astype(numpy_type(FLOATS[type]), copy=False)
+    rows = np.require(rows, np.float32, ["C", "A"])
+    if type in FLOATS:
+        return rows.astype(numpy_type(FLOATS[type]), copy=False)
 
     import ggml
 
@@ -123,14 +128,15 @@ def encode(rows: Array, type: str) -> Array:
     return out
 
 
+@quietly
 def decode(data: Array, type: str) -> Array:
     """Stored rows as float32."""
     if type in FLOATS:
         return data.view(numpy_type(FLOATS[type])).astype(np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(gguf.dequantize(data, ggml_type(type)), np.float32)
+    return np.asarray(gguf.dequantize(data, ggml_type(type)), np.float32)
 
 
+@quietly
 def encode_checked(rows: Array, type: str, *, source: str, name: str) -> Array:
     """`encode`, refusing values that are not finite before it or after it."""
     if not is_finite(rows):

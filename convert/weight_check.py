@@ -13,6 +13,7 @@ TENSOR_SLACK, BLOCK_SLACK = 1.1, 2.0
 SIGMAS = 6.0
 
 
+@storage.quietly
 def compare_computed(values: Array, data: Array) -> str | None:
     """For a filterbank or a window, which another converter may have computed in float32 throughout."""
     error = np.abs(storage.decode(data, "f32").reshape(values.shape) - values).max()

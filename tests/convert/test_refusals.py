@@ -160,6 +160,14 @@ def test_weights_that_are_not_finite_are_named(value, word, type, whisper, refus
     assert f"{FC1} holds {word}" in refusal(with_value(whisper, FC1, value), "--type", type)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_is_named_without_a_warning(whisper, refusal):
+    state = whisper.take()
+    state[FC1].view(torch.int32)[0, 0] = 0x7F800001
+    whisper.put(state)
+    assert f"{FC1} holds NaN" in refusal(whisper)
+
+
 def test_a_nan_is_found_in_weights_that_are_only_copied(tmp_path, refusal):
     made, name = Variant.copy("qwen3-embedding", tmp_path / "model"), "layers.3.mlp.up_proj.weight"
     assert f"{name} holds NaN" in refusal(with_value(made, name, float("nan")))
