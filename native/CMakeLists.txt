@@ -24,6 +24,7 @@ add_library(engine STATIC
     src/kernels.cpp
     src/layers.cpp
     src/model_file.cpp
+    src/rounding.cpp
     src/tuned/tuned_kernels.cpp
     src/weights.cpp)
 file(GLOB architectures CONFIGURE_DEPENDS src/arch/*.cpp)
@@ -35,13 +36,13 @@ target_link_libraries(engine PUBLIC routines)
 # Most of the library only builds graphs. Compiling it as one unit reads the standard headers once.
 set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
+# By name, not through the ggml::ggml target. ggml-python's libraries have no SONAME, so a path would record pip's
+# temporary folder; and that target takes the first libggml on the search path, whatever ggml_DIR says.
+target_link_directories(engine PUBLIC ${GGML_LIB_DIR})
+target_link_libraries(engine PUBLIC ggml ggml-base)
 if(GGML_PYTHON_INSTALL_DIR)
-    # ggml-python's libraries have no SONAME, so linking them by path would record pip's temporary folder.
-    target_link_directories(engine PUBLIC ${GGML_LIB_DIR})
-    target_link_libraries(engine PUBLIC ggml ggml-base)
     set(run_path $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../ggml/lib)
 else()
-    target_link_libraries(engine PUBLIC ggml::ggml ggml::ggml-base)
     set(run_path ${GGML_LIB_DIR})
 endif()
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
-#include <cstdio>
+
 #include <cstdlib>
 #include <mutex>
 
@@ -23,11 +23,6 @@ void start_ggml() {
 }
 
 }  // namespace
-
-const char* precision_name(Precision precision) {
-    constexpr const char* names[] = {"f32", "f16", "bf16", "q8"};
-    return names[int(precision)];
-}
 
 std::vector<Device> Device::all() {
     static std::once_flag once;
@@ -79,17 +74,13 @@ std::string Device::description() const {
     return text(is_software() ? "software Vulkan, " : "", ggml_backend_dev_description(handle_));
 }
 
-bool Device::computes_in_f32() const {
-    if (kind() == "vulkan") return std::getenv("GGML_VK_DISABLE_F16") != nullptr;
-    return is_cpu();
+ggml_backend_ptr Device::start(int threads) const {
+    ggml_backend_ptr backend(ggml_backend_dev_init(handle_, nullptr));
+    if (!backend) fail("ggml could not start ", name(), ". Set GGML_PARITY_LOG=1 to see why.");
+    void* set_threads = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(handle_),
+                                                          "ggml_backend_set_n_threads");
+    if (set_threads) reinterpret_cast<ggml_backend_set_n_threads_t>(set_threads)(backend.get(), threads);
+    return backend;
 }
-
-Precision Device::product_precision(ggml_type weights) const {
-    if (ggml_is_quantized(weights)) return Precision::q8;
-    if (weights == GGML_TYPE_BF16) return Precision::bf16;
-    return weights == GGML_TYPE_F32 && computes_in_f32() ? Precision::f32 : Precision::f16;
-}
-
-Precision Device::flash_precision() const { return computes_in_f32() ? Precision::f32 : Precision::f16; }
 
 }  // namespace engine

@@ -39,6 +39,17 @@ std::vector<std::vector<Array>> download(const Plan& plan, size_t utterances) {
     return out;
 }
 
+// One infinite input spoils a product's whole row, so the first channel tells.
+bool overflowed(const std::vector<std::vector<Array>>& result) {
+    for (const auto& utterance : result)
+        for (const Array& array : utterance) {
+            const int64_t rows = array.shape[0] * (array.shape.size() == 3 ? array.shape[1] : 1);
+            for (int64_t row = 0; row < rows; ++row)
+                if (!std::isfinite(array.data[row * array.shape.back()])) return true;
+        }
+    return false;
+}
+
 }  // namespace
 
 Encoder::Encoder(const std::filesystem::path& path, const Settings& settings)
@@ -50,7 +61,7 @@ Encoder::Encoder(const std::filesystem::path& path, const Settings& settings)
       weights_(file_),
       kernels_(choose_kernels(device_, settings)),
       executor_(device_, settings.threads) {
-    const auto dry_run = build({{2}, {}, {}});
+    const auto dry_run = build({{2}, {}, {}, false});
     for (const Tap& tap : dry_run->graph.taps) taps_.push_back(tap.name);
     aliases_ = dry_run->graph.aliases;
     file_.refuse_unused_tensors();
@@ -58,8 +69,9 @@ Encoder::Encoder(const std::filesystem::path& path, const Settings& settings)
 }
 
 std::unique_ptr<Plan> Encoder::build(const Key& key) {
-    const auto& [lengths, taps, options] = key;
+    const auto& [lengths, taps, options, rescaled] = key;
     auto plan = std::make_unique<Plan>(weights_, *kernels_);
+    plan->graph.rescaled = rescaled;
     const Scope m(plan->graph);
     const int64_t width = architecture_->feature_width();
     plan->input = width ? ggml_new_tensor_2d(m, GGML_TYPE_F32, width, total(lengths))
@@ -136,8 +148,8 @@ std::vector<std::vector<Array>> Encoder::run(const Request& request, std::vector
     for (const Input& input : request.inputs)
         if (input.rows == 0) fail("the input is empty.");
     check(request.options);
-    Key key{{}, {}, request.options};
-    auto& [lengths, taps, options] = key;
+    Key key{{}, {}, request.options, false};
+    auto& [lengths, taps, options, rescaled] = key;
     for (const std::string& tap : request.taps) taps.push_back(resolve(tap));
 
     const auto started = std::chrono::steady_clock::now();
@@ -152,13 +164,19 @@ std::vector<std::vector<Array>> Encoder::run(const Request& request, std::vector
                             0});
 
     const std::lock_guard<std::mutex> lock(mutex_);
-    if (prepared_ != key) {
-        prepared_.reset();
-        executor_.prepare([&] { return build(key); });
-        prepared_ = key;
-    }
-    executor_.run(is_text ? static_cast<const void*>(tokens.data()) : features.data(), profile);
-    return download(executor_.plan(), request.inputs.size());
+    const auto attempt = [&] {
+        if (prepared_ != key) {
+            prepared_.reset();
+            executor_.prepare([&] { return build(key); });
+            prepared_ = key;
+        }
+        executor_.run(is_text ? static_cast<const void*>(tokens.data()) : features.data(), profile);
+        return download(executor_.plan(), request.inputs.size());
+    };
+    auto result = attempt();
+    // A GPU's f16 inputs end at 65,504. Rescaling them costs time, so it waits until a run has overflowed.
+    rescaled = !device_.is_cpu() && overflowed(result);
+    return rescaled ? attempt() : std::move(result);
 }
 
 std::map<std::string, int> Encoder::cpu_fallbacks() {

@@ -52,8 +52,8 @@ public:
     std::vector<std::vector<Array>> run(const Request& request, std::vector<Timing>* profile = nullptr);
 
 private:
-    // Everything that shapes a graph: lengths, taps, options. A run with the previous key reuses the graph.
-    using Key = std::tuple<Segments, std::vector<std::string>, Options>;
+    // Everything that shapes a graph: lengths, taps, options, rescaling. An unchanged key reuses it.
+    using Key = std::tuple<Segments, std::vector<std::string>, Options, bool>;
 
     std::unique_ptr<Plan> build(const Key& key);
     std::string resolve(const std::string& tap) const;

@@ -14,10 +14,9 @@ bool computes(const ggml_tensor* node) {
 
 // Lists the nodes in tap order, up to the last wanted tap.
 void order_nodes(Plan& plan) {
-    size_t tensors = 0;
+    size_t size = plan.graph.weights.count();
     for (const auto& context : plan.graph.contexts)
-        tensors += ggml_used_mem(context.get()) / ggml_tensor_overhead();
-    const size_t size = 3 * tensors;  // a node brings at most two weights with it
+        size += ggml_used_mem(context.get()) / ggml_tensor_overhead();
     plan.graph.contexts.emplace_back(ggml_init({ggml_graph_overhead_custom(size, false), nullptr, true}));
     plan.nodes = ggml_new_graph_custom(plan.graph.contexts.back().get(), size, false);
     for (const Tap* tap : plan.wanted)
@@ -55,16 +54,8 @@ struct Stopwatch {
 }  // namespace
 
 Executor::Executor(const Device& device, int threads) : device_(device) {
-    std::vector<Device> devices{device};
-    if (!device.is_cpu()) devices.push_back(Device::find("cpu"));
-    for (const Device& each : devices) {
-        backends_.emplace_back(ggml_backend_dev_init(each.handle(), nullptr));
-        if (!backends_.back())
-            fail("ggml could not start ", each.name(), ". Set GGML_PARITY_LOG=1 to see why.");
-    }
-    ggml_backend_reg_t cpu = ggml_backend_dev_backend_reg(devices.back().handle());
-    void* set_threads = ggml_backend_reg_get_proc_address(cpu, "ggml_backend_set_n_threads");
-    reinterpret_cast<ggml_backend_set_n_threads_t>(set_threads)(backends_.back().get(), threads);
+    backends_.push_back(device.start(threads));
+    if (!device.is_cpu()) backends_.push_back(Device::find("cpu").start(threads));
 }
 
 void Executor::place(Plan& plan) {

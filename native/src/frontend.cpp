@@ -103,6 +103,8 @@ LogMel::LogMel(ModelFile& file) {
     settings.expect_word("window", "hann_periodic");
     settings.expect_word("pad_mode", "reflect");
     settings.expect_flag("center", true);
+    settings.expect_real("dither", 0);
+    settings.expect_real("pre_emphasis", 0);
     const int64_t mels = settings.integer("num_mels", 1, kMostMels);
     const int64_t length = settings.integer("n_fft", 2, kLongestFrame), bins = length / 2 + 1;
     if (length % 2 != 0) file.refuse("key 'stt.frontend.n_fft' is ", length, ", but must be even");
@@ -121,6 +123,9 @@ LogMel::LogMel(ModelFile& file) {
         filters_ =
             filter_bank(mels, bins, [&](int64_t mel, int64_t bin) { return stored[mel * bins + bin]; });
     } else {
+        settings.expect_word("mel_norm", "slaney");
+        settings.expect_real("f_min", 0);
+        settings.expect_real("f_max", kRate / 2);
         filters_ = slaney_filters(mels, length);
     }
 }
@@ -148,7 +153,9 @@ KaldiFbank::KaldiFbank(ModelFile& file) {
     settings.integer("sample_rate", kRate, kRate);
     settings.expect_word("type", "kaldi_fbank_lfr");
     settings.expect_word("window", "hamming");
+    settings.expect_word("fbank_style", "kaldi_htk");
     settings.expect_flag("snip_edges", true);
+    settings.expect_real("dither", 0);
     const int64_t length = settings.integer("win_length", 2, kLongestFrame);
     hop_ = settings.integer("hop_length", 16, kLongestFrame);
     stack_ = settings.integer("lfr_m", 1, 64);

@@ -34,6 +34,7 @@ struct Graph {
 
     Weights& weights;
     Kernels& kernels;
+    bool rescaled = false;  // whether products bring their inputs into f16's range first
     std::vector<ggml_context_ptr> contexts;
     std::vector<Tap> taps;
     std::map<std::string, std::string> aliases;

@@ -1,6 +1,7 @@
 #include "kernels.h"
 
 #include <cmath>
+#include <cstdlib>
 
 namespace engine {
 namespace {
@@ -36,6 +37,22 @@ Tensor finish(Scope m, Tensor y, const Out& out) {
     return out.residual ? ggml_add(m, y, out.residual) : y;
 }
 
+// Divided by these, the magnitudes in each row of x sum to 2^15, which f16 holds.
+Tensor row_scales(Scope m, Tensor x) {
+    return ggml_scale_bias(m, ggml_sum_rows(m, ggml_abs(m, x)), 0x1p-15f, 1e-30f);
+}
+
+// GPU backends accumulate in f16 unless asked. Asking CUDA also makes it widen f16 weights for every product
+// and use TF32; with this variable set it keeps the f16 tensor cores, in products of more than 16 rows.
+bool accumulates_in_f32(const Device& device, Tensor product) {
+    return std::getenv("GGML_CUDA_FORCE_CUBLAS_COMPUTE_32F") && device.kind() == "cuda" &&
+           product->src[0]->type == GGML_TYPE_F16 && product->ne[1] > 16;
+}
+
+// Vulkan's flash attention clamps an overflow to 65,504, which would pass for a result. This makes values
+// from 2^15 on infinite, so that the overflow shows, and leaves the others exactly as they are.
+Tensor unclamped(Scope m, Tensor y) { return ggml_scale(m, ggml_scale(m, y, 0x1p113f), 0x1p-113f); }
+
 Tensor causal_mask(Scope m, int64_t length) {
     Tensor& mask = m.graph().shared[text("causal mask ", length)];
     if (mask) return mask;
@@ -47,10 +64,19 @@ Tensor causal_mask(Scope m, int64_t length) {
 }  // namespace
 
 Tensor Kernels::product(Scope m, Tensor weights, Tensor x) {
-    rounds_to(device_.product_precision(weights->type));
-    Tensor y = ggml_mul_mat(m, weights, x);
-    ggml_mul_mat_set_prec(y, GGML_PREC_F32);  // GPU backends would otherwise accumulate in f16
-    return y;
+    if (known_types_.insert(weights->type).second) rounds_to(product_precision(device_, weights->type));
+    // `weights` is a stored tensor, or in attention an activation, which can outgrow f16 as x can.
+    const bool rescaled = m.graph().rescaled, both = rescaled && weights->op != GGML_OP_NONE;
+    Tensor x_scales = rescaled ? row_scales(m, x) : nullptr,
+           w_scales = both ? row_scales(m, weights) : nullptr;
+    Tensor y = ggml_mul_mat(m, both ? ggml_div(m, weights, w_scales) : weights,
+                            rescaled ? ggml_div(m, x, x_scales) : x);
+    if (!accumulates_in_f32(device_, y)) ggml_mul_mat_set_prec(y, GGML_PREC_F32);
+    if (rescaled) y = ggml_mul(m, y, x_scales);
+    if (!both) return y;
+    const int64_t* ne = weights->ne;  // heads of x that share a head of `weights` lie side by side
+    Tensor grouped = ggml_reshape_4d(m, y, ne[1], y->ne[1] * y->ne[2] / ne[2], ne[2], ne[3]);
+    return ggml_reshape(m, ggml_mul(m, grouped, ggml_reshape_4d(m, w_scales, ne[1], 1, ne[2], ne[3])), y);
 }
 
 Tensor Kernels::linear(Scope m, Tensor x, const Out& out) {
@@ -82,10 +108,13 @@ Tensor Kernels::layer_norm(Scope m, Tensor x, float epsilon) {
 Tensor Kernels::attend(Scope m, Tensor q, Tensor k, Tensor v, bool causal) {
     const float scale = 1 / std::sqrt(float(q->ne[0]));
     Tensor mask = causal ? causal_mask(m, q->ne[1]) : nullptr;
-    if (flash_) {
+    if (wants_flash_ && !m.graph().rescaled) {
         Tensor y = ggml_flash_attn_ext(m, q, k, v, mask, scale, 0, 0);
         ggml_flash_attn_ext_set_prec(y, GGML_PREC_F32);
-        if (device_.supports(y)) return rounds_to(device_.flash_precision()), y;
+        if (device_.supports(y)) {
+            if (known_head_widths_.insert(q->ne[0]).second) rounds_to(flash_precision(device_, q->ne[0]));
+            return device_.is_cpu() ? y : unclamped(m, y);
+        }
         flash_ = false;
     }
     Tensor scores = product(m, ggml_cont(m, k), ggml_cont(m, q));

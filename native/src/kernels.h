@@ -2,14 +2,16 @@
 // kernels override it.
 #pragma once
 
-#include "device.h"
+#include <set>
+
 #include "layers.h"
+#include "rounding.h"
 
 namespace engine {
 
 class Kernels {
 public:
-    Kernels(const Device& device, bool flash) : device_(device), flash_(flash) {}
+    Kernels(const Device& device, bool flash) : device_(device), wants_flash_(flash), flash_(flash) {}
     virtual ~Kernels() = default;
 
     virtual std::string name() const { return "stock"; }
@@ -32,8 +34,11 @@ private:
     Tensor attend(Scope m, Tensor q, Tensor k, Tensor v, bool causal);
 
     const Device& device_;
-    bool flash_;
+    bool wants_flash_;
+    bool flash_;  // off once any attention has had to be manual
     Precision precision_ = Precision::f32;
+    std::set<ggml_type> known_types_;  // this and the next are already counted in the precision
+    std::set<int64_t> known_head_widths_;
 };
 
 }  // namespace engine

@@ -268,6 +268,15 @@ void Metadata::expect_word(const char* key, const char* only) const {
         file_->refuse("key '", prefix_, key, "' is '", word(key), "', but the engine runs only '", only, "'");
 }
 
+void Metadata::expect_integer(const char* key, int64_t only) const {
+    if (has(key)) integer(key, only, only);
+}
+
+void Metadata::expect_real(const char* key, double only) const {
+    if (has(key) && get<double>(key, "a real number") != only)
+        file_->refuse("key '", prefix_, key, "' must be ", only);
+}
+
 void Metadata::expect_flag(const char* key, bool only) const {
     if (flag(key, only) != only) file_->refuse("key '", prefix_, key, "' must be ", only ? "true" : "false");
 }

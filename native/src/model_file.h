@@ -80,6 +80,8 @@ public:
     // For settings that the engine implements one way: refuses a file that asks for another.
     void expect_word(const char* key, const char* only) const;
     void expect_flag(const char* key, bool only) const;
+    void expect_integer(const char* key, int64_t only) const;
+    void expect_real(const char* key, double only) const;
 
 private:
     template <class T>

@@ -17,6 +17,7 @@ public:
     explicit Weights(ModelFile& file);
 
     ModelFile& file() { return file_; }
+    size_t count() const { return declared_.size(); }
 
     // In its stored type, as a matrix of shape[0] rows.
     Tensor matrix(const std::string& name, const Shape& shape);

@@ -89,6 +89,8 @@ def test_blocks_that_the_metadata_leaves_out_are_not_skipped(path):
         ("whisper", "stt.whisper.encoder.n_layers", 2**32 - 1, "must be from 1"),
         ("whisper", "stt.whisper.encoder.activation", "relu", "runs only 'gelu'"),
         ("whisper", "stt.frontend.sample_rate", 8000, "must be 16000"),
+        ("whisper", "stt.frontend.pre_emphasis", 0.97, "must be 0"),
+        ("qwen3-embedding", "qwen3.rope.dimension_count", 16, "must be 32"),
         ("whisper", "general.alignment", "wide", "is not an integer"),
         ("qwen3-asr", "stt.qwen3_asr.encoder.n_window_infer", 10, "must be from 100"),
         ("sensevoice", "stt.sensevoice.special.lang_en", 16, "must be from 0 to 15"),

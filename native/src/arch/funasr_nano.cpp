@@ -12,6 +12,7 @@ public:
         blocks_ = settings.integer("n_blocks", 0);
         width_ = settings.integer("llm_dim");
         heads_ = settings.divisor("n_heads", width_);
+        settings.expect_integer("d_head", width_ / heads_);
         projector_hidden_ = settings.integer("pre_ffn_dim");
         block_hidden_ = settings.integer("block_ffn_dim");
         joined_ = settings.integer("downsample_rate", 1, 64);

@@ -26,6 +26,9 @@ public:
         head_width_ = settings.integer("attention.key_length", 2, 4096);
         if (head_width_ % 2 != 0)
             file.refuse("key 'qwen3.attention.key_length' is ", head_width_, ", but must be even");
+        settings.expect_integer("attention.value_length", head_width_);
+        settings.expect_integer("rope.dimension_count", head_width_);
+        settings.expect_flag("attention.causal", true);
         base_ = settings.positive("rope.freq_base");
         epsilon_ = float(settings.positive("attention.layer_norm_rms_epsilon"));
     }
