@@ -47,7 +47,7 @@ function depthChart(rows, measure, chosen, width, choose) {
   const steps = (name) => known(name).flatMap(([at, level]) => [[at - step / 2, level], [at + step / 2, level]]);
   const limit = steps("limit"), floor = steps("floor");
 
-  const chart = svg("svg", { height: bottom + 62, role: "img", "aria-label": "Error against depth" });
+  const chart = svg("svg", { height: bottom + 72, role: "img", "aria-label": "Error against depth" });
   if (floor.length) chart.append(svg("path", { class: "allowed", d: path([...limit, ...[...floor].reverse()]) }));
   chart.append(...grid, svg("path", { class: "error", d: path(known("error")) }));
   for (const [name, points] of Object.entries({ limit, floor })) {
@@ -55,12 +55,12 @@ function depthChart(rows, measure, chosen, width, choose) {
     chart.append(svg("path", { class: name, d: path(points) }));
     chart.append(svg("text", { x: right + 5, y: points.at(-1)[1] + 4 }, name));
   }
-  const every = Math.ceil(24 / step);
+  const every = Math.ceil(44 / step);
   rows.forEach((row, i) => {
     const level = y(of(row, "error")), bad = row.status !== "pass";
     chart.append(bad ? cross(x(i), level) : svg("circle", { class: "dot", cx: x(i), cy: level, r: Math.min(3.5, step / 2) }));
     if ((i - chosen) % every === 0) {
-      const label = row.name.length > 17 ? `${row.name.slice(0, 16)}…` : row.name;
+      const label = row.name.length > 20 ? `…${row.name.slice(-19)}` : row.name;
       const place = step > 7 * label.length + 8
         ? { x: x(i), y: bottom + 18, "text-anchor": "middle" }
         : { transform: `translate(${x(i) + 3} ${bottom + 13}) rotate(-32)`, "text-anchor": "end" };
