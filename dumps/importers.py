@@ -9,7 +9,6 @@ import zlib
 from pathlib import Path
 from tokenize import TokenError
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
@@ -30,7 +29,7 @@ def load(path: str | os.PathLike[str]) -> Dump:
     if not dump.tensors and not dump.promised:
         raise DumpError(f"{path} holds no tensors.\nPass {_FORMATS}.")
     for name, value in dump.tensors.items():
-        if value.dtype.kind not in "fiub" and value.dtype != ml_dtypes.bfloat16:
+        if value.dtype.kind not in "fiub" and value.dtype.name != "bfloat16":
             raise DumpError(f"{path}: {name} holds {value.dtype}, not real numbers.\nWrite it as float32.")
         dump.tensors[name] = value.astype(np.float64 if value.itemsize == 8 else np.float32, copy=False)
     return dump
@@ -53,6 +52,8 @@ def _file(path: Path) -> Dump:
 
 
 def _safetensors(path: Path) -> Dump:
+    import ml_dtypes  # noqa: F401  # teaches NumPy bfloat16; slow, and every engine process imports this file
+
     try:
         with safetensors.safe_open(path, "numpy") as file:
             manifest = read_manifest(path, file.metadata() or {})

@@ -16,7 +16,6 @@ FLOAT32_ROUNDING = 2.0**-24
 # A frame or channel is measured against its own size, but against no less than this share of the median
 # one: a dead channel holds only rounding noise, and would otherwise set the floor for all the others.
 QUIET = 0.05
-_FEW = 32  # with fewer values than this, a slice's own error is chance and says nothing about it
 _LUCK = 3  # one slice's measured error can be this many times under what is usual for it
 
 
@@ -130,16 +129,24 @@ def floors_of(runs: Iterable[Mapping[str, Array]], truth: Mapping[str, Array]) -
             np.max(part, axis=0, initial=FLOAT32_ROUNDING)
             for part in zip(*(run[name] for run in found), strict=True)
         )
-        (frame, frames), (channel, channels) = map(_common_and_touchy, slices, map(len, slices[::-1]))
+        rows = as_rows(truth[name])
+        frame, frames = _common_and_touchy(slices[0], _well_sampled(rows.T))
+        channel, channels = _common_and_touchy(slices[1], _well_sampled(rows))
         return Floor(float(whole), frame, channel, frames, channels)
 
     return {name: floor(name) for name in truth}
 
 
-def _common_and_touchy(errors: Array, values_in_a_slice: int) -> tuple[float, Touchy]:
+def _well_sampled(rows: Array) -> bool:
+    """Whether a column's own error is more than chance. Equal rows, as in silence, round alike."""
+    distinct = len(np.unique(rows.sum(axis=1).astype(np.float32)))
+    return distinct >= max(32, len(rows) / 10)
+
+
+def _common_and_touchy(errors: Array, well_sampled: bool) -> tuple[float, Touchy]:
     """No slice's floor is ever above the worst one's error."""
     worst = errors.max()
-    if values_in_a_slice < _FEW:
+    if not (well_sampled and np.isfinite(worst)):
         return float(worst), ()
     common = np.minimum(worst, _LUCK * np.quantile(errors, 0.75))
     factors = np.minimum(worst, _LUCK * errors) / common

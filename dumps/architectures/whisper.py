@@ -59,7 +59,7 @@ def _transformers(checkpoint: Checkpoint, weights: Weights) -> Upstream:
 
     def forward(encoder: Any, mel: Tensor, options: Options) -> object:
         # Upstream takes one length only; a shorter input reads the first rows of the position table.
-        encoder.config.max_source_positions = encoder.embed_positions.num_embeddings = mel.shape[1] // 2
+        encoder.config.max_source_positions = encoder.embed_positions.num_embeddings = int(mel.shape[1]) // 2
         return encoder(mel.transpose(1, 2)).last_hidden_state
 
     return Upstream(

@@ -57,7 +57,8 @@ static inline float parity_value(const char* at, enum ggml_type type) {
 
 // Copy a tensor into the dump now. The callback sees only computed nodes, so inputs and weights go in here.
 static inline bool parity_dump_add(parity_dump* dump, const char* name, const struct ggml_tensor* t) {
-    if (!parity_is_name(name)) return parity_dump_fail(dump, name, "is not a name of letters, digits and _.-");
+    if (!parity_is_name(name))
+        return parity_dump_fail(dump, name, "is not a name of letters, digits and _.-");
     if (t->type != GGML_TYPE_F32 && t->type != GGML_TYPE_F16 && t->type != GGML_TYPE_BF16) {
         return parity_dump_fail(dump, name, "is not F32, F16 or BF16");
     }

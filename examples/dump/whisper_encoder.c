@@ -86,11 +86,13 @@ int main(int argc, char** argv) {
     struct gguf_context* file = gguf_init_from_file(argv[1], (struct gguf_init_params){false, &weights});
     require(file, "cannot read the GGUF");
     ggml_backend_buffer_t buffer = ggml_backend_cpu_buffer_from_ptr(NULL, 0);
-    for (Tensor t = ggml_get_first_tensor(weights); t; t = ggml_get_next_tensor(weights, t)) t->buffer = buffer;
+    for (Tensor t = ggml_get_first_tensor(weights); t; t = ggml_get_next_tensor(weights, t))
+        t->buffer = buffer;
 
     const size_t memory = NODES * ggml_tensor_overhead() + ggml_graph_overhead_custom(NODES, false);
     ctx = ggml_init((struct ggml_init_params){memory, NULL, true});
-    Tensor mel = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, setting(file, "stt.whisper.encoder.num_mel_bins"), FRAMES);
+    Tensor mel =
+        ggml_new_tensor_2d(ctx, GGML_TYPE_F32, setting(file, "stt.whisper.encoder.num_mel_bins"), FRAMES);
     ggml_set_input(mel);
     struct ggml_cgraph* graph = ggml_new_graph_custom(ctx, NODES, false);
     const int blocks = setting(file, "stt.whisper.encoder.n_layers");

@@ -35,15 +35,15 @@ class Search:
         self.before = self._trial(())
 
     def find(self, hints: Sequence[Trial] = ()) -> Trial | None:
-        for hint in hints:
+        for hint in hints:  # ports repeat a mistake in every layer
             moved = [self._moved(hypothesis) for hypothesis in hint.hypotheses]
-            trial = self._trial([hypothesis for hypothesis in moved if hypothesis])
-            if (
-                len(moved) == len(trial.hypotheses) == 1
-                and trial.share <= _AT_THE_FLOOR
-                and self._confirms(trial)
-            ):
-                return trial
+            if all(moved):
+                trial = self._trial([hypothesis for hypothesis in moved if hypothesis])
+                if len(moved) > 1 and any(self._confirms(self._trial([one])) for one in trial.hypotheses):
+                    continue
+                rounds = any(hypothesis.fault.rounds for hypothesis in trial.hypotheses)
+                if (rounds or trial.share <= _AT_THE_FLOOR) and self._confirms(trial):
+                    return trial
         singles = self._improvements(self.before)
         if confirmed := self._first_confirmed(singles):
             return confirmed
@@ -144,6 +144,11 @@ class Search:
         for index in (0, 1, 0, 1):
             if pair.hypotheses[index].fault.neutral and pair.share > _AT_THE_FLOOR / 2:
                 pair = self._fitted(pair, index)
+        # The two fits lean on each other in their last digits.
+        for tolerance in (1e-2, 1e-3, 1e-4):
+            tidy = self._trial([_tidied(hypothesis, tolerance) for hypothesis in pair.hypotheses])
+            if not _better(pair, tidy):
+                return tidy
         return pair
 
     def _fitted(self, trial: Trial, index: int) -> Trial:
@@ -182,6 +187,14 @@ def _better(trial: Trial, other: Trial) -> bool:
     if trial.error.tensor < _CLEARLY_BETTER * other.error.tensor:
         return True
     return trial.error.tensor <= other.error.tensor and trial.share < 0.5 * other.share
+
+
+def _tidied(hypothesis: Hypothesis, tolerance: float) -> Hypothesis:
+    if not hypothesis.fault.neutral:
+        return hypothesis
+    departure = abs(hypothesis.value - hypothesis.fault.neutral(hypothesis.op))
+    scale = min(departure, abs(hypothesis.value))
+    return replace(hypothesis, value=_fewest_digits(hypothesis.value, tolerance * scale))
 
 
 def _fewest_digits(value: float, tolerance: float) -> float:

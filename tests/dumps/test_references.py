@@ -135,7 +135,7 @@ def test_a_missing_weight_is_never_left_at_its_random_value(checkpoint, arch):
     lost = next(
         name
         for name in whole.names
-        if ".1." in name and ("encoder" in name or "audio" in name or arch == NAMES[-1])
+        if ".1." in name and not any(part in name for part in ("decoder", "llm", "thinker.model"))
     )
     partial = dataclasses.replace(whole, tensors={k: v for k, v in whole.tensors.items() if k != lost})
     with pytest.raises(DumpError, match=lost.split(".1.")[-1]):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import safetensors.numpy
 from command_line import edited, parity, reported, seeded
@@ -55,12 +56,13 @@ def test_a_checkpoint_changed_in_place_is_judged_anew(folder, tmp_path):
 
 
 def test_a_pass_at_a_coarse_precision_is_not_recalled_at_a_fine_one():
-    flags = ("--type", "f16", "--kernels", "stock")
+    flags = ("--type", "f16", "--kernels", "stock", "--signal", "speech:9000")
     assert [seeded("qwen3-asr", *flags, *more).status for more in ([], ["--precision", "f32"])] == [0, 1]
 
 
 def test_damaged_entries_are_rebuilt(folder):
-    flags = ("--type", "f16", "--kernels", "stock", "--precision", "f32")
+    np.savez(dump := folder.parent / "d.npz", proj_out=np.full((131, 96), np.nan))
+    flags = ("--type", "f16", "--dump", dump)
     before = run(folder, *flags)
     for file in entries(folder, "*/*"):
         data = file.read_bytes()

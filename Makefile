@@ -1,0 +1,57 @@
+# make run [BACKEND=cuda|vulkan|metal]    set everything up, then judge whisper-tiny
+# make test                               the same set-up, then every check
+PYTHON ?= python3
+BACKEND ?= cpu
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+PIP := .venv/bin/python -m pip install --constraint constraints.txt
+C_SOURCES := $(shell find native dumps tests examples -name '*.cpp' -o -name '*.c' -o -name '*.h')
+# Test workers share the cores, so none may spin or take them all.
+PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive .venv/bin/pytest
+
+.PHONY: run setup test lint test-slow test-published format clean
+
+run: setup
+	.venv/bin/parity run --arch whisper --device $(BACKEND)
+
+setup: .venv/.project
+
+.venv/.tools: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch scikit-build-core nanobind cmake ninja
+	$(PIP) --no-deps openvino  # without its telemetry package
+	touch $@
+
+.venv/.ggml-$(BACKEND): .venv/.tools
+	rm -f .venv/.ggml-*
+	scripts/install-ggml $(BACKEND)
+	touch $@
+
+.venv/.project: .venv/.ggml-$(BACKEND) pyproject.toml native/CMakeLists.txt $(filter native/%,$(C_SOURCES))
+	$(PIP) --no-build-isolation -Cbuild-dir=build/dev -Ccmake.define.ENGINE_WERROR=ON --editable '.[dev]'
+	touch $@
+
+test: lint
+	scripts/sanitize
+	$(PYTEST) --numprocesses auto --maxprocesses 4 -m 'not slow and not published'
+
+lint: setup
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	.venv/bin/clang-format --dry-run --Werror $(C_SOURCES)
+
+test-slow: setup
+	.venv/bin/pytest -m slow
+
+test-published: setup
+	.venv/bin/pytest -m published -rs
+
+format: setup
+	.venv/bin/ruff format .
+	.venv/bin/ruff check --fix .
+	.venv/bin/clang-format -i $(C_SOURCES)
+
+clean:
+	rm -rf .venv build

@@ -1,0 +1,67 @@
+"""Count false alarms: judge honest engines across models, inputs, types and kernels.
+
+Each run is judged twice: by replay, as `parity run` does, and by accumulated error, as `compare` does.
+The table in docs/selftest.md is this script's output.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from itertools import product
+
+from tqdm import tqdm
+
+from parity import inputs
+from parity.cache import Cache
+from parity.engines import open_engine
+from parity.job import Job
+from parity.judge import Judge
+from parity.limits import Precision, limit_of
+from parity.measure import Aligned
+from parity.model import Model
+
+AUDIO = ("speech:150320", "speech:4800", "silence:37000", "clipping:37000", "quiet:37000", "noise:37000")
+TYPES = ("f32", "f16", "bf16", "q8_0")
+STUDIES = [
+    *(
+        ("whisper", "openai/whisper-tiny", weights, AUDIO if weights == "f32" else AUDIO[:1])
+        for weights in TYPES
+    ),
+    *product(("qwen3-asr", "sensevoice", "funasr-nano"), ["seeded"], TYPES, [AUDIO]),
+    *product(["qwen3-embedding"], ["seeded"], TYPES, [("tokens:1", "tokens:7", "tokens:300")]),
+]
+
+
+def main() -> None:
+    shares: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for arch, source, weights, signals in tqdm(STUDIES, disable=None):
+        with Cache() as store:
+            model = Model(Job(arch, source, type=weights, signal=signals), store)
+            judges = [
+                Judge(model.reference, clip.source, model.job.options)
+                for clip in inputs.clips(model.job, model)
+            ]
+            for kernels, flash in (("tuned", True), ("stock", True), ("stock", False)):
+                with open_engine(replace(model.job, kernels=kernels, flash=flash), model) as engine:
+                    precision = Precision(engine.info.precision or "f32")
+                    for judge in judges:
+                        taps = engine.run([judge.request.source])[0].tensors
+                        rows = judge.replay(Aligned(taps, set(judge.truth)), precision).rows
+                        floors = judge.accumulated_floors(precision).items()
+                        replayed = max(float("inf") if row.share is None else row.share for row in rows)
+                        free = max(
+                            f.measure(taps[tap], judge.truth[tap]).share_of(limit_of(f)) for tap, f in floors
+                        )
+                        shares[f"{arch}, {source}"].append((replayed, free))
+
+    print(
+        "| model | runs | false alarms | nearest to the limit, replayed | accumulated |\n| --- | --- | --- | --- | --- |"
+    )
+    for name, found in shares.items():
+        replayed, free = map(max, zip(*found, strict=True))
+        print(
+            f"| {name} | {len(found)} | {sum(max(pair) > 1 for pair in found)} | {replayed:.2f} | {free:.2f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
