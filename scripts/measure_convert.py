@@ -54,11 +54,13 @@ def copy_seconds(source: Path, out: Path) -> float:
     return time.perf_counter() - start
 
 
-def convert_seconds_and_peak(folder: Path, out: Path, type: str) -> tuple[float, int]:
-    start = time.perf_counter()
+def convert_once(folder: Path, out: Path, type: str) -> tuple[float, float, int]:
+    """Wall seconds, processor seconds and peak bytes."""
+    start, spent = time.perf_counter(), sum(os.times()[2:4])
     command = [sys.executable, "-c", CHILD, "whisper", str(folder), str(out), "--type", type]
     status = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return time.perf_counter() - start, 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+    peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+    return time.perf_counter() - start, sum(os.times()[2:4]) - spent, peak
 
 
 def main() -> None:
@@ -76,11 +78,12 @@ def main() -> None:
             for _ in range(args.repeats):
                 copies.append(copy_seconds(source, out))
                 out.unlink()
-                runs.append(convert_seconds_and_peak(folder, out, type))
+                runs.append(convert_once(folder, out, type))
                 out.unlink()
-            peak = max(peak for _, peak in runs)
+            wall, processor, peak = min(runs)
             print(
-                f"{type:5} copy {min(copies):.2f} s, convert {min(runs)[0]:.2f} s, peak {peak / 1e6:.0f} MB"
+                f"{type:5} copy {min(copies):.2f} s, convert {wall:.2f} s ({processor:.2f} s of processor time), "
+                f"peak {peak / 1e6:.0f} MB, load {os.getloadavg()[0]:.1f}"
             )
 
 
