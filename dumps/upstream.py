@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import io
+import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -80,6 +81,8 @@ class Architecture:
 
 def require(module: str, package: str) -> Any:
     """Import an optional reference, whose notices must not reach stdout."""
+    # funasr configures logging as it is imported, unless the root logger already has a handler.
+    logging.root.addHandler(placeholder := logging.NullHandler())
     try:
         with contextlib.redirect_stdout(io.StringIO()):
             return importlib.import_module(module)
@@ -87,6 +90,8 @@ def require(module: str, package: str) -> Any:
         raise DumpError(
             f"this needs a package that is not installed ({error}).\nInstall it with: pip install {package}"
         ) from error
+    finally:
+        logging.root.removeHandler(placeholder)
 
 
 def present(config: Mapping[str, Any] | None, *keys: str) -> dict[str, Any]:

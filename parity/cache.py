@@ -24,7 +24,7 @@ SIZE_VARIABLE = "GGML_PARITY_CACHE_GB"
 DEFAULT_GB = 10.0
 _LIBRARIES = (
     *("ggml-parity", "ggml-python", "gguf", "numpy", "torch", "transformers", "openai-whisper"),
-    *("funasr", "kaldi-native-fbank", "torchaudio", "onnx", "onnxscript"),
+    *("funasr", "kaldi-native-fbank", "torchaudio", "onnx"),
 )
 
 

@@ -43,7 +43,7 @@ def compare(
         )
     else:
         facts["limit"] = f"{limit:g}, as asked"
-        floors = dict.fromkeys(truth, Floor(*[limit / TENSOR_FACTOR] * 3))
+        floors = dict.fromkeys(truth, Floor(floor := limit / TENSOR_FACTOR, floor, floor))
     engine = align(
         actual, {name: value.shape for name, value in truth.items()}, table, rules, str(actual_path)
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from convert.gguf_file import GgufFile
 from dumps import Dump
 from dumps.format import Array
 from parity import inputs
@@ -40,7 +41,9 @@ def dump(job: Job) -> Dump:
             "model": checkpoint and checkpoint.label,
             "model_hash": checkpoint and checkpoint.digest(),
             "gguf_hash": model.gguf_digest,
-            "seeded": checkpoint.seeded if checkpoint else None,
+            "seeded": checkpoint.seeded
+            if checkpoint
+            else job.gguf and GgufFile(job.gguf).metadata.get("ggml_parity.seeded"),
         }
         return Dump(tensors, manifest | made_by)
 

@@ -126,7 +126,15 @@ class Model:
         return facts
 
     def notes(self) -> list[str]:
-        return [SEEDED] * self.checkpoint.seeded + self.checkpoint.notes
+        notes = [SEEDED] * self.checkpoint.seeded + self.checkpoint.notes
+        if self.job.gguf and self.verification and self.verification.problems:
+            origin = GgufFile(self.job.gguf).metadata
+            if origin.get("ggml_parity.source_sha256") not in (None, self.checkpoint.digest()):
+                source = origin.get("ggml_parity.source")
+                notes.append(
+                    f"{self.job.gguf} was converted from another checkpoint, {source}; name it with --model"
+                )
+        return notes
 
     def provenance(self) -> dict[str, str]:
         hashes = {"checkpoint sha256": self.checkpoint.digest(), "gguf sha256": self.gguf_digest}

@@ -147,7 +147,7 @@ class PyTorch(Peer):
 
 def first_of(output: Array, batch: int) -> Array:
     """Some models give a batch axis, and some join the utterances' rows."""
-    return output.reshape(batch, -1, output.shape[-1])[0]
+    return np.asarray(output.reshape(batch, -1, output.shape[-1])[0])
 
 
 class OnnxRuntime(Peer):

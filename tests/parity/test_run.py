@@ -244,3 +244,9 @@ def test_the_commands_work_beside_a_users_own_convert_and_dumps(tmp_path):
     command = [script("parity"), "run", "--arch", "qwen3-asr", "--model", "seeded"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "PASS: parity holds"), done.stderr
+
+
+def test_a_gguf_of_another_checkpoint_fails_and_names_its_source(gguf_of):
+    outcome = reported("run", "--arch", "whisper", "--gguf", gguf_of("whisper"), "--signal", "silence:400")
+    assert outcome.status == 1
+    assert "was converted from another checkpoint, seeded; name it with --model" in outcome.out
