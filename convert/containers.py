@@ -76,14 +76,16 @@ def mapped_bytes(mapping: mmap.mmap, start: int, size: int) -> Array:
     """A view whose pages leave this process with it, so that walking a file does not hold all of it."""
     view = np.frombuffer(mapping, np.uint8, size, start)
     if size and hasattr(mmap, "MADV_DONTNEED"):
-        skew = start % mmap.PAGESIZE
-        weakref.finalize(view, _release, mapping, start - skew, size + skew).atexit = False
+        weakref.finalize(view, _release, mapping, start, start + size).atexit = False
     return view
 
 
-def _release(mapping: mmap.mmap, start: int, size: int) -> None:
+def _release(mapping: mmap.mmap, start: int, end: int) -> None:
+    """A page fault also maps its neighbours, up to a huge page of them, so those are released as well."""
+    huge = 2 * limits.MIB
+    start, end = max(0, start - start % huge - huge), end - end % huge + 2 * huge
     with contextlib.suppress(OSError):
-        mapping.madvise(mmap.MADV_DONTNEED, start, size)
+        mapping.madvise(mmap.MADV_DONTNEED, start, min(end, len(mapping)) - start)
 
 
 def refuse_placeholder(path: Path, head: bytes) -> None:
