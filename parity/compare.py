@@ -1,5 +1,6 @@
 """`parity compare`: two dumps and no model, so accumulated error against the accumulated floor."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from dumps.format import Array
 from dumps.taps import TapTable
 from parity.cache import library_versions
 from parity.errors import ParityError
-from parity.limits import TENSOR_FACTOR, Floor
+from parity.limits import CEILING, TENSOR_FACTOR, Floor
 from parity.measure import align, attach_tensors, coverage, measured, our_names, tabulate
 from parity.model import SEEDED
 from parity.result import Case, Report, Row
@@ -44,12 +45,19 @@ def compare(
     else:
         facts["limit"] = f"{limit:g}, as asked"
         floors = dict.fromkeys(truth, Floor(floor := limit / TENSOR_FACTOR, floor, floor))
-    engine = align(
-        actual, {name: value.shape for name, value in truth.items()}, table, rules, str(actual_path)
-    )
+    if table:  # EXPECTED may hold under an alias what ACTUAL holds under its number
+        numbered = table.aliases(name for name, _ in our_names(actual, table, rules))
+        truth = {
+            name if numbered.get(name) in truth else numbered.get(name, name): v for name, v in truth.items()
+        }
+        floors |= {numbered[name]: floor for name, floor in floors.items() if name in numbered}
+    shapes = {name: value.shape for name, value in truth.items()}
+    engine = align(actual, shapes, table, rules, str(actual_path), every_tap="floors" in expected.manifest)
 
     def judge(name: str) -> Row:
-        row = measured(name, engine.tensors[name], truth[name], floors[name])
+        row = measured(
+            name, engine.tensors[name], truth[name], floors[name], CEILING if limit is None else math.inf
+        )
         if limit is not None and row.limit:
             row.floor, row.limit = None, replace(row.limit, tensor=limit)
         row.accumulated = row.error.tensor if row.error else None
@@ -89,6 +97,10 @@ def _expectation(
     architecture = ARCHITECTURES.get(arch or dump.manifest.get("arch") or "") or recognise(
         dump.tensors.items()
     )
+    if architecture is None and any(
+        len(a.taps.ordered(dump.tensors)) == len(dump.tensors) for a in ARCHITECTURES.values()
+    ):
+        raise ParityError(f"{path} holds taps, and no output tap among them.\nDump the encoder's output too.")
     table = architecture.taps if architecture else None
     tensors = dict(our_names(dump, table, ()))
     # Tensors under other names are compared too, before the output, whose row comes last.

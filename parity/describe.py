@@ -5,7 +5,7 @@ from itertools import groupby
 import numpy as np
 
 from dumps.format import Array
-from parity.limits import Floor, as_rows, limit_of, slice_errors
+from parity.limits import Distance, Floor, as_rows, slice_errors
 
 _EDGE = 8  # frames
 _EXPLAINS = 0.9  # a pattern is mentioned when it holds this share of the error's energy
@@ -26,17 +26,16 @@ def unusable(actual: Array, shape: tuple[int, ...]) -> str | None:
     return f"{found} of {rows.size} values; first at frame {frame}, channel {channel}"
 
 
-def describe(actual: Array, expected: Array, floor: Floor) -> str:
+def describe(actual: Array, expected: Array, floor: Floor, limit: Distance) -> str:
     if not actual.any():
         return "all zeros"
-    limit = limit_of(floor)
     frames, channels = floor.weigh(*slice_errors(actual, expected)[1:])
     truth = as_rows(expected).astype(np.float64)
     error = as_rows(actual) - truth
     bad_frames, bad_channels = np.flatnonzero(frames > limit.frame), np.flatnonzero(channels > limit.channel)
-    places = [_where("frame", bad_frames, error), _where("channel", bad_channels, error.T)]
+    places = [_where("frame", bad_frames, frames), _where("channel", bad_channels, channels)]
     local = [place for place in places if place]
-    if _only_edges(bad_frames, len(frames)):
+    if places[0] and _only_edges(bad_frames, len(frames)):
         local[:1] = [f"only the edges ({_ranges('frame', bad_frames)})"]
     frame, channel = np.unravel_index(np.argmax(np.abs(error)), error.shape)
     if len(bad_frames) == 0 and len(bad_channels) > 0:  # a quiet channel, under louder rounding noise
@@ -46,19 +45,20 @@ def describe(actual: Array, expected: Array, floor: Floor) -> str:
         frame = bad_frames[0]
         channel = np.argmax(np.abs(error[frame]))
     spread = (
-        "all frames" if len(bad_frames) in (0, len(frames)) else f"{len(bad_frames)} of {len(frames)} frames"
+        "all frames"
+        if len(bad_frames) in (0, len(frames))
+        else f"spread over the frames, {len(bad_frames)} of {len(frames)} of them over their limit"
     )
     parts = [", ".join(local) or spread, _pattern(error, truth), f"worst at frame {frame}, channel {channel}"]
     return "; ".join(part for part in parts if part)
 
 
-def _where(unit: str, bad: Array, error: Array) -> str | None:
-    """The few slices that are over their limit, unless the error is spread well beyond them."""
-    if not 0 < len(bad) <= len(error) // 2:
+def _where(unit: str, bad: Array, errors: Array) -> str | None:
+    """The few slices that are over their limit, unless the others are nearly as wrong."""
+    if not 0 < len(bad) <= len(errors) // 2:
         return None
-    rest = np.delete(error, bad, axis=0)
-    stands_out = np.square(error[bad]).mean() > 25 * np.square(rest).mean()
-    return _ranges(unit, bad) if stands_out or len(bad) == 1 else None
+    stands_out = np.square(errors[bad]).mean() > 25 * np.square(np.delete(errors, bad)).mean()
+    return _ranges(unit, bad) if stands_out else None
 
 
 def _only_edges(bad: Array, count: int) -> bool:

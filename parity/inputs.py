@@ -55,6 +55,8 @@ def clips(job: Job, model: Model) -> list[Clip]:
         for text in (DEFAULT_TEXT.read_text(encoding="utf-8").strip(),) if default else job.text:
             if not text:
                 raise ParityError("--text is empty.\nGive it something to encode.")
+            if any("\ud800" <= char <= "\udfff" for char in text):
+                raise ParityError("--text holds bytes that are not UTF-8.\nConvert it to UTF-8 first.")
             ids = architecture.tokenize(model.checkpoint, text)
             name = text if len(text) <= 40 else text[:37] + "..."
             found.append(Clip(name, ids, alone if default else replace(alone, text=(text,))))

@@ -22,9 +22,12 @@ class Variant:
     exact: bool  # the engine promises the same bits; otherwise it need only pass again
 
     def first_difference(self, baseline: Dump) -> str | None:
-        for name, value in self.dump.tensors.items():
-            if name not in baseline.tensors or not np.array_equal(
-                value, baseline.tensors[name], equal_nan=True
+        ours, theirs = self.dump.tensors, baseline.tensors
+        for name in ours if self.factor == TAPS and ours else {**theirs, **ours}:
+            if (
+                name not in ours
+                or name not in theirs
+                or not np.array_equal(ours[name], theirs[name], equal_nan=True)
             ):
                 return name
         return None

@@ -97,6 +97,9 @@ class Job:
 
     def __post_init__(self) -> None:
         text = self.architecture.tokenize is not None
+        for name in ("model", "base", "command"):  # an unset shell variable must not select the default
+            if getattr(self, name) is not None and not getattr(self, name).strip():
+                raise ParityError(f"--{name} is empty.\nGive it a value, or leave it out.")
         engines = [f"--{name}" for name in ("engine", "dump", "command") if getattr(self, name)]
         if len(engines) > 1:
             raise ParityError(f"{' and '.join(engines)} each name something to judge.\nPass one of them.")
@@ -117,6 +120,8 @@ class Job:
             "map": (bool(self.dump or self.command), "a built-in engine"),
             **dict.fromkeys(("kernels", "device"), (native, "any engine but native")),
             **dict.fromkeys(("onnx", "provider", "device_id"), (onnx, "any engine but onnxruntime")),
+            "flash": (self.engine_name in ("native", "transcribe-cpp", "reference"), "this engine"),
+            "threads": (not self.dump, "--dump"),
             "gguf": (not onnx, "onnxruntime"),
         }
         for name, (valid, what) in applies.items():

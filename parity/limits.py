@@ -12,6 +12,7 @@ from dumps.format import Array
 PRECISIONS = ("f32", "f16", "bf16", "q8")  # finest first
 TENSOR_FACTOR = 10
 SLICE_FACTOR = 30
+CEILING = 0.25  # no tensor may be further off than this, however coarse the precision and long the span
 FLOAT32_ROUNDING = 2.0**-24
 # A frame or channel is measured against its own size, but against no less than this share of the median
 # one: a dead channel holds only rounding noise, and would otherwise set the floor for all the others.
@@ -155,8 +156,15 @@ def _common_and_touchy(errors: Array, well_sampled: bool) -> tuple[float, Touchy
     )
 
 
-def limit_of(floor: Distance) -> Distance:
-    return Distance(TENSOR_FACTOR * floor.tensor, SLICE_FACTOR * floor.frame, SLICE_FACTOR * floor.channel)
+def limit_of(floor: Distance, ceiling: float = CEILING) -> Distance:
+    factors = np.array([TENSOR_FACTOR, SLICE_FACTOR, SLICE_FACTOR])
+    usable = np.where(np.isfinite(floor.parts), floor.parts, np.nan)  # a floor that overflowed allows nothing
+    return Distance(*np.minimum(factors * usable, factors * (ceiling / TENSOR_FACTOR)).tolist())
+
+
+def too_coarse(floor: Distance) -> bool:
+    """Whether honest implementations land so far from the truth that they could pass the ceiling."""
+    return floor.share_of(limit_of(floor)) > 1 / _LUCK
 
 
 @dataclass(frozen=True)

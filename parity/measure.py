@@ -9,7 +9,7 @@ from dumps import Dump, DumpError
 from dumps.format import Array
 from dumps.taps import TapTable, conform, rename
 from parity.describe import describe, unusable
-from parity.limits import Distance, Floor, limit_of, slice_errors
+from parity.limits import CEILING, Distance, Floor, limit_of, slice_errors, too_coarse
 from parity.result import Case, Row
 
 
@@ -23,7 +23,7 @@ class Aligned:
 
 
 def our_names(dump: Dump, table: TapTable | None, rules: Sequence[str]) -> list[tuple[str, Array]]:
-    renamed = rename(dump.tensors, rules)
+    renamed = rename([*dump.tensors, *dump.promised], rules)
     named = [(renamed[name], value) for name, value in dump.tensors.items()]
     return [table.translate(*tensor) for tensor in named] if table else named
 
@@ -34,14 +34,23 @@ def align(
     table: TapTable | None,
     rules: Sequence[str],
     label: str,
+    every_tap: bool = True,
 ) -> Aligned:
-    """Match a dump with the expected taps, whose last is the output."""
+    """Match a dump with the expected taps, whose last is the output. `every_tap`: the model has no others."""
     aliases = table.aliases(shapes) if table else {}
+    mapped = {
+        ours for theirs, ours in rename([*dump.tensors, *dump.promised], rules).items() if ours != theirs
+    }
     tensors: dict[str, Array] = {}
     transposed, unknown = [], []
     for theirs, value in our_names(dump, table, rules):
         name = aliases.get(theirs, theirs)
         if name not in shapes:
+            if theirs in mapped or (every_tap and table and table.ordered([name])):
+                raise DumpError(
+                    f"{label} holds {name}, and there is no such tap to judge it by.\n"
+                    f"Check --model and --map. The taps are {_some(list(shapes))}."
+                )
             unknown.append(theirs)
             continue
         value, flipped = conform(value, shapes[name])
@@ -56,19 +65,20 @@ def align(
             f"{label} holds no known tap; it has {_some(unknown) or 'no tensors'}.\n"
             f"Name them with --map THEIRS=OURS. The taps are {_some(list(shapes))}."
         )
-    lost = [aliases.get(name, name) for name in dump.promised if name not in dump.tensors]
+    listed = Dump(dict.fromkeys([*dump.tensors, *dump.promised], np.zeros(0)))
+    promised = [aliases.get(name, name) for name, _ in our_names(listed, table, rules)]
     notes = [f"read transposed: {_some(transposed)}"] * bool(transposed)
-    notes += [f"not judged, as no tap has the name: {_some(unknown)}"] * bool(unknown)
-    return Aligned(tensors, {*lost, list(shapes)[-1]} if table else set(shapes), notes)
+    notes += [f"not judged, as no expected tap has the name: {_some(unknown)}"] * bool(unknown)
+    return Aligned(tensors, {*promised, list(shapes)[-1]} if table else set(shapes), notes)
 
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
-def measured(name: str, actual: Array, expected: Array, floor: Floor) -> Row:
+def measured(name: str, actual: Array, expected: Array, floor: Floor, ceiling: float = CEILING) -> Row:
     """One tap against the limit that its floor gives."""
-    limit = limit_of(floor)
+    limit = limit_of(floor, ceiling)
     row = Row(name, "fail", shape=actual.shape, floor=Distance(*floor.parts), limit=limit)
     row.description = unusable(actual, expected.shape)
     if row.description is None and (flaw := unusable(expected, expected.shape)):
@@ -78,7 +88,11 @@ def measured(name: str, actual: Array, expected: Array, floor: Floor) -> Row:
         if row.error.within(limit):
             row.status = "pass"
         else:
-            row.description = describe(actual, expected, floor)
+            row.description = describe(actual, expected, floor, limit)
+            if ceiling == CEILING and too_coarse(floor):
+                row.description += (
+                    "; honest engines may fail too at this precision, so dump more taps or use a finer one"
+                )
     return row
 
 

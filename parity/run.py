@@ -51,6 +51,8 @@ def judge_clips(session: Session, clips: list[inputs.Clip], cases: list[Case]) -
 
 def engine_facts(job: Job, info: EngineInfo, precision: Precision) -> dict[str, str]:
     origin = "as asked" if job.precision else "as the engine declares" if info.precision else "by default"
+    if job.precision not in (None, precision.name):
+        origin = f"finer than the {job.precision} that was asked: our engine on the CPU never rounds with an f32 file"
     options = {
         name: str(value).lower()
         for name, value in asdict(job.options).items()

@@ -8,7 +8,7 @@ import numpy as np
 
 from dumps import Dump
 from parity import invariance
-from parity.engines import open_engine
+from parity.engines import EngineInfo, open_engine
 from parity.errors import EngineCrash, ParityError
 from parity.findings import Findings, Judging
 from parity.inputs import Clip
@@ -18,9 +18,12 @@ from parity.progress import log
 from parity.result import SINGLE_RUN, Case, Problem
 
 
-def allowed_precision(asked: str | None, declared: str | None) -> Precision:
+def allowed_precision(model: Model, info: EngineInfo) -> Precision:
     """Built-in engines keep float32 between products. Another may store its activations rounded too."""
-    return Precision(asked, stored=True) if asked else Precision(declared or "f32")
+    if info.exact and model.encoder_types == {"f32"}:  # our engine on the CPU has no excuse
+        return Precision()
+    asked = model.job.precision
+    return Precision(asked, stored=True) if asked else Precision(info.precision or "f32")
 
 
 class Session:
@@ -28,7 +31,7 @@ class Session:
         self.model, self.job = model, model.job
         self.engine = open_engine(self.job, model)
         self.info = self.engine.info
-        self.precision = allowed_precision(self.job.precision, self.info.precision)
+        self.precision = allowed_precision(model, self.info)
         self.findings: Judging = Findings(model, self.precision, self.info.complete, keep_tensors)
 
     def __enter__(self) -> Self:
@@ -58,7 +61,7 @@ class Session:
                 log(f"judging {window.name}")
                 dump = stored[index] if stored else self.engine.run([window.source])[0]
                 case = self.findings.case(window, dump, causes=causes, draw=not brief)
-                case.notes += self.engine.notes()
+                case.notes += self.engine.notes() + ([] if case.passed else self._mismatches(dump))
                 variants = self.judge_variants(window, dump, invariance.untapped(self.engine, window.source))
                 dumps.append(dump)
                 return [case, *(variant for variant in variants if case.passed and not variant.passed)]
@@ -77,9 +80,7 @@ class Session:
             if changed is None:
                 case = self.findings.case(clip, baseline, draw=False)
             else:
-                # An untapped run holds its output alone, and the baseline's other taps would not match it.
-                sparse = len(variant.dump.tensors) < len(baseline.tensors)
-                findings = self.findings.sparse() if sparse else self.findings
+                findings = self.findings.sparse() if variant.factor == invariance.TAPS else self.findings
                 case = findings.case(clip, variant.dump, draw=False)
                 if variant.exact or (
                     not case.passed and self.findings.case(clip, baseline, draw=False).passed
@@ -101,6 +102,17 @@ class Session:
             return cases
 
         return self.surviving("the batch", work)
+
+    def _mismatches(self, dump: Dump) -> list[str]:
+        """Where a stored dump says that it was made otherwise than it is judged."""
+        made, notes = dump.manifest, []
+        if made.get("gguf_hash") not in (None, self.model.gguf_digest):
+            notes.append(
+                "the dump was made from a GGUF that this run does not use; pass its --gguf or --type"
+            )
+        if made.get("precision") not in (None, self.precision.name):
+            notes.append(f"the dump's engine declares --precision {made['precision']}")
+        return notes
 
     def _stored(self, clip: Clip, windows: int) -> list[Dump]:
         """The dump of `--dump`, cut into its windows, if it is of this input."""

@@ -15,7 +15,7 @@ from parity.cache import Cache
 from parity.engines import open_engine
 from parity.job import Job
 from parity.judge import Judge
-from parity.limits import Precision, limit_of
+from parity.limits import Precision, limit_of, too_coarse
 from parity.measure import Aligned
 from parity.model import Model
 
@@ -33,6 +33,7 @@ STUDIES = [
 
 def main() -> None:
     shares: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    coarse = 0
     for arch, source, weights, signals in tqdm(STUDIES, disable=None):
         with Cache() as store:
             model = Model(Job(arch, source, type=weights, signal=signals), store)
@@ -46,7 +47,9 @@ def main() -> None:
                     for judge in judges:
                         taps = engine.run([judge.request.source])[0].tensors
                         rows = judge.replay(Aligned(taps, set(judge.truth)), precision).rows
-                        floors = judge.accumulated_floors(precision).items()
+                        floors = list(judge.accumulated_floors(precision).items())
+                        coarse += any(too_coarse(floor) for _, floor in floors)
+                        floors = [(tap, floor) for tap, floor in floors if not too_coarse(floor)]
                         replayed = max(float("inf") if row.share is None else row.share for row in rows)
                         free = max(
                             f.measure(taps[tap], judge.truth[tap]).share_of(limit_of(f)) for tap, f in floors
@@ -61,6 +64,9 @@ def main() -> None:
         print(
             f"| {name} | {len(found)} | {sum(max(pair) > 1 for pair in found)} | {replayed:.2f} | {free:.2f} |"
         )
+    print(
+        f"\nIn {coarse} runs, some taps were too coarse to judge without replay, and are left out of the last column."
+    )
 
 
 if __name__ == "__main__":

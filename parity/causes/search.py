@@ -26,6 +26,7 @@ class Trial:
     hypotheses: tuple[Hypothesis, ...]
     error: Distance
     share: float  # of the step's limit
+    equals: tuple[Hypothesis, ...] = ()  # the same fault in other places, which no replay tells from it
 
 
 class Search:
@@ -43,15 +44,33 @@ class Search:
                     continue
                 rounds = any(hypothesis.fault.rounds for hypothesis in trial.hypotheses)
                 if (rounds or trial.share <= _AT_THE_FLOOR) and self._confirms(trial):
-                    return trial
+                    return self._with_equals(trial)
         singles = self._improvements(self.before)
         if confirmed := self._first_confirmed(singles):
-            return confirmed
+            return self._with_equals(confirmed)
         for lead in sorted(singles, key=lambda trial: trial.error.tensor)[:_LEADS]:
             pairs = [self._refitted(pair) for pair in self._improvements(lead)[:1]]
             if confirmed := self._first_confirmed(pairs):
                 return confirmed
         return None
+
+    def _with_equals(self, found: Trial) -> Trial:
+        """Scaling a norm's gain can compute the same as scaling a later matrix, so every place is tried."""
+        first = found.hypotheses[0]
+        if len(found.hypotheses) > 1 or not first.label:
+            return found
+        rivals = list(self._trials(first.fault, self.before))
+        for rival in rivals:
+            found = rival if _better(rival, found) and self._confirms(rival) else found
+        places = found.hypotheses[0].places.keys()
+        equals = [
+            rival.hypotheses[0]
+            for rival in rivals
+            if not rival.hypotheses[0].places.keys() & places
+            and not _better(found, rival)
+            and self._confirms(rival)
+        ]
+        return replace(found, equals=tuple(equals))
 
     def _moved(self, hypothesis: Hypothesis) -> Hypothesis | None:
         """A cause that was found in another step, as it would be in this one."""
@@ -198,7 +217,7 @@ def _tidied(hypothesis: Hypothesis, tolerance: float) -> Hypothesis:
 
 
 def _fewest_digits(value: float, tolerance: float) -> float:
-    roundings = (float(f"{value:.{digits}g}") for digits in range(1, 10))
+    roundings = [0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10))]
     return next((rounded for rounded in roundings if abs(rounded - value) <= tolerance), value)
 
 
@@ -219,7 +238,10 @@ def explain(replay: Replay, memo: Memo | None = None, rows: Sequence[Row] | None
         if trial := search.find(list(hints.values())):
             causes[row.name] = trial
             row.fault = " + ".join(hypothesis.fault.name for hypothesis in trial.hypotheses)
-            row.cause = f"{', and '.join(map(str, trial.hypotheses))} ({_change(search.before, trial)})"
+            said = "; or, equally, ".join(
+                [", and ".join(map(str, trial.hypotheses)), *map(str, trial.equals)]
+            )
+            row.cause = f"{said} ({_change(search.before, trial)})"
         else:
             in_vain += 1
             row.description = "; ".join([row.description or "", *step.remarks()])

@@ -24,12 +24,14 @@ def allowed_by(weight_types: Iterable[str]) -> str:
 
 def to_freeze(job: Job, allowed: str) -> list[Precision]:
     if job.precision:
-        return [Precision(job.precision, stored=True)]
+        return [Precision(), *[Precision(job.precision, stored=True)] * (job.precision != "f32")]
     last = Precision(coarsest([allowed, _ON_A_GPU]))
     return [*last.finer(), last]
 
 
 def to_judge_at(job: Job, info: EngineInfo, golden: Golden) -> Precision:
+    if info.exact and golden.allowed == "f32":  # our engine on the CPU, as in `parity run`
+        return Precision()
     if job.precision:
         return Precision(job.precision, stored=True)
     on_cpu = info.device.lower().startswith("cpu")

@@ -118,7 +118,9 @@ class Selftest:
 
     def _is_same(self, found: Trial, planted: Planted, replay: Replay) -> bool:
         """The same sentence, or two spellings of one computation, equal in float64."""
-        if [str(hypothesis) for hypothesis in found.hypotheses] == [str(planted.hypothesis)]:
+        if len(found.hypotheses) == 1 and str(planted.hypothesis) in map(
+            str, (*found.hypotheses, *found.equals)
+        ):
             return True
         step = Step(replay, planted.layer, self._memo)
         ours, theirs = step.output(found.hypotheses), step.output([planted.hypothesis])

@@ -217,3 +217,14 @@ def test_a_wrong_rope_base_in_the_file_is_located_and_explained(gguf_of, tmp_pat
     outcome = seeded("qwen3-embedding", "--gguf", path)
     assert outcome.case["first_bad"] == "block_0_out"
     assert outcome.case["cause"].startswith("the RoPE base is 10000, not 1000000")
+
+
+@pytest.mark.parametrize(("factor", "said"), [(1.01, "1.01"), (0, "0")])
+def test_causes_that_no_replay_tells_apart_are_all_named(gguf_of, tmp_path, factor, said):
+    path = edited(
+        gguf_of("qwen3-embedding"), tmp_path / "m.gguf", "blk.1.ffn_down.weight", lambda w: w * factor
+    )
+    causes = (
+        seeded("qwen3-embedding", "--gguf", path).case["cause"].rpartition(" (")[0].split("; or, equally, ")
+    )
+    assert {f"the weight of mlp.{name}_proj is scaled by {said}" for name in ("up", "down")} <= set(causes)

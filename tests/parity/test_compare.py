@@ -157,3 +157,46 @@ def test_a_whisper_dump_of_long_audio_holds_every_window(dumped, speech, tmp_pat
 def test_inspect_shows_a_dump(dumped):
     out = parity("inspect", dumped("qwen3-asr", "reference")).out
     assert all(words in out for words in ("a ggml-parity dump", "qwen3-asr", "input_hash", "11x13x128"))
+
+
+def test_no_precision_is_so_coarse_that_zeros_pass(dumped, tmp_path):
+    flags = ("--signal", "silence:37000", "--precision", "bf16")
+    reference = dumped("funasr-nano", "reference", *flags)
+    np.savez(path := tmp_path / "z.npz", **{"adaptor.out": 0 * dumps.load(reference).tensors["adaptor.out"]})
+    for outcome in (
+        seeded("funasr-nano", *flags, "--dump", path),
+        reported("compare", reference, path, *flags[2:]),
+    ):
+        assert (outcome.status, outcome.rows["adaptor.out"]["limit"]) == (1, 0.25)
+        assert "honest engines may fail too" in outcome.case["description"]
+
+
+def test_a_lost_tap_fails_under_a_map_too(judge, taps, tmp_path):
+    manifest = {"ggml_parity": '{"version": 1, "order": ["l0", "l1", "proj_out"]}'}
+    safetensors.numpy.save_file(
+        {"l0": taps["block_0_out"], "proj_out": taps["proj_out"]}, tmp_path / "d", manifest
+    )
+    assert judge(tmp_path / "d", "--map", "l{n}=block_{n}_out").failing == ["block_1_out"]
+
+
+def test_a_tensor_meant_as_a_tap_is_never_left_unjudged(judge, taps):
+    assert judge(taps | {"block_9_out": taps["block_0_out"]}).refused("block_9_out", "--model")
+    assert judge(taps | {"l0": taps["block_0_out"]}, "--map", "l{n}=blok_{n}_out").refused("blok_0_out")
+
+
+def test_an_alias_in_the_expected_dump_meets_its_numbered_tap(taps, tmp_path):
+    np.savez(tmp_path / "a.npz", block_last_out=taps["block_3_out"], proj_out=taps["proj_out"])
+    np.savez(tmp_path / "b.npz", **taps | {"block_3_out": taps["block_3_out"] * np.nan})
+    assert reported("compare", tmp_path / "a.npz", tmp_path / "b.npz", "--limit", 1e-4).failing == [
+        "block_3_out"
+    ]
+
+
+def test_taps_without_an_output_never_pass_whatever_the_architecture(taps, tmp_path):
+    np.savez(path := tmp_path / "a.npz", mel_in=taps["mel_in"], block_0_out=taps["block_0_out"])
+    assert parity("compare", path, path, "--limit", 1e-4).refused("no output tap")
+
+
+def test_a_dump_of_other_weights_fails_with_a_hint(dumped):
+    outcome = seeded("qwen3-embedding", "--dump", dumped("qwen3-embedding", "native", "--type", "q4_0"))
+    assert outcome.status == 1 and "pass its --gguf or --type" in outcome.out

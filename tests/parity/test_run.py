@@ -130,9 +130,15 @@ def test_edited_metadata_is_named_and_its_effect_explained(gguf_of, tmp_path):
 
 
 def test_a_precision_coarser_than_needed_is_pointed_out():
-    outcome = seeded("qwen3-asr", "--precision", "bf16")
+    outcome = seeded("qwen3-asr", "--type", "f16", "--precision", "bf16")
     assert outcome.status == 0
     assert "would also pass at --precision f32" in outcome.out
+
+
+def test_our_engine_on_the_cpu_is_held_to_f32_with_an_f32_file():
+    asked, plain = seeded("qwen3-asr", "--precision", "q8"), seeded("qwen3-asr")
+    assert asked.rows == plain.rows
+    assert asked.report["facts"]["precision"].startswith("f32, finer than the q8")
 
 
 def test_rounding_that_is_not_allowed_fails_and_is_named():
@@ -193,6 +199,8 @@ def test_an_engine_that_dies_is_a_failure_and_the_next_input_is_still_judged(mon
         (["--gguf", "x.gguf", "--type", "f16"], ["--type"]),
         (["--engine", "onnxruntime"], ["does not run"]),
         (["--signal", "hum:3"], ["KIND:LENGTH"]),
+        (["--command", ""], ["--command is empty"]),
+        (["--no-flash", "--dump", "x"], ["--flash"]),
         (["--threads", "0"], ["--threads"]),
         (["--junit", "no/such/folder/r.xml"], ["no folder"]),
     ],

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 from command_line import reported, seeded
 
-from parity import limits
+from dumps import Dump
+from parity import invariance, limits
 from parity.engines.ggml import Native
 
 
@@ -35,7 +37,7 @@ def test_selftest_says_what_a_coarse_precision_cannot_see():
 
 def test_selftest_fails_when_the_limits_are_loose(monkeypatch):
     for name in ("TENSOR_FACTOR", "SLICE_FACTOR"):
-        monkeypatch.setattr(limits, name, 1e6)
+        monkeypatch.setattr(limits, name, 1e5)
     outcome = reported("selftest", "--arch", "qwen3-embedding", "--model", "seeded", "--layers", 1)
     assert outcome.status == 1 and "caught in no layer" in outcome.out
 
@@ -77,3 +79,10 @@ def test_the_sweep_names_what_a_result_depends_on(monkeypatch, factor):
     outcome = seeded("qwen3-embedding", "--sweep", "--threads", 2)
     problems = [problem["message"] for case in outcome.report["cases"] for problem in case["problems"]]
     assert (outcome.status, problems) == (1, [f"the result depends on {factor}"])
+
+
+def test_a_variant_that_loses_a_tap_is_not_identical():
+    baseline = Dump({"a": np.ones(2), "out": np.ones(2)})
+    lossy = Dump({"a": np.ones(2)})
+    assert invariance.Variant(invariance.THREADS, lossy, exact=False).first_difference(baseline) == "out"
+    assert invariance.Variant(invariance.TAPS, Dump({}), exact=False).first_difference(baseline) == "a"

@@ -51,5 +51,6 @@ def test_a_provider_asked_for_by_name_never_falls_back():
     assert seeded(ARCH, "--engine", "onnxruntime", "--provider", "tensorrt").refused("ensor")
 
 
-def test_empty_text_is_refused():
+def test_text_that_is_empty_or_not_utf8_is_refused():
+    assert seeded(ARCH, "--text", "caf\udce9").refused("UTF-8")
     assert seeded(ARCH, "--text", "").refused("--text is empty")

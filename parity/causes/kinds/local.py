@@ -106,7 +106,7 @@ FAULTS = [
         Weighted,
         "the weight of {at} is scaled by {v:.7g}",
         lambda op, factor, run: run(replace(op, weight=op.weight * factor)),
-        values=(1.001,),
+        values=(1.001, 0.0),
         neutral=lambda op: 1.0,
         scope="one",
         subtle=True,
