@@ -19,13 +19,13 @@ public:
     std::string kind() const;  // the backend, in lower case
     std::string description() const;
     bool is_cpu() const { return ggml_backend_dev_type(handle_) == GGML_BACKEND_DEVICE_TYPE_CPU; }
+    bool is_software() const;
     bool supports(const ggml_tensor* node) const { return ggml_backend_dev_supports_op(handle_, node); }
 
     ggml_backend_ptr start(int threads) const;
 
 private:
     explicit Device(ggml_backend_dev_t handle) : handle_(handle) {}
-    bool is_software() const;
 
     ggml_backend_dev_t handle_;
 };

@@ -111,8 +111,11 @@ Tensor Kernels::attend(Scope m, Tensor q, Tensor k, Tensor v, bool causal) {
     if (wants_flash_ && !m.graph().rescaled) {
         Tensor y = ggml_flash_attn_ext(m, q, k, v, mask, scale, 0, 0);
         ggml_flash_attn_ext_set_prec(y, GGML_PREC_F32);
-        if (device_.supports(y)) {
-            if (known_head_widths_.insert(q->ne[0]).second) rounds_to(flash_precision(device_, q->ne[0]));
+        const int64_t width = q->ne[0];
+        if (device_.supports(y) && !flash_precisions_.count(width))
+            flash_precisions_[width] = flash_precision(device_, width);
+        if (device_.supports(y) && flash_precisions_[width]) {
+            rounds_to(*flash_precisions_[width]);
             return device_.is_cpu() ? y : unclamped(m, y);
         }
         flash_ = false;

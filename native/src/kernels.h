@@ -37,8 +37,8 @@ private:
     bool wants_flash_;
     bool flash_;  // off once any attention has had to be manual
     Precision precision_ = Precision::f32;
-    std::set<ggml_type> known_types_;  // this and the next are already counted in the precision
-    std::set<int64_t> known_head_widths_;
+    std::set<ggml_type> known_types_;                               // already counted in the precision
+    std::map<int64_t, std::optional<Precision>> flash_precisions_;  // by head width
 };
 
 }  // namespace engine

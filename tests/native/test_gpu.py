@@ -46,14 +46,14 @@ def test_each_encoder_passes_singly_and_in_a_batch_with_nothing_left_on_the_cpu(
     assert outcome.report["facts"]["precision"].startswith(precision)
     assert len(outcome.report["cases"]) == 4
     assert outcome.out.count("note: 0 operations left on the CPU") == 2
+    if precision == "f32":
+        assert "flash attention" in outcome.report["facts"]["kernels"]
     device = outcome.report["facts"]["device"]
     assert ("software Vulkan" in device) == ("llvmpipe" in device)
 
 
-@pytest.mark.parametrize(
-    "flags", [["--type", "f16", "--no-flash"], ["--type", "bf16"], ["--type", "q8_0"]], ids=" ".join
-)
-def test_narrow_weights_and_manual_attention_pass(flags):
+@pytest.mark.parametrize("flags", [["--type", "f16"], ["--type", "bf16"], ["--type", "q8_0"]], ids=" ".join)
+def test_narrow_weights_pass(flags):
     outcome = on_device("funasr-nano", *flags)
     assert outcome.status == 0, outcome.out + outcome.err
     assert "note: 0 operations left on the CPU" in outcome.out
@@ -83,7 +83,8 @@ def test_a_fault_that_the_precision_can_see_fails_its_own_block(precision, fault
         ("qwen3-embedding", "f32", "blk.0.attn_v.weight"),  # values that several heads share
     ],
 )
-def test_activations_past_65504_stay_finite_and_right(arch, type, grown, tmp_path):
+def test_activations_past_65504_stay_finite_and_right(arch, type, grown, tmp_path, monkeypatch):
+    monkeypatch.setenv("GGML_PARITY_FORCE_FLASH", "1")
     model, given = tiny(arch), input_of(arch, 2)
     model.tensors[grown] *= 1e5
     path = model.write(tmp_path / "grown.gguf", type)
@@ -95,7 +96,8 @@ def test_activations_past_65504_stay_finite_and_right(arch, type, grown, tmp_pat
     assert encoder.cpu_fallbacks == {}
 
 
-def test_a_head_width_that_flash_attention_lacks_gets_manual_attention(tmp_path):
+def test_a_head_width_that_flash_attention_lacks_gets_manual_attention(tmp_path, monkeypatch):
+    monkeypatch.setenv("GGML_PARITY_FORCE_FLASH", "1")
     path, given = tiny("funasr-nano", heads=8).write(tmp_path / "narrow.gguf"), input_of("funasr-nano", 2)
     encoder = native.load(path, DEVICE)
     assert (
@@ -109,19 +111,30 @@ def test_the_tuned_kernels_are_refused_off_the_cpu(tmp_path):
         native.load(tiny("whisper").write(tmp_path / "model.gguf"), DEVICE, kernels="tuned")
 
 
+def test_operations_that_the_device_lacks_are_named_as_left_on_the_cpu(tmp_path):
+    path = tiny("qwen3-embedding", width=256, layers=1).write(tmp_path / "ternary.gguf", "tq2_0")
+    encoder, given = native.load(path, DEVICE, threads=1), input_of("qwen3-embedding", 1)
+    assert (
+        distance(*encoder.run(**given).values(), *native.load(path, threads=1).run(**given).values()) < 2e-2
+    )
+    assert encoder.cpu_fallbacks == {"GET_ROWS": 1, "MUL_MAT": 5}
+
+
 OVERSIZED = """
 import sys, numpy, native
 encoder = native.load(sys.argv[1], "vulkan")
-encoder.run(features=numpy.zeros((3000, 140), "f"))
-print(encoder.cpu_fallbacks)
+try:
+    encoder.run(features=numpy.zeros((3000, 140), "f"))
+except native.EngineError as error:
+    print(error)
+print(encoder.run(features=numpy.zeros((33, 140), "f"))["adaptor.out"].shape)
 """
 
 
 @vulkan_only
-def test_operations_too_large_for_the_device_are_named_as_left_on_the_cpu(tmp_path):
-    path = tiny("funasr-nano").write(tmp_path / "model.gguf")
-    environment = os.environ | {"GGML_VK_FORCE_MAX_BUFFER_SIZE": "3000000"}
-    child = subprocess.run(
-        [sys.executable, "-c", OVERSIZED, path], env=environment, capture_output=True, text=True, check=False
-    )
-    assert "MUL_MAT" in child.stdout, child.stderr
+def test_running_out_of_device_memory_is_an_error_that_the_encoder_survives(tmp_path, monkeypatch):
+    monkeypatch.setenv("GGML_VK_FORCE_MAX_BUFFER_SIZE", "3000000")
+    command = [sys.executable, "-c", OVERSIZED, tiny("funasr-nano").write(tmp_path / "model.gguf")]
+    child = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "Vulkan0 is out of memory for this input" in child.stdout
+    assert "(33, 64)" in child.stdout

@@ -10,7 +10,7 @@
 namespace engine::tuned {
 namespace {
 
-constexpr int kBlockQueries = kLanes == 16 ? 512 : 256;
+constexpr int kBlockQueries = 512;
 constexpr int kBlockKeys = 144;
 constexpr int kHeadStride = kWidestHead + 16;  // with room for a last, partial tile of channels
 
@@ -43,6 +43,26 @@ struct Lookahead {
     }
 };
 
+// These two stand apart so that their loops have the registers to themselves.
+template <int Vecs>
+__attribute__((noinline)) void score_tile(const float* keys, const Queries& panel, int64_t width,
+                                          float* scores) {
+    Tile<Vecs> tile{};
+    accumulate(tile, [&](int r, int64_t c) { return keys + r * kHeadStride + c; }, panel.q, width);
+    tile.each([&](int r, int v, Vec score) { store(scores + r * kPanel + v * kLanes, score); });
+}
+
+template <int Vecs>
+__attribute__((noinline)) void value_tile(const float* values, const float* weights, int64_t keys,
+                                          const Vec* decay, float* sums) {
+    Tile<Vecs> tile{};
+    accumulate(tile, [&](int r, int64_t key) { return values + key * kHeadStride + r; }, weights, keys);
+    tile.each([&](int r, int v, Vec sum) {
+        float* to = sums + r * kPanel + v * kLanes;
+        store(to, fma(load(to), decay[v], sum));
+    });
+}
+
 // Takes in the block of `keys` in scratch. Query i of the panel sees keys 0 to `visible` + i.
 template <int Vecs>
 void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t keys, int64_t visible,
@@ -50,9 +70,7 @@ void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t ke
     Vec largest[Vecs], total[Vecs], decay[Vecs];
     for (int64_t key = 0; key < keys; key += kTileRows) {
         ahead();
-        Tile<Vecs> tile{};
-        accumulate(tile, [&](int r, int64_t c) { return &s.k[key + r][c]; }, panel.q, width);
-        tile.each([&](int r, int v, Vec score) { store(&s.scores[key + r][v * kLanes], score); });
+        score_tile<Vecs>(s.k[key], panel, width, s.scores[key]);
     }
     for (int64_t key = visible < 0 ? 0 : visible + 1; key < keys; ++key)
         for (int64_t i = 0; i < least(key - visible, Vecs * kLanes); ++i) s.scores[key][i] = -kInfinity;
@@ -72,14 +90,8 @@ void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t ke
         store(&panel.total[v * kLanes], fma(load(&panel.total[v * kLanes]), decay[v], total[v]));
     }
 
-    for (int64_t channel = 0; channel < width; channel += kTileRows) {
-        Tile<Vecs> tile{};
-        accumulate(tile, [&](int r, int64_t key) { return &s.v[key][channel + r]; }, s.scores, keys);
-        tile.each([&](int r, int v, Vec sum) {
-            float* to = &panel.sums[channel + r][v * kLanes];
-            store(to, fma(load(to), decay[v], sum));
-        });
-    }
+    for (int64_t channel = 0; channel < width; channel += kTileRows)
+        value_tile<Vecs>(&s.v[0][channel], s.scores[0], keys, decay, panel.sums[channel]);
 }
 
 // A head's part of `count` rows, with zeros wherever a partial tile reads past it: stale subnormals are slow.
