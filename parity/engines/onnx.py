@@ -28,8 +28,8 @@ class _Host:
     def info(self) -> EngineInfo:
         import onnxruntime
 
-        # On a GPU, ONNX Runtime's products use TF32, which has f16's precision.
-        precision = "f32" if self._encoder.provider.lower().startswith("cpu") else "f16"
+        # TensorRT's products use TF32, which has f16's precision. For CUDA it is turned off.
+        precision = "f16" if self._encoder.provider.lower().startswith("tensorrt") else "f32"
         versions = {"onnxruntime": onnxruntime.__version__}
         return EngineInfo(
             "onnxruntime",
