@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
+from convert.storage import FLOATS
 from parity.quant.lab import PROBE, Point
 from parity.quant.search import Found
 from parity.reports.format import heading, number, table
@@ -118,6 +119,7 @@ def as_json(study: Study) -> str:
 def as_plot(study: Study, suffix: str) -> bytes:
     """Error against size; on the unseen input, where there is one."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     def places(points: list[Point]) -> list[tuple[Point, float, float]]:
         errors = [(p, p.error if p.check_error is None else p.check_error) for p in points]
@@ -127,7 +129,8 @@ def as_plot(study: Study, suffix: str) -> bytes:
 
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
-    uniform = places(study.uniform)
+    # The float types lie far out, and would squeeze the others into a corner.
+    uniform = places([point for point in study.uniform if point.name not in FLOATS] or study.uniform)
     axes.scatter(
         [x for _, x, _ in uniform], [y for _, _, y in uniform], marker="s", label="one type throughout"
     )
@@ -150,6 +153,10 @@ def as_plot(study: Study, suffix: str) -> bytes:
         ylabel="output error" + (" on unseen input" if study.found else ""),
     )
     axes.set_title("\n".join([study.facts["model"], *study.notes[:1]]), fontsize=9, parse_math=False)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
+    axes.margins(0.08)
     axes.grid(alpha=0.3)
     axes.legend()
     image = io.BytesIO()
