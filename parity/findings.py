@@ -15,6 +15,7 @@ from parity.inputs import Clip
 from parity.limits import Distance, Precision, distance
 from parity.measure import align, attach_tensors, coverage
 from parity.model import Model
+from parity.progress import log
 from parity.result import Case, Row
 
 if TYPE_CHECKING:
@@ -82,7 +83,8 @@ class Findings:
         if self._complete:
             engine.required |= set(shapes)
         replay = judge.replay(engine, self._precision)
-        if causes:
+        if causes and any(row.status == "fail" for row in replay.rows):
+            log("replaying the failing steps under each known fault")
             explain(replay)
         case = Case(clip.name, replay.rows, notes=engine.notes + coverage(replay.rows))
         case.facts["reference"] = f"{judge.reference.upstream.library}, float64"
