@@ -1,9 +1,17 @@
 """Opt-in: `make test-slow` and `make test-published`."""
 
+import gc
+
 import pytest
 from command_line import ARCHITECTURES, SPEECH_ARCHITECTURES, reported, wav
 
 import convert
+
+
+@pytest.fixture(autouse=True)
+def free_the_last_reference():
+    """A hooked model is a cycle of references, and a full-size one holds gigabytes."""
+    gc.collect()
 
 
 @pytest.mark.slow
