@@ -1,4 +1,4 @@
-"""Time `parity gate` on whisper-tiny against a bare script that runs the encoder once in transformers."""
+"""Time `parity gate` and a repeated `parity run` on whisper-tiny against a bare transformers script."""
 
 import argparse
 import subprocess
@@ -10,6 +10,7 @@ from convert import open_source
 from parity.audio import SPEECH
 
 MODEL = "openai/whisper-tiny"
+RUN = ["run", "--arch", "whisper"]
 BARE = """
 import sys, soundfile, torch
 from transformers import WhisperFeatureExtractor, WhisperModel
@@ -36,11 +37,11 @@ if __name__ == "__main__":
             ["convert", "whisper", MODEL, "tiny.gguf", "--type", "f32"],
             ["init", "--model", MODEL, "--gguf", "tiny.gguf"],
             ["freeze"],
+            RUN,
         ):
             seconds(folder, "-m", "parity", *step)
-        pairs = [
-            (seconds(folder, "-m", "parity", "gate"), seconds(folder, "-c", BARE, local, str(SPEECH)))
-            for _ in range(rounds)
-        ]
-    gate, bare = map(min, zip(*pairs, strict=True))
-    print(f"best of {rounds}: parity gate {gate:.2f} s, bare transformers {bare:.2f} s, {gate / bare:.2f}x")
+        commands = (["-m", "parity", "gate"], ["-m", "parity", *RUN], ["-c", BARE, local, str(SPEECH)])
+        times = [[seconds(folder, *command) for command in commands] for _ in range(rounds)]
+    gate, run, bare = map(min, zip(*times, strict=True))
+    print(f"best of {rounds}: bare transformers {bare:.2f} s")
+    print(f"parity gate {gate:.2f} s, {gate / bare:.2f}x; parity run again {run:.2f} s, {run / bare:.2f}x")
