@@ -15,7 +15,7 @@ from dumps.taps import TapTable
 from parity.cache import library_versions
 from parity.errors import ParityError
 from parity.limits import CEILING, TENSOR_FACTOR, Floor
-from parity.measure import align, attach_tensors, coverage, measured, our_names, tabulate
+from parity.measure import align, attach_tensors, coverage, mark_echoes, measured, our_names, tabulate
 from parity.model import SEEDED
 from parity.result import Case, Report, Row
 
@@ -71,10 +71,7 @@ def compare(
                 table.output, "fail", description=f"missing from {expected_path}, so the output is not judged"
             )
         )
-    for row in [row for row in rows if row.status == "fail"][1:]:
-        row.follows = (
-            row.name in engine.tensors
-        )  # with no replay, a later failure may be the first one's echo
+    mark_echoes(rows, engine.tensors)
     if len({dump.manifest.get("model_hash") for dump in (expected, actual)} - {None}) > 1:
         notes.append("the two dumps were made from different checkpoints")
     case = Case(str(actual_path), rows, notes=notes + engine.notes + coverage(rows))

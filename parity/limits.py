@@ -181,3 +181,11 @@ class Precision:
 def precision_for(weight_type: str) -> str:
     """What plain ggml rounds activations to before a product with weights of this type."""
     return weight_type if weight_type in PRECISIONS else "q8"
+
+
+def coarsest(names: Iterable[str]) -> str:
+    return max(names, key=PRECISIONS.index, default="f32")
+
+
+def allowed_by(weight_types: Iterable[str]) -> str:
+    return coarsest(map(precision_for, weight_types))

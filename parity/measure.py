@@ -125,6 +125,12 @@ def tabulate(
     return rows
 
 
+def mark_echoes(rows: Sequence[Row], held: Collection[str]) -> None:
+    """With no replay, a later failure may be the first one's echo."""
+    for row in [row for row in rows if row.status == "fail"][1:]:
+        row.follows = row.name in held
+
+
 def coverage(rows: Sequence[Row]) -> list[str]:
     skipped = sum(row.status == "skipped" for row in rows)
     note = f"the dump holds {len(rows) - skipped} of {len(rows)} taps; each row also covers the absent ones before it"

@@ -10,7 +10,8 @@ import convert
 from convert.checkpoint import Checkpoint
 from convert.gguf_file import GgufFile
 from convert.layout import encoder_reads
-from convert.verify import Verification, verify
+from convert.table import NAME as TABLE_NAME
+from convert.verify import Verification, verify, verify_table
 from parity import cache
 from parity.job import Job
 from parity.progress import log
@@ -83,12 +84,7 @@ class Model:
     def problems(self) -> list[Problem]:
         """What the converted files hold that the checkpoint does not."""
         found = list(self.verification.problems) if self.verification else []
-        if (
-            self.job.engine_name == "onnxruntime"
-            and (table := self.onnx.with_name("embed_tokens.bin")).exists()
-        ):
-            from convert.verify import verify_table
-
+        if self.job.engine_name == "onnxruntime" and (table := self.onnx.with_name(TABLE_NAME)).exists():
             found += verify_table(self.checkpoint, table)
         return [Problem(problem.name, problem.message) for problem in found]
 

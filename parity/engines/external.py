@@ -25,6 +25,14 @@ if TYPE_CHECKING:
 _PLACEHOLDER = re.compile(r"\{(gguf|audio|tokens|threads|out)\}")
 
 
+def written_by_engine(path: Path) -> dumps.Dump:
+    """A dump that an engine has just written. If it cannot be read, that is the engine's failure."""
+    try:
+        return dumps.load(path)
+    except dumps.DumpError as error:
+        raise EngineCrash(f"left no readable dump: {str(error).splitlines()[0]}") from error
+
+
 class Dumped(Engine):
     def __init__(self, job: Job, model: Model) -> None:
         assert job.dump
@@ -73,10 +81,7 @@ class Command(Engine):
             written = sorted(folder.glob("dump.*"))  # numpy adds a suffix of its own
             if not written:
                 raise EngineCrash("exited with 0 and wrote nothing at {out}")
-            try:
-                return [dumps.load(written[0])]
-            except dumps.DumpError as error:
-                raise EngineCrash(f"left no readable dump: {str(error).splitlines()[0]}") from error
+            return [written_by_engine(written[0])]
 
     def _execute(self, values: dict[str, str]) -> None:
         words = [_PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), word) for word in self._words]

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import dumps
 from parity.engines import Engine, EngineInfo
 from parity.engines.child import Child
+from parity.engines.external import written_by_engine
 from parity.engines.ggml import all_cores
 from parity.errors import EngineCrash, ParityError
-from parity.limits import PRECISIONS, precision_for
+from parity.limits import allowed_by
 
 if TYPE_CHECKING:
     from dumps.format import Array
@@ -63,7 +64,7 @@ class Transcribe(Engine):
                 {} if job.flash else {"TRANSCRIBE_NO_FLASH": "1"}
             )
             self._child = stack.enter_context(Child(Host, model.gguf, threads, environment=environment))
-            precision = max(map(precision_for, model.encoder_types), key=PRECISIONS.index)
+            precision = allowed_by(model.encoder_types)
             versions = {"transcribe-cpp": importlib.metadata.version("transcribe-cpp")}
             self.info = EngineInfo("transcribe-cpp", "CPU", precision, versions=versions, threads=threads)
             self._resources = stack.pop_all()
@@ -75,10 +76,7 @@ class Transcribe(Engine):
         self._child.call("run", samples, self._options)
         for of_the_decoder in self._folder.glob("dec.*"):
             of_the_decoder.unlink()
-        try:
-            return [dumps.load(self._folder)]
-        except dumps.DumpError as error:
-            raise EngineCrash(f"left no readable dump: {str(error).splitlines()[0]}") from error
+        return [written_by_engine(self._folder)]
 
     def close(self) -> None:
         self._resources.close()

@@ -9,12 +9,11 @@ from dumps import Dump
 from dumps.format import Array
 from parity.describe import unusable
 from parity.gate.golden import FrozenTap, Window
-from parity.gate.precision import coarsest
 from parity.gate.sketch import Estimate, band_width, estimate, sketch
 from parity.inputs import Clip
 from parity.job import Job
-from parity.limits import Distance, Floor, limit_of
-from parity.measure import align, coverage, tabulate
+from parity.limits import Distance, Floor, coarsest, limit_of
+from parity.measure import align, coverage, mark_echoes, tabulate
 from parity.result import Case, Row
 
 
@@ -58,8 +57,7 @@ class FrozenFindings:
             return row
 
         case.rows = tabulate(list(window), engine.tensors, engine.required, table, judge)
-        for row in [row for row in case.rows if row.status == "fail"][1:]:
-            row.follows = row.name in engine.tensors  # with no replay, it may be the first one's echo
+        mark_echoes(case.rows, engine.tensors)
         case.notes = engine.notes + coverage(case.rows)
         return case
 

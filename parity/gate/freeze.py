@@ -18,7 +18,7 @@ from parity.gate.held import held
 from parity.gate.sketch import sketch
 from parity.inputs import Clip
 from parity.judge import Judge
-from parity.limits import Precision
+from parity.limits import Precision, allowed_by
 from parity.measure import align
 from parity.model import Model
 from parity.progress import log
@@ -58,7 +58,7 @@ def _golden(entry: Entry, model: Model) -> Golden:
     clips = inputs.clips(job, model)
     if problems := model.problems():
         raise WrongFile(entry, problems)
-    allowed = precision.allowed_by(model.encoder_types if model.uses_gguf else ())
+    allowed = allowed_by(model.encoder_types if model.uses_gguf else ())
     precisions = precision.to_freeze(job, allowed)
     frozen = [
         FrozenInput(

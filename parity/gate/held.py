@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from convert.gguf_file import GgufFile
+from convert.table import NAME as TABLE_NAME
 from parity import cache
 from parity.model import Model
 from parity.result import Problem
@@ -13,7 +14,6 @@ from parity.result import Problem
 # Computed from a formula, so another converter or processor may round them otherwise. The first tap shows them.
 _COMPUTED = ("frontend.mel_filterbank", "frontend.window")
 _MEANINGFUL = ("general.architecture", "general.languages")
-_TABLE = "embed_tokens.bin"
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ def _describes_origin(key: str) -> bool:
 
 def held(model: Model) -> Held:
     if model.job.engine_name == "onnxruntime":
-        table = model.onnx.with_name(_TABLE)
-        return Held({_TABLE: cache.file_digest(table)[:16]} if table.exists() else {})
+        table = model.onnx.with_name(TABLE_NAME)
+        return Held({TABLE_NAME: cache.file_digest(table)[:16]} if table.exists() else {})
     if not model.uses_gguf:
         return Held()
     file = GgufFile(model.gguf)

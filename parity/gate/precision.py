@@ -4,22 +4,12 @@ An engine declares a precision that depends on its processor, device and kernels
 one that its weights allow. What is allowed is fixed by `freeze`: the file under test has no say in it.
 """
 
-from collections.abc import Iterable
-
 from parity.engines import EngineInfo
 from parity.gate.golden import Golden
 from parity.job import Job
-from parity.limits import PRECISIONS, Precision, precision_for
+from parity.limits import PRECISIONS, Precision, coarsest
 
 _ON_A_GPU = "f16"  # what a GPU rounds even f32 products to
-
-
-def coarsest(names: Iterable[str]) -> str:
-    return max(names, key=PRECISIONS.index, default="f32")
-
-
-def allowed_by(weight_types: Iterable[str]) -> str:
-    return coarsest(map(precision_for, weight_types))
 
 
 def to_freeze(job: Job, allowed: str) -> list[Precision]:
