@@ -2,10 +2,10 @@
 
 from convert.conversion import convert
 from convert.errors import ConvertError
+from convert.formats.storage import TYPES
 from convert.models import REGISTRY as _REGISTRY
 from convert.planning import plan
 from convert.sources import open_source
-from convert.storage import TYPES
 
 ARCHITECTURES = tuple(_REGISTRY)
 

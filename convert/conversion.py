@@ -4,15 +4,15 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from convert import onnx_writer, storage
-from convert.atomic import atomic_output
 from convert.checkpoint import Checkpoint
 from convert.errors import ConvertError
+from convert.formats import onnx_writer, storage
+from convert.formats.recipe import Keep, Recipe, keep_rules
+from convert.formats.writer import write_gguf
 from convert.layout import Plan
 from convert.planning import plan, plan_model
-from convert.recipe import Keep, Recipe, keep_rules
 from convert.sources import Source, open_source
-from convert.writer import write_gguf
+from convert.system.atomic import atomic_output
 
 
 @dataclass(frozen=True)

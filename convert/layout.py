@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from convert.checkpoint import Checkpoint
-from convert.containers import Array
+from convert.checkpoint.containers import Array
 from convert.errors import ConvertError
 
 # Which types a tensor may be stored in: any; f32 or f16; f32 alone.

@@ -8,13 +8,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from convert.cache import cache_dir
+from convert.checkpoint.side_files import SEEDED_MARKER
 from convert.errors import ConvertError
 from convert.models import architecture
-from convert.side_files import SEEDED_MARKER
+from convert.system.cache import cache_dir
 
 SIZES = ("seeded", "seeded-full")
-_SHARED_RECIPES = ("seeding.py", "models/qwen3.py", "models/sanm.py")
+_SHARED_RECIPES = ("models/seeding.py", "models/qwen3.py", "models/sanm.py")
 
 
 def folder(arch: str, size: str) -> Path:

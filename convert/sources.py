@@ -4,10 +4,10 @@ import os
 import re
 from pathlib import Path
 
-from convert import hub, lora, seeded
-from convert.checkpoint import Checkpoint, read_checkpoint
+from convert import seeded
+from convert.checkpoint import Checkpoint, hub, lora, read_checkpoint
+from convert.checkpoint.folders import is_weight_name
 from convert.errors import ConvertError
-from convert.folders import is_weight_name
 from convert.models import architecture
 from convert.planning import plan_model, recognise, restore_published_names
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from convert import storage, table
 from convert.checkpoint import Checkpoint
-from convert.containers import Array, LazyTensor
+from convert.checkpoint.containers import Array, LazyTensor
 from convert.errors import ConvertError
-from convert.gguf_file import GgufFile
+from convert.formats import storage, table
+from convert.formats.gguf_file import GgufFile
+from convert.formats.weight_check import compare_computed, compare_stored
 from convert.layout import Plan, PlannedTensor, Value
 from convert.models import REGISTRY
 from convert.planning import plan
-from convert.weight_check import compare_computed, compare_stored
 
 __all__ = ["Problem", "Verification", "verify", "verify_table"]
 

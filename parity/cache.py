@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from convert.cache import cache_dir
+from convert.system.cache import cache_dir
 from parity.errors import ParityError
 
 SIZE_VARIABLE = "GGML_PARITY_CACHE_GB"

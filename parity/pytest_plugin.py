@@ -84,7 +84,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> "_Cases | 
 
 class _Cases(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
-        from parity.gate.document import read_tables
+        from parity.gates.document import read_tables
 
         try:
             names = read_tables(self.path)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from dumps import Dump
 from parity.cache import Cache
-from parity.gate import golden
-from parity.gate.config import Entry
-from parity.gate.findings import FrozenFindings
-from parity.gate.freeze import freeze
-from parity.job import Job
-from parity.model import Model
+from parity.gates import golden
+from parity.gates.config import Entry
+from parity.gates.findings import FrozenFindings
+from parity.gates.freeze import freeze
+from parity.jobs.job import Job
+from parity.models.model import Model
 from parity.selftest import Selftest
 
 SPEECH_ENCODERS = ["whisper", "qwen3-asr", "sensevoice", "funasr-nano"]

@@ -7,7 +7,7 @@ import tempfile
 import time
 
 from convert import open_source
-from parity.audio import SPEECH
+from parity.inputs.audio import SPEECH
 
 MODEL = "openai/whisper-tiny"
 RUN = ["run", "--arch", "whisper"]

@@ -13,11 +13,11 @@ from tqdm import tqdm
 from parity import inputs
 from parity.cache import Cache
 from parity.engines import open_engine
-from parity.job import Job
-from parity.judge import Judge
-from parity.limits import Precision, limit_of, too_coarse
-from parity.measure import Aligned
-from parity.model import Model
+from parity.jobs.job import Job
+from parity.models.model import Model
+from parity.replay.judge import Judge
+from parity.verdict.limits import Precision, limit_of, too_coarse
+from parity.verdict.measure import Aligned
 
 AUDIO = ("speech:150320", "speech:4800", "silence:37000", "clipping:37000", "quiet:37000", "noise:37000")
 TYPES = ("f32", "f16", "bf16", "q8_0")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import native
-from parity import signals
+from parity.inputs import signals
 
 
 def peak_megabytes() -> float:

@@ -4,12 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from convert import seeding
-from convert.containers import numpy_type
+from convert.checkpoint.containers import numpy_type
+from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
 from convert.layout import Architecture, Naming, Plan
-from convert.models import qwen3, sanm
-from convert.settings import Settings
+from convert.models import qwen3, sanm, seeding
 
 FUNASR = Naming(
     "funasr",

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from convert.containers import Array
+from convert.checkpoint.containers import Array
+from convert.checkpoint.settings import Settings
 from convert.layout import Plan
-from convert.settings import Settings
 
 RATE, FFT, HOP = 16000, 400, 160
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from convert import bpe, seeding
+from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
 from convert.layout import Plan, Value
-from convert.settings import Settings
+from convert.models import bpe, seeding
 
 END_OF_TEXT, START, END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 # Where added tokens stand after the last ordinary one.

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from convert import seeding
+from convert.checkpoint.settings import Settings
+from convert.checkpoint.side_files import read_text
 from convert.layout import Architecture, Naming, Plan
-from convert.models import log_mel, qwen3
-from convert.settings import Settings
-from convert.side_files import read_text
+from convert.models import log_mel, qwen3, seeding
 
 AUTHORS = Naming(
     "authors",

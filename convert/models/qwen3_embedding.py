@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from convert import bpe, seeding
+from convert.checkpoint.settings import Settings
 from convert.layout import Architecture, Naming, Plan
-from convert.models import qwen3
-from convert.settings import Settings
+from convert.models import bpe, qwen3, seeding
 
 TRANSFORMERS = Naming("transformers", "", ("embed_tokens", "layers.0.self_attn.q_norm"))
 EMBEDDING = "embed_tokens.weight"

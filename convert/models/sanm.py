@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from convert import seeding
+from convert.checkpoint.settings import Settings
 from convert.layout import Plan
-from convert.settings import Settings
+from convert.models import seeding
 
 # The modules of a block: our name -> funasr's.
 FUNASR_BLOCK = {

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from convert import bpe, seeding
+from convert.checkpoint.settings import Settings
+from convert.checkpoint.side_files import read_bytes, read_text
 from convert.errors import ConvertError
 from convert.layout import Architecture, Naming, Plan
-from convert.models import sanm
-from convert.settings import Settings
-from convert.side_files import read_bytes, read_text
+from convert.models import bpe, sanm, seeding
 
 FUNASR = Naming("funasr", "", ("encoder.encoders0", "encoder.tp_norm"))
 TOKENIZER = "chn_jpn_yue_eng_ko_spectok.bpe.model"

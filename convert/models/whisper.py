@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from convert import seeding
+from convert.checkpoint.settings import Settings
 from convert.layout import Architecture, Naming, Plan
-from convert.models import log_mel, whisper_tokens
-from convert.settings import Settings
+from convert.models import log_mel, seeding, whisper_tokens
 
 TRANSFORMERS = Naming(
     "transformers",

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from convert import bpe
+from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
 from convert.layout import Plan
-from convert.settings import Settings
+from convert.models import bpe
 
 END, START, NO_TIMESTAMPS = "<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>"
 CONTROLS = ("<|translate|>", "<|transcribe|>", "<|startoflm|>", "<|startofprev|>", "<|nospeech|>")

@@ -15,11 +15,11 @@ from parity.engines import open_engine
 from parity.engines.child import Child
 from parity.engines.ggml import all_cores
 from parity.errors import EngineCrash, ParityError
-from parity.job import Job
-from parity.limits import distance
-from parity.measure import our_names
-from parity.model import Model
+from parity.jobs.job import Job
+from parity.models.model import Model
 from parity.progress import log
+from parity.verdict.limits import distance
+from parity.verdict.measure import our_names
 
 PEERS = ("pytorch", "onnxruntime", "openvino", "transcribe-cpp")
 OURS = "ggml-parity"
@@ -62,7 +62,7 @@ class Bench:
         self.work = peers.Work(self.job, start, batch)
 
     def run(self, names: list[str], repeats: int) -> Benchmark:
-        from parity.judge import Judge
+        from parity.replay.judge import Judge
 
         output = self.job.architecture.taps.output
         facts = {"input": f"{self.clip.name}, batch {self.work.batch}", "threads": str(self.job.threads)}

@@ -16,7 +16,7 @@ from dumps.format import Array
 from parity.engines import transcribe
 from parity.engines.ggml import refusals
 from parity.errors import ParityError
-from parity.job import Job
+from parity.jobs.job import Job
 
 
 @dataclass(frozen=True)

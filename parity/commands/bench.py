@@ -1,10 +1,10 @@
 import argparse
 from pathlib import Path
 
-from parity import job
 from parity.bench import PEERS, Bench, report
 from parity.cache import Cache
-from parity.reports import output
+from parity.commands import output
+from parity.jobs import job
 
 _FLAGS = (
     "arch",

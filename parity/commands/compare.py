@@ -2,8 +2,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from parity import job
-from parity.reports import output
+from parity.commands import output
+from parity.jobs import job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from parity.compare import compare
+    from parity.runs.stored import compare
 
     paths, rules = (arguments.expected, arguments.actual), arguments.map or ()
     output.check(arguments, paths)

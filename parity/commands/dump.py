@@ -1,8 +1,8 @@
 import argparse
 from pathlib import Path
 
-from parity import job
-from parity.reports import output
+from parity.commands import output
+from parity.jobs import job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from parity.dump import dump
+    from parity.runs.record import dump
 
     asked = job.from_arguments(arguments)
     output.check_writable([arguments.out], asked.input_files())

@@ -1,7 +1,7 @@
 import argparse
 
 from parity.commands.gate import add_selection
-from parity.gate import config
+from parity.gates import config
 from parity.reports.format import printable
 
 
@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     entries = config.load(arguments.file, arguments.case)
-    from parity.gate.freeze import WrongFile, freeze
+    from parity.gates.freeze import WrongFile, freeze
 
     try:
         freeze(entries)

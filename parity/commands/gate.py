@@ -2,10 +2,11 @@ import argparse
 import shlex
 from pathlib import Path
 
+from parity.commands import output
 from parity.errors import ParityError
-from parity.gate import config
-from parity.gate.document import FILE_NAME
-from parity.reports import markdown, output
+from parity.gates import config
+from parity.gates.document import FILE_NAME
+from parity.reports import markdown
 
 
 def _file(text: str) -> Path:
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from parity.gate.check import gate
+    from parity.gates.check import gate
 
     file = arguments.file
     try:

@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from parity import job
+from parity.commands import output
 from parity.errors import ParityError
-from parity.gate.document import FILE_NAME
-from parity.reports import output
+from parity.gates.document import FILE_NAME
+from parity.jobs import job
 
 _HEADER = """\
 # Each [[case]] is one check. Its keys are the flags of `parity run`, and paths are relative to this file.

@@ -4,18 +4,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from convert import TYPES
-from convert.recipe import Recipe
+from convert.formats.recipe import Recipe
 from dumps.architectures import ARCHITECTURES
 from dumps.format import Array
-from parity import inputs, job
+from parity import inputs
 from parity.cache import Cache
+from parity.commands import output
 from parity.errors import ParityError
-from parity.model import Model
+from parity.jobs import job
+from parity.models.model import Model
 from parity.progress import log
 from parity.quant import report
 from parity.quant.lab import Lab
 from parity.quant.search import search
-from parity.reports import output
 
 _FLAGS = (
     "arch",

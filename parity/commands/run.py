@@ -1,7 +1,7 @@
 import argparse
 
-from parity import job
-from parity.reports import output
+from parity.commands import output
+from parity.jobs import job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from parity.run import run
+    from parity.runs.live import run
 
     asked = job.from_arguments(arguments)
     output.check(arguments, asked.input_files())

@@ -3,8 +3,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from parity import job
-from parity.reports import output
+from parity.commands import output
+from parity.jobs import job
 
 _FLAGS = (
     "arch",
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from parity.cache import Cache
-    from parity.model import Model
+    from parity.models.model import Model
     from parity.selftest import Selftest
     from parity.selftest.honest import honest_runs
     from parity.selftest.state import state_faults

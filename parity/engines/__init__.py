@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Self
 if TYPE_CHECKING:
     from dumps import Dump
     from dumps.format import Array
-    from parity.job import Job
-    from parity.model import Model
+    from parity.jobs.job import Job
+    from parity.models.model import Model
 
 _ENGINES = {
     "native": ("ggml", "Native"),

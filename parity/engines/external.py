@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import dumps
-from parity import audio
 from parity.engines import Engine, EngineInfo
 from parity.engines.child import how_it_ended
 from parity.engines.ggml import all_cores
 from parity.errors import EngineCrash, ParityError
+from parity.inputs import audio
 
 if TYPE_CHECKING:
     from dumps.format import Array
-    from parity.job import Job
-    from parity.model import Model
+    from parity.jobs.job import Job
+    from parity.models.model import Model
 
 _PLACEHOLDER = re.compile(r"\{(gguf|audio|tokens|threads|out)\}")
 

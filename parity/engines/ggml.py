@@ -16,8 +16,8 @@ from parity.errors import ParityError
 
 if TYPE_CHECKING:
     from dumps.format import Array
-    from parity.job import Job
-    from parity.model import Model
+    from parity.jobs.job import Job
+    from parity.models.model import Model
 
 
 def all_cores() -> int:

@@ -13,8 +13,8 @@ from parity.engines.ggml import refusals
 
 if TYPE_CHECKING:
     from dumps.format import Array
-    from parity.job import Job
-    from parity.model import Model
+    from parity.jobs.job import Job
+    from parity.models.model import Model
 
 
 class _Host:

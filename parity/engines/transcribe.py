@@ -15,12 +15,12 @@ from parity.engines.child import Child
 from parity.engines.external import written_by_engine
 from parity.engines.ggml import all_cores
 from parity.errors import EngineCrash, ParityError
-from parity.limits import allowed_by
+from parity.verdict.limits import allowed_by
 
 if TYPE_CHECKING:
     from dumps.format import Array
-    from parity.job import Job
-    from parity.model import Model
+    from parity.jobs.job import Job
+    from parity.models.model import Model
 
 
 class Host:

@@ -10,13 +10,13 @@ import numpy as np
 from tqdm import tqdm
 
 import convert
-from convert import storage
-from convert.gguf_file import GgufFile
+from convert.formats import storage
+from convert.formats.gguf_file import GgufFile
+from convert.formats.recipe import Recipe
 from convert.layout import PlannedTensor
-from convert.recipe import Recipe
 from dumps.format import Array
 from parity.engines import open_engine
-from parity.model import Model
+from parity.models.model import Model
 
 PROBE = "q4_0"  # the type in which each matrix's damage is measured
 

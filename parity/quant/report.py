@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-from convert.storage import FLOATS
+from convert.formats.storage import FLOATS
 from parity.quant.lab import PROBE, Point
 from parity.quant.search import Found
 from parity.reports.format import heading, number, table

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from convert import TYPES, storage
+from convert import TYPES
+from convert.formats import storage
+from convert.formats.recipe import Recipe
 from convert.layout import PlannedTensor
-from convert.recipe import Recipe
 from parity.progress import log
 from parity.quant.lab import PROBE, Lab, Point, rounded
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from parity.reports import html_pictures, summary
 from parity.reports.format import printable
-from parity.result import Case, Report, Row
+from parity.verdict.result import Case, Report, Row
 
 MOST_BYTES = 4_500_000
 _CELLS = (1_500, 24_000)  # in one heat map: the fewest worth drawing, and the most

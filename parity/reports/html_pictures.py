@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from dumps.format import Array
-from parity.limits import as_rows, slice_errors
-from parity.result import Case
+from parity.verdict.limits import as_rows, slice_errors
+from parity.verdict.result import Case
 
 # assets/report.js reads these bytes: 0 to TOP is the scale, and NOT_FINITE marks a NaN or an infinity.
 TOP, NOT_FINITE = 254, 255

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from parity.result import Case, Report, Row, verdict
+from parity.verdict.result import Case, Report, Row, verdict
 
 VERSION = 1
 

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from parity.reports import summary
 from parity.reports.format import printable, table
 from parity.reports.text import findings
-from parity.result import Case, Report
+from parity.verdict.result import Case, Report
 
 
 def _text(lines: Iterable[str]) -> str:

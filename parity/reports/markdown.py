@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from parity.reports import summary
 from parity.reports.format import printable
 from parity.reports.text import findings
-from parity.result import Case, Report
+from parity.verdict.result import Case, Report
 
 _MOST_CHARACTERS = 200_000  # GitHub drops a step's summary of over 1 MiB
 

@@ -4,7 +4,7 @@ import math
 
 from parity.reports.format import number, times
 from parity.reports.text import overflow_warning
-from parity.result import Case, Report, Row
+from parity.verdict.result import Case, Report, Row
 
 COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
 

@@ -1,8 +1,8 @@
 """The report for a terminal."""
 
-from parity.limits import Distance
 from parity.reports.format import heading, number, printable, table, times
-from parity.result import REDUCED_TO, SINGLE_RUN, Case, Report, Row
+from parity.verdict.limits import Distance
+from parity.verdict.result import REDUCED_TO, SINGLE_RUN, Case, Report, Row
 
 _HEADER = ("tap", "shape", "error", "limit", "frame", "channel", "accumulated", "f16 room", "verdict")
 _LEGEND = (

@@ -10,8 +10,8 @@ import torch
 from dumps.format import Array
 from dumps.reference.ops import Attention, Edit, Linear, Proceed
 from parity.engines import open_engine
-from parity.limits import Precision
 from parity.selftest.planting import Selftest, hand_set_gates
+from parity.verdict.limits import Precision
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,14 @@ import numpy as np
 from dumps.format import Array
 from dumps.reference.ops import Choice, Op, Place
 from parity import inputs
-from parity.causes.catalogue import KINDS
-from parity.causes.fault import Fault, Hypothesis
-from parity.causes.search import Trial, explain
-from parity.causes.step import Memo, Step
-from parity.judge import Judge, Replay
-from parity.limits import Precision, distance, precision_for
-from parity.measure import Aligned
-from parity.model import Model
+from parity.models.model import Model
+from parity.replay.catalogue import KINDS
+from parity.replay.fault import Fault, Hypothesis
+from parity.replay.judge import Judge, Replay
+from parity.replay.search import Trial, explain
+from parity.replay.step import Memo, Step
+from parity.verdict.limits import Precision, distance, precision_for
+from parity.verdict.measure import Aligned
 
 # Longer than an attention window, with a ragged last chunk and a last LFR row that needs the last frame.
 _AUDIO, _TOKENS = "speech:150320", "tokens:96"

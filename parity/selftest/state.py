@@ -6,8 +6,8 @@ from dataclasses import replace
 from dumps import Dump
 from dumps.format import Array
 from dumps.reference.ops import Edit, Result
-from parity import invariance
 from parity.engines import Engine, EngineInfo
+from parity.runs import invariance
 from parity.selftest.planting import Planting, Selftest, hand_set_gates, spread
 
 _THREADS = 2

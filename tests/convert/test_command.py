@@ -15,11 +15,12 @@ import huggingface_hub
 import pytest
 
 import convert
-from convert import seeded, seeding, writer
-from convert.atomic import atomic_output
+from convert import seeded
 from convert.cli import main
-from convert.gguf_file import GgufFile
-from convert.models import REGISTRY
+from convert.formats import writer
+from convert.formats.gguf_file import GgufFile
+from convert.models import REGISTRY, seeding
+from convert.system.atomic import atomic_output
 
 
 def python(code, *arguments):

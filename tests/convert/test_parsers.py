@@ -14,9 +14,9 @@ import safetensors.torch
 import yaml
 
 import convert
-from convert import limits
-from convert.gguf_file import GgufFile
-from convert.recipe import Recipe
+from convert.checkpoint import limits
+from convert.formats.gguf_file import GgufFile
+from convert.formats.recipe import Recipe
 from convert.verify import verify
 
 ROUNDS = int(os.environ.get("GGML_PARITY_FUZZ_ROUNDS", "25"))

@@ -10,8 +10,8 @@ import pytest
 import transformers
 
 import convert
-from convert import seeding
 from convert.layout import encoder_reads
+from convert.models import seeding
 from convert.planning import plan_model
 
 QWEN3 = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}

@@ -11,7 +11,7 @@ import torch
 from checkpoint_variants import Variant
 
 import convert
-from convert import limits
+from convert.checkpoint import limits
 from convert.cli import main
 
 FC1 = "model.encoder.layers.2.fc1.weight"

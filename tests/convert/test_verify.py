@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import convert
-from convert import storage
-from convert.gguf_file import GgufFile
+from convert.formats import storage
+from convert.formats.gguf_file import GgufFile
 from convert.layout import encoder_reads
 from convert.verify import verify
 

@@ -17,8 +17,8 @@ from dumps import DumpError
 from dumps.architectures import ARCHITECTURES, sanm
 from dumps.reference import Pass, Reference
 from dumps.upstream import Options
-from parity import signals
-from parity.limits import distance
+from parity.inputs import signals
+from parity.verdict.limits import distance
 
 
 @pytest.fixture(scope="module")

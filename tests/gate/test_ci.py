@@ -11,7 +11,7 @@ from gates import CASE, GOLDEN, scale_tensor, tensor_named
 from junitparser import JUnitXml
 
 from parity.errors import ParityError
-from parity.gate import config
+from parity.gates import config
 
 
 def test_pytest_collects_cases_beside_a_users_own_convert_module(project):

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from parity.cli import main
 from parity.errors import ParityError
-from parity.gate.config import Accepted, Entry, load
-from parity.job import Job
+from parity.gates.config import Accepted, Entry, load
+from parity.jobs.job import Job
 
 CASE = '[[case]]\nname = "a"\narch = "whisper"\n'
 

@@ -5,7 +5,7 @@ import pytest
 from gates import CASE, COMMAND, GOLDEN, edit_engine, scale_tensor, tensor_named
 
 from parity.errors import ParityError
-from parity.gate import freeze, golden
+from parity.gates import freeze, golden
 
 
 def test_an_accepted_deviation_passes_with_its_reason_and_later_taps_stay_guarded(project):

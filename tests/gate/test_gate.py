@@ -9,12 +9,12 @@ import pytest
 import soundfile
 from gates import CASE, COMMAND, GOLDEN, edit_engine, rewrite, scale_tensor, tensor_named
 
-from convert.gguf_file import GgufFile
-from parity import audio
+from convert.formats.gguf_file import GgufFile
 from parity.cli import main
 from parity.engines import EngineInfo
-from parity.gate import golden, precision
-from parity.job import Job
+from parity.gates import golden, precision
+from parity.inputs import audio
+from parity.jobs.job import Job
 
 
 def test_a_given_gguf_is_gated_with_no_torch_no_checkpoint_and_no_hub(project, tmp_path):

@@ -3,8 +3,8 @@ import pytest
 import soundfile
 from command_line import seeded, wav
 
-from parity import audio
 from parity.errors import ParityError
+from parity.inputs import audio
 
 
 def tone(rate, seconds=1.0):

@@ -5,7 +5,7 @@ import gguf
 import pytest
 from command_line import parity, reported, seeded, wav
 
-from convert.gguf_file import GgufFile
+from convert.formats.gguf_file import GgufFile
 from parity.quant.search import Option, ladder
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.limits import FLOAT32_ROUNDING, Distance, Floor, distance, floors_of, limit_of
-from parity.measure import measured
+from parity.verdict.limits import FLOAT32_ROUNDING, Distance, Floor, distance, floors_of, limit_of
+from parity.verdict.measure import measured
 
 RANDOM = np.random.default_rng(0)
 TRUTH = RANDOM.normal(size=(1500, 96)) * np.r_[1000, 0.02, np.ones(94)]  # a loud channel and a quiet one

@@ -3,8 +3,9 @@ import pytest
 from command_line import reported, seeded
 
 from dumps import Dump
-from parity import invariance, limits
 from parity.engines.ggml import Native
+from parity.runs import invariance
+from parity.verdict import limits
 
 
 def slow(arch):
@@ -75,7 +76,7 @@ def test_the_sweep_names_what_a_result_depends_on(monkeypatch, factor):
         return found
 
     monkeypatch.setattr(Native, "run", moody)
-    monkeypatch.setattr("parity.sweep._names", lambda session: [])
+    monkeypatch.setattr("parity.runs.sweep._names", lambda session: [])
     outcome = seeded("qwen3-embedding", "--sweep", "--threads", 2)
     problems = [problem["message"] for case in outcome.report["cases"] for problem in case["problems"]]
     assert (outcome.status, problems) == (1, [f"the result depends on {factor}"])

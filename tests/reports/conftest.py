@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from parity.limits import Floor
-from parity.measure import measured
-from parity.result import Case, Problem, Report, Row
+from parity.verdict.limits import Floor
+from parity.verdict.measure import measured
+from parity.verdict.result import Case, Problem, Report, Row
 
 FLOOR = Floor(1e-7, 2e-7, 2e-7)
 

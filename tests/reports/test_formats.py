@@ -8,9 +8,10 @@ import pytest
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 
-from parity.reports import junit, markdown, output
+from parity.commands import output
+from parity.reports import junit, markdown
 from parity.reports.format import printable
-from parity.result import Report
+from parity.verdict.result import Report
 
 SCHEMA = json.loads((resources.files("parity.reports") / "report.schema.json").read_text())
 

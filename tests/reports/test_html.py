@@ -11,7 +11,7 @@ import pytest
 
 from parity.reports import html, html_pictures
 from parity.reports.format import printable
-from parity.result import Report
+from parity.verdict.result import Report
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking

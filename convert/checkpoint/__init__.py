@@ -1,0 +1,143 @@
+"""A checkpoint: named tensors and side files, whatever holds them. It knows no architecture."""
+
+import copy
+import dataclasses
+import hashlib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convert.checkpoint.containers import Array, LazyTensor, unreadable
+from convert.checkpoint.folders import open_weights
+from convert.checkpoint.side_files import SEEDED_MARKER, SideFiles, file_digest, read_json, read_yaml
+from convert.errors import ConvertError
+
+__all__ = ["Checkpoint", "ConvertError"]
+
+# What DataParallel, torch.compile, FSDP and PEFT add to names.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|base_model\.model|base_layer)\.")
+
+
+@dataclass(eq=False, repr=False)
+class Checkpoint:
+    label: str  # the source as the user typed it
+    tensors: dict[str, LazyTensor]
+    config: dict[str, Any]
+    side: SideFiles
+    weight_files: list[Path]
+    base: "Checkpoint | None" = None
+    notes: list[str] = field(default_factory=list)  # what was derived or borrowed, for the user to see
+    _digest: str | None = None
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.label}: {len(self.tensors)} tensors>"
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.tensors)
+
+    @property
+    def sides(self) -> list[SideFiles]:
+        """Its own side files, then those of its base."""
+        return [self.side, *(self.base.sides if self.base else [])]
+
+    @property
+    def seeded(self) -> bool:
+        return self.side_file(SEEDED_MARKER) is not None
+
+    @property
+    def files(self) -> list[Path]:
+        inherited = self.base.files if self.base else []
+        return list(dict.fromkeys([*self.weight_files, *self._side_files().values(), *inherited]))
+
+    def lazy(self, name: str) -> LazyTensor:
+        if name not in self.tensors:
+            raise ConvertError(f"{self.label} lacks the tensor {name}. Pass a checkpoint of the whole model.")
+        return self.tensors[name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.lazy(name).shape
+
+    def tensor(self, name: str) -> Array:
+        """The values in their stored type, usually a read-only view of the file."""
+        return self.lazy(name).read()
+
+    def side_file(self, name: str) -> Path | None:
+        return next(filter(None, (side.file(name) for side in self.sides)), None)
+
+    def side_json(self, name: str) -> dict[str, Any] | None:
+        path = self.side_file(name)
+        return read_json(path) if path else None
+
+    def funasr_name(self, section: str, key: str) -> str | None:
+        """The side file or folder that configuration.json, or else config.yaml, gives as `section.key`."""
+        for side in self.sides:
+            for settings in ((side.json("configuration.json") or {}).get("file_path_metas"), self.config):
+                part = settings.get(section) if isinstance(settings, dict) else None
+                if isinstance(part, dict) and (name := side.named(part.get(key))):
+                    return name
+        return None
+
+    def cmvn_file(self) -> Path | None:
+        """The Kaldi CMVN file. Like funasr, take an unnamed am.mvn only if there is no configuration.json."""
+        if name := self.funasr_name("frontend_conf", "cmvn_file"):
+            return self.side_file(name)
+        unlisted = (side.file("am.mvn") for side in self.sides if not side.file("configuration.json"))
+        return next(filter(None, unlisted), None)
+
+    def digest(self) -> str:
+        """SHA-256 of the tensors and side files. Their location and the weights' container do not enter."""
+        if self._digest is None:
+            state = hashlib.sha256()
+            for name, tensor in sorted(self.tensors.items()):
+                state.update(f"{name!a} {tensor.dtype} {tensor.shape}\n".encode())
+                state.update(np.ascontiguousarray(tensor.read()).reshape(-1).view(np.uint8).data)
+            for name, path in sorted(self._side_files().items()):
+                state.update(f"{name!a} {file_digest(path)}\n".encode())
+            self._digest = state.hexdigest()
+        return self._digest
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def with_tensors(self, replaced: Mapping[str, LazyTensor]) -> "Checkpoint":
+        """A view in which some tensors have other values."""
+        return dataclasses.replace(self, tensors={**self.tensors, **replaced}, _digest=None)
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        renamed: dict[str, LazyTensor] = {}
+        for name, tensor in self.tensors.items():
+            if renamed.setdefault(new_name(name), tensor) is not tensor:
+                raise ConvertError(
+                    f"{self.label} holds {new_name(name)} twice, under different prefixes. Save one model alone."
+                )
+        self.tensors = renamed
+
+    def _side_files(self) -> dict[str, Path]:
+        return {name: path for side in reversed(self.sides) for name, path in side.known().items()}
+
+
+def read_checkpoint(path: Path, label: str, base: Checkpoint | None = None) -> Checkpoint:
+    """Open the files at `path`. `convert.open_source` goes on to merge adapters and complete the config."""
+    try:
+        weights = open_weights(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    readers = {"config.json": read_json, "config.yaml": read_yaml}
+    order = sorted(readers, reverse=".pt" in weights.files[0].suffixes)  # funasr's pickles go with its YAML
+    found = ((name, weights.side.file(name)) for name in order)
+    if weights.container.dims is not None:
+        config = {"dims": weights.container.dims}
+    else:
+        config = next((readers[name](file) for name, file in found if file), {})
+    checkpoint = Checkpoint(label, weights.container.tensors, config, weights.side, weights.files, base)
+    if base and not config:
+        checkpoint.config = copy.deepcopy(base.config)
+        checkpoint.note(f"the config is that of {base.label}")
+    checkpoint.rename(lambda name: _WRAPPERS.sub("", name))
+    return checkpoint

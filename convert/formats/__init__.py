@@ -1,0 +1,1 @@
+"""The files that runtimes load: writing them, reading them and checking them."""

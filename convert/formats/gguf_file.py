@@ -1,0 +1,159 @@
+"""Reads a GGUF file: quickly, within stated limits, and with a clear error for each way it can be wrong."""
+
+import math
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+
+from convert.checkpoint import limits
+from convert.checkpoint.containers import Array, map_file, mapped_bytes, refuse_placeholder
+from convert.errors import ConvertError
+from convert.formats import storage
+
+_SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+_AGAIN = "Convert or download it again."
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    shape: tuple[int, ...]  # PyTorch order
+    type: str  # "f32", "q4_k", ...
+    nbytes: int
+    offset: int  # from the start of the file
+
+
+class GgufFile:
+    """`metadata` holds plain Python values, `value_types` their GGUF types, `tensors` a record for each name."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.metadata: dict[str, Any] = {}
+        self.value_types: dict[str, str] = {}  # "uint32", "string", "int32[]", ...
+        self.tensors: dict[str, TensorRecord] = {}
+        self._map = map_file(self.path)
+        self._at = 0
+        self._items_left = 4 * limits.TOKENS
+        self._read_header()
+
+    def raw(self, name: str) -> memoryview:
+        """The tensor's stored bytes, as a view of the file."""
+        return self.rows(name).reshape(-1).data
+
+    def rows(self, name: str) -> Array:
+        """The tensor's stored bytes as [rows, bytes in a row]."""
+        if name not in self.tensors:
+            raise ConvertError(f"{self.path} has no tensor {name}. {_AGAIN}")
+        record = self.tensors[name]
+        return mapped_bytes(self._map, record.offset, record.nbytes).reshape(math.prod(record.shape[:-1]), -1)
+
+    def values(self, name: str) -> Array:
+        """The tensor as float32, dequantized."""
+        rows, record = self.rows(name), self.tensors[name]
+        try:
+            return storage.decode(rows, record.type).reshape(record.shape)
+        except NotImplementedError:
+            raise ConvertError(
+                f"{self.path}: {name} is of type {record.type}, which holds no weights."
+            ) from None
+
+    def _read_header(self) -> None:
+        head = self._map[:64]
+        refuse_placeholder(self.path, head)
+        if head.startswith(b"lmgg"):
+            raise ConvertError(
+                f"{self.path} is in whisper.cpp's own format, not GGUF. Convert its checkpoint."
+            )
+        if not head.startswith(b"GGUF"):
+            raise ConvertError(f"{self.path} is not a GGUF file. Pass the file that `convert` wrote.")
+        _, self.version, tensor_count, key_count = self._unpack("4sIQQ")
+        if self.version not in (2, 3):
+            raise self._damaged(f"its version is {self.version}, and only little-endian 2 and 3 can be read")
+        self._within(tensor_count, limits.TENSORS, "tensors")
+        self._within(key_count, limits.METADATA_KEYS, "metadata keys")
+        for _ in range(key_count):
+            key = self._strings(1)[0]
+            if key in self.metadata:
+                raise self._damaged(f"the key {key[:80]!r} appears twice")
+            self.metadata[key], self.value_types[key] = self._value(key[:80])
+
+        listed = [self._tensor_entry() for _ in range(tensor_count)]
+        alignment = self.metadata.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+        if type(alignment) is not int or alignment <= 0 or alignment & (alignment - 1):
+            raise self._damaged("general.alignment is not a power of two")
+        start = self._at + -self._at % alignment
+        end = start
+        for name, shape, type_name, offset in listed:
+            if name in self.tensors:
+                raise self._damaged(f"the tensor {name!r} appears twice")
+            if start + offset != end + -end % alignment:  # as ggml requires
+                raise self._damaged(f"the tensor {name!r} does not follow the one before it")
+            record = TensorRecord(shape, type_name, storage.stored_size(shape, type_name), start + offset)
+            end = record.offset + record.nbytes
+            if end > len(self._map):
+                raise ConvertError(f"{self.path} is truncated: it ends before the end of {name!r}. {_AGAIN}")
+            self.tensors[name] = record
+
+    def _tensor_entry(self) -> tuple[str, tuple[int, ...], str, int]:
+        name = self._strings(1)[0]
+        (rank,) = self._unpack("I")
+        if not 1 <= rank <= 4:
+            raise self._damaged(f"the tensor {name[:80]!r} has {rank} axes")
+        *sizes, code, offset = self._unpack(f"{rank}QIQ")
+        if code not in gguf.GGML_QUANT_SIZES:
+            raise self._damaged(f"the tensor {name[:80]!r} has the unknown type {code}")
+        type_name = gguf.GGMLQuantizationType(code).name.lower()
+        if 0 in sizes or sizes[0] % storage.block_size(type_name):
+            raise self._damaged(f"the tensor {name[:80]!r} cannot have shape {sizes[::-1]} as {type_name}")
+        return name, tuple(sizes[::-1]), type_name, offset
+
+    def _value(self, key: str) -> tuple[Any, str]:
+        (code,) = self._unpack("I")
+        count = None
+        if code == _ARRAY:
+            code, count = self._unpack("IQ")
+            self._within(count, min(limits.TOKENS, self._items_left), f"items in {key!r}")
+            self._items_left -= count
+        if code == _STRING:
+            items = self._strings(1 if count is None else count)
+        elif code in _SCALARS:
+            items = list(self._unpack(f"{1 if count is None else count}{_SCALARS[code]}"))
+        else:
+            raise self._damaged(f"the key {key!r} has the unknown type {code}")
+        name = gguf.GGUFValueType(code).name.lower()
+        return (items[0], name) if count is None else (items, f"{name}[]")
+
+    def _strings(self, count: int) -> list[str]:
+        data, at, items = self._map, self._at, []
+        limit = min(len(data), limits.GGUF_HEADER_BYTES)
+        for _ in range(count):
+            start = at + 8
+            at = start + (_LENGTH.unpack_from(data, at)[0] if start <= limit else 0)
+            if at > limit:
+                break
+            items.append(data[start:at].decode(errors="replace"))
+        self._advance(at - self._at)
+        return items
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        start = self._at
+        self._advance(struct.calcsize(f"<{layout}"))
+        return struct.unpack_from(f"<{layout}", self._map, start)
+
+    def _advance(self, size: int) -> None:
+        self._at += size
+        self._within(self._at, limits.GGUF_HEADER_BYTES, "bytes of header")
+        if self._at > len(self._map):
+            raise ConvertError(f"{self.path} is truncated: it ends inside its header. {_AGAIN}")
+
+    def _within(self, count: int, limit: int, what: str) -> None:
+        if count > limit:
+            raise self._damaged(f"it claims {count:,} {what}, and the limit is {limit:,}")
+
+    def _damaged(self, reason: str) -> ConvertError:
+        return ConvertError(f"{self.path} is damaged: {reason}. {_AGAIN}")

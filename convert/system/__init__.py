@@ -1,0 +1,1 @@
+"""Plumbing that knows no model: whole-file writes, the cache folder, digests and imports."""

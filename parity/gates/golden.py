@@ -1,0 +1,123 @@
+"""The golden of one case: a safetensors file of sketches, with a versioned and checksummed manifest."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from dumps.format import Array
+from parity.errors import ParityError
+from parity.gates.held import Held
+from parity.gates.sketch import Sketch, sketch_shapes
+from parity.verdict.limits import Floor
+
+VERSION = 1
+_KEY = "ggml_parity_golden"
+# The checksum is the SHA-256 of the whole file with this in its place.
+_BLANK = "0" * 64
+_AGAIN = "Restore it from version control, or run parity freeze."
+
+
+@dataclass(frozen=True)
+class FrozenTap:
+    sketch: Sketch
+    floors: dict[str, Floor]  # accumulated, by precision
+    peak: float
+    own: bool = False  # the engine's output under an accepted deviation, and not upstream's
+
+
+Window = dict[str, FrozenTap]
+
+
+@dataclass(frozen=True)
+class FrozenInput:
+    digest: str  # of the decoded samples, or of the token ids
+    file: str | None  # SHA-256 of the audio file
+    tokens: list[int] | None  # so that text needs no tokenizer
+    windows: list[Window]
+
+
+@dataclass(frozen=True)
+class Golden:
+    origin: dict[str, Any]  # the settings that it was made from; any change makes it stale
+    checkpoint: str  # digest
+    held: Held
+    inputs: list[FrozenInput]
+    allowed: str  # the coarsest precision that the frozen weights call for
+    own_precision: str | None  # what the engine declared when its own output was frozen
+    facts: dict[str, str]
+    notes: list[str]
+    versions: dict[str, str]
+
+    def to_bytes(self) -> bytes:
+        tensors: dict[str, Array] = {}
+
+        def stored(where: str, tap: FrozenTap) -> dict[str, Any]:
+            tensors[f"{where}/frames"] = tap.sketch.frames.astype(np.float32)
+            tensors[f"{where}/channels"] = tap.sketch.channels.astype(np.float32)
+            floors = {name: floor.stored() for name, floor in tap.floors.items()}
+            return {"shape": tap.sketch.shape, "floors": floors, "peak": tap.peak, "own": tap.own}
+
+        def windows(number: int, frozen: FrozenInput) -> list[dict[str, Any]]:
+            return [
+                {name: stored(f"{number}/{index}/{name}", tap) for name, tap in window.items()}
+                for index, window in enumerate(frozen.windows)
+            ]
+
+        inputs = [vars(each) | {"windows": windows(number, each)} for number, each in enumerate(self.inputs)]
+        manifest = {"version": VERSION, "sha256": _BLANK, **vars(self)}
+        manifest |= {"held": asdict(self.held), "inputs": inputs}
+        text = json.dumps(manifest, allow_nan=False, separators=(",", ":"))
+        data = safetensors.numpy.save(tensors, {_KEY: text})
+        return data.replace(_BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1)
+
+
+def read(path: Path) -> Golden:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise ParityError(f"{path} does not exist.\nRun parity freeze, and commit what it writes.") from None
+    if data.startswith(b"version https://git-lfs"):
+        raise ParityError(f"{path} is a Git LFS pointer, not the golden itself.\nRun git lfs pull.")
+    try:
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        manifest = json.loads(header["__metadata__"][_KEY])
+        version, checksum = manifest.pop("version"), manifest.pop("sha256", "")
+        if version > VERSION:
+            raise ParityError(
+                f"{path} is a version {version} golden, and this ggml-parity reads up to version {VERSION}.\n"
+                "Upgrade ggml-parity, or run parity freeze."
+            )
+        blanked = data.replace(checksum.encode(), _BLANK.encode(), 1)
+        if not re.fullmatch("[0-9a-f]{64}", checksum) or hashlib.sha256(blanked).hexdigest() != checksum:
+            raise ParityError(f"{path} was truncated or edited: its checksum does not match.\n{_AGAIN}")
+        return _golden(manifest, safetensors.numpy.load(data))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError, safetensors.SafetensorError):
+        raise ParityError(
+            f"{path} is truncated, edited or not a golden: it cannot be read.\n{_AGAIN}"
+        ) from None
+
+
+def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
+    def tap(where: str, stored: dict[str, Any]) -> FrozenTap:
+        sketch = Sketch(tuple(stored["shape"]), tensors[f"{where}/frames"], tensors[f"{where}/channels"])
+        floors = {name: Floor.restored(floor) for name, floor in stored["floors"].items()}
+        if (sketch.frames.shape, sketch.channels.shape) != sketch_shapes(sketch.shape):
+            raise ValueError(where)
+        return FrozenTap(sketch, floors, stored["peak"], stored["own"])
+
+    def frozen(number: int, stored: dict[str, Any]) -> FrozenInput:
+        windows = [
+            {name: tap(f"{number}/{index}/{name}", each) for name, each in window.items()}
+            for index, window in enumerate(stored["windows"])
+        ]
+        return FrozenInput(stored["digest"], stored["file"], stored["tokens"], windows)
+
+    inputs = [frozen(*item) for item in enumerate(manifest.pop("inputs"))]
+    return Golden(held=Held(**manifest.pop("held")), inputs=inputs, **manifest)

@@ -1,0 +1,162 @@
+"""A wrong constant or formula."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dumps.reference.ops import (
+    Activation,
+    Attention,
+    Conv,
+    InputScale,
+    Norm,
+    Proceed,
+    Residual,
+    Result,
+    Weighted,
+)
+from parity.replay.fault import Fault
+
+_ACTIVATIONS = {"gelu": "GELU", "relu": "ReLU", "silu": "SiLU"}
+
+
+def is_fsmn(op: Conv) -> bool:
+    return op.groups > 1
+
+
+def _unbiased(op: Norm, _: None, run: Proceed) -> Any:
+    shrink = 1 - 1 / len(op.weight)
+    return run(replace(op, weight=op.weight * shrink**0.5, eps=op.eps * shrink))
+
+
+def _could_take_residual(op: Result) -> bool:
+    source = op.context.step_input
+    return source is not None and source.shape == op.value.shape
+
+
+def _fsmn_input(op: Conv) -> Tensor:
+    left = (op.weight.shape[-1] - 1) // 2
+    return op.x[..., left : left + op.x.shape[-1] - op.weight.shape[-1] + 1]
+
+
+def _scores_times(op: Attention, factor: float, run: Proceed) -> Any:
+    return run(replace(op, scale=op.scale * factor))
+
+
+FAULTS = [
+    Fault(
+        "norm epsilon",
+        Norm,
+        lambda op, v: f"{'LayerNorm' if op.centred else 'RMSNorm'} epsilon is {v:g}, not {op.eps:g}",
+        lambda op, eps, run: run(replace(op, eps=max(eps, 0.0))),
+        values=(1e-12, 1e-5, 1e-6),
+        neutral=lambda op: op.eps,
+        scope="any",
+        subtle=True,
+    ),
+    Fault(
+        "tanh GELU",
+        Activation,
+        "GELU is the tanh approximation, not the erf form",
+        lambda op, _, run: run(replace(op, name="gelu_tanh")),
+        when=lambda op: op.name == "gelu",
+        subtle=True,
+    ),
+    Fault(
+        "activation",
+        Activation,
+        lambda op, v: f"the activation is {_ACTIVATIONS[v]}, not {_ACTIVATIONS[op.name]}",
+        lambda op, name, run: run(replace(op, name=name)),
+        values=lambda op: [name for name in _ACTIVATIONS if name != op.name],
+    ),
+    Fault(
+        "attention scale missing",
+        Attention,
+        "the attention scale is missing",
+        lambda op, _, run: _scores_times(op, op.q.shape[-1] ** 0.5, run),
+    ),
+    Fault(
+        "attention scale twice",
+        Attention,
+        "the attention scale is applied twice",
+        lambda op, _, run: _scores_times(op, op.q.shape[-1] ** -0.5, run),
+    ),
+    Fault(
+        "attention scale",
+        Attention,
+        "attention scores are scaled by {v:.7g} (the attention scale, or the query or key weights)",
+        _scores_times,
+        values=(1.01,),
+        neutral=lambda op: 1.0,
+        subtle=True,
+    ),
+    Fault(
+        "bias dropped",
+        Weighted,
+        "the bias of {at} is dropped",
+        lambda op, _, run: run(replace(op, bias=None)),
+        when=lambda op: op.bias is not None,
+        scope="one",
+    ),
+    Fault(
+        "residual dropped",
+        Residual,
+        "the residual connection is dropped",
+        lambda op, _, run: op.branch,
+        scope="any",
+    ),
+    Fault(
+        "residual added",
+        Result,
+        "a residual connection adds the step's input where there is none",
+        lambda op, _, run: run(op) + op.context.step_input,
+        when=_could_take_residual,
+    ),
+    Fault(
+        "input scale",
+        InputScale,
+        lambda op, v: "the input scale is " + ("missing" if v == 1 else f"{v:.6g}, not {op.factor:.6g}"),
+        lambda op, factor, run: run(replace(op, factor=factor)),
+        values=(1.0,),
+        neutral=lambda op: op.factor,
+    ),
+    Fault(
+        "mean not removed",
+        Norm,
+        "LayerNorm does not subtract the mean, like RMSNorm",
+        lambda op, _, run: run(replace(op, centred=False)),
+        when=lambda op: op.centred,
+        scope="any",
+    ),
+    Fault(
+        "unbiased variance",
+        Norm,
+        "LayerNorm divides the variance by n - 1, not n",
+        _unbiased,
+        when=lambda op: op.centred,
+        subtle=True,
+    ),
+    Fault(
+        "gain plus one",
+        Norm,
+        "the RMSNorm gain is 1 + w, not w",
+        lambda op, _, run: run(replace(op, weight=op.weight + 1)),
+        when=lambda op: not op.centred,
+    ),
+    Fault(
+        "FSMN skip dropped",
+        Conv,
+        "the FSMN branch does not add its own input",
+        lambda op, _, run: run(op) - _fsmn_input(op),
+        when=is_fsmn,
+    ),
+    Fault(
+        "FSMN dropped",
+        Conv,
+        "the FSMN convolution is missing",
+        lambda op, _, run: run(replace(op, weight=torch.zeros_like(op.weight))),
+        when=is_fsmn,
+    ),
+]

@@ -1,0 +1,115 @@
+"""Wrong positions: sinusoid tables and RoPE."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dumps.reference.ops import Attention, Positions, Proceed
+from parity.replay.fault import Fault
+
+
+def _sinusoids(op: Positions, first: int, chunks: int = 1, steps_less: int = 1) -> Tensor:
+    rows, half = len(op.table), op.table.shape[1] // 2
+    rates = torch.exp(torch.arange(half, dtype=op.table.dtype) * (-math.log(10000) / (half - steps_less)))
+    angles = torch.arange(first, first + rows * chunks, dtype=op.table.dtype)[:, None] * rates
+    table = torch.cat([angles.sin(), angles.cos()], dim=1)
+    return table if chunks == 1 else table.reshape(chunks, rows, -1)
+
+
+def _interleave(x: Tensor) -> Tensor:
+    return torch.stack(x.chunk(2, dim=-1), dim=-1).flatten(-2)
+
+
+def _is_stored(op: Positions) -> bool:
+    return bool((op.table - _sinusoids(op, op.first)).abs().max() > 1e-4)
+
+
+def _rotate(x: Tensor, base: float, direction: int = 1) -> Tensor:
+    """RoPE that pairs channel i with i + half."""
+    half = x.shape[-1] // 2
+    rates = (base ** -(torch.arange(half, dtype=torch.float64) / half)).float().to(x.dtype)
+    angles = direction * torch.arange(x.shape[-2], dtype=x.dtype)[:, None] * rates
+    a, b = x.chunk(2, dim=-1)
+    return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], dim=-1)
+
+
+def _rope(op: Attention, run: Proceed, base: float | None, adjacent: bool = False) -> Any:
+    """Undo upstream's rotation of q and k, and apply another, or none."""
+
+    def redo(x: Tensor) -> Tensor:
+        assert op.context.rope_base
+        x = _rotate(x, op.context.rope_base, -1)
+        x = torch.cat([x[..., 0::2], x[..., 1::2]], dim=-1) if adjacent else x
+        return x if base is None else _rotate(x, max(base, 1.0))
+
+    return run(replace(op, q=redo(op.q), k=redo(op.k)))
+
+
+def _has_rope(op: Attention) -> bool:
+    return op.context.rope_base is not None
+
+
+FAULTS = [
+    Fault(
+        "first position",
+        Positions,
+        "positions start at {v}, not {op.first}",
+        lambda op, first, run: _sinusoids(op, first),
+        values=lambda op: [first for first in (0, 1, 2, -3, 5) if first != op.first],
+    ),
+    Fault(
+        "sinusoids interleaved",
+        Positions,
+        "sine and cosine are interleaved, not concatenated",
+        lambda op, _, run: _interleave(run(op)),
+    ),
+    Fault(
+        "positions run on",
+        Positions,
+        "positions run on across chunks, and should restart in each",
+        lambda op, _, run: _sinusoids(op, op.first, op.chunks),
+        when=lambda op: op.chunks > 1,
+    ),
+    Fault(
+        "sinusoid rates",
+        Positions,
+        "the sinusoids' exponent is divided by D/2, not D/2 - 1",
+        lambda op, _, run: _sinusoids(op, op.first, steps_less=0),
+    ),
+    Fault(
+        "positions recomputed",
+        Positions,
+        "the position table is recomputed from the formula, not read from the weights",
+        lambda op, _, run: _sinusoids(op, op.first),
+        when=_is_stored,
+        subtle=True,
+    ),
+    Fault(
+        "positions missing",
+        Positions,
+        "no positions are added",
+        lambda op, _, run: torch.zeros_like(op.table),
+    ),
+    Fault(
+        "RoPE base",
+        Attention,
+        "the RoPE base is {v:.10g}, not {op.context.rope_base:.10g}",
+        lambda op, base, run: _rope(op, run, base),
+        when=_has_rope,
+        values=(1e4, 1e5, 5e5, 1e6, 5e6, 1e7),
+        neutral=lambda op: op.context.rope_base,
+    ),
+    Fault(
+        "RoPE pairing",
+        Attention,
+        "RoPE pairs adjacent channels, not the two halves",
+        lambda op, _, run: _rope(op, run, op.context.rope_base, adjacent=True),
+        when=_has_rope,
+    ),
+    Fault(
+        "RoPE missing", Attention, "RoPE is missing", lambda op, _, run: _rope(op, run, None), when=_has_rope
+    ),
+]

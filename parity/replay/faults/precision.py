@@ -1,0 +1,135 @@
+"""Rounding that the engine did not declare."""
+
+from dataclasses import replace
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from dumps.reference.ops import Activation, Attention, Conv, Linear, Norm, Op, Proceed, Result
+from dumps.reference.rounding import ROUND, declared, to_f16
+from parity.replay.fault import Fault
+
+
+def _through_f16(x: Tensor) -> Tensor:
+    """With f16's range too."""
+    return x.half().to(x.dtype)
+
+
+def _stored_as(op: Linear, name: str, run: Proceed) -> Any:
+    if name in ROUND:
+        return run(replace(op, weight=ROUND[name](op.weight)))
+    kind = gguf.GGMLQuantizationType[name.upper()]
+    values = gguf.dequantize(gguf.quantize(op.weight.float().numpy(), kind), kind)
+    return run(replace(op, weight=torch.from_numpy(values).to(op.weight.dtype)))
+
+
+def _everything(op: Op, precision: str, run: Proceed) -> Any:
+    return next(edit for edit in declared(precision, stored=False) if isinstance(op, edit.kind)).apply(
+        op, run
+    )
+
+
+def _squares_in_f16(op: Norm, _: None, run: Proceed) -> Any:
+    x = op.x - op.x.mean(dim=-1, keepdim=True) if op.centred else op.x
+    y = x * torch.rsqrt(_through_f16(x * x).mean(dim=-1, keepdim=True) + op.eps) * op.weight
+    return y if op.bias is None else y + op.bias
+
+
+def _rounding(name: str, on: type[Op], says: str, change: Any, **more: Any) -> Fault:
+    return Fault(name, on, says, change, subtle=True, rounds=True, **more)
+
+
+FAULTS = [
+    Fault(
+        "weight quantized",
+        Linear,
+        "the weight of {at} is rounded to {v}",
+        _stored_as,
+        when=lambda op: op.weight.shape[1] % 32 == 0,
+        values=("q8_0", "q4_0"),
+        scope="one",
+    ),
+    Fault(
+        "weights rounded",
+        Linear,
+        "the matrices are rounded to {v}",
+        _stored_as,
+        values=lambda op: ["bf16", "f16"],
+        subtle=True,
+        when=lambda op: not torch.equal(ROUND["bf16"](op.weight), op.weight),
+    ),
+    _rounding(
+        "tap rounded",
+        Result,
+        "the output is rounded to {v}",
+        lambda op, to, run: ROUND[to](run(op)),
+        values=("f16", "bf16"),
+    ),
+    _rounding(
+        "convolution input rounded",
+        Conv,
+        "the convolutions round their input to {v}",
+        lambda op, to, run: run(replace(op, x=ROUND[to](op.x))),
+        values=("f16", "bf16"),
+    ),
+    _rounding(
+        "convolution in f16",
+        Conv,
+        "the convolutions round their input and their kernel to f16",
+        lambda op, _, run: run(replace(op, x=to_f16(op.x), weight=to_f16(op.weight))),
+        # A kernel that came from bf16 loses only a few subnormals, which no replay could tell.
+        when=lambda op: bool((to_f16(op.weight) - op.weight).norm() > 1e-5 * op.weight.norm()),
+    ),
+    *(
+        _rounding(
+            f"product input in {to}",
+            Linear,
+            "activations are rounded to {v} before matrix products",
+            lambda op, to, run: run(replace(op, x=ROUND[to](op.x))),
+            values=(to,),
+        )
+        for to in ROUND
+    ),
+    _rounding(
+        "keys and values rounded",
+        Attention,
+        "attention rounds its keys and values to {v}",
+        lambda op, to, run: run(replace(op, k=ROUND[to](op.k), v=ROUND[to](op.v))),
+        values=("f16", "bf16"),
+    ),
+    _rounding(
+        "attention rounded",
+        Attention,
+        "attention rounds its queries, keys and values to {v}",
+        _everything,
+        values=("f16", "bf16"),
+    ),
+    _rounding(
+        "activations rounded",
+        Op,
+        "activations are rounded to {v} before products, convolutions and attention",
+        _everything,
+        when=lambda op: isinstance(op, Linear | Conv | Attention),
+        values=("f16", "bf16"),
+    ),
+    _rounding(
+        "GELU table",
+        Activation,
+        "GELU is the tanh approximation through an f16 table, as in ggml_gelu, not the erf form",
+        lambda op, _, run: torch.where(
+            op.x.abs() < 10, to_f16(run(replace(op, name="gelu_tanh", x=to_f16(op.x)))), op.x.relu()
+        ),
+        when=lambda op: op.name == "gelu",
+    ),
+    _rounding(
+        "f16 accumulation",
+        Linear,
+        "matrix products give their result in f16, which overflows past 65504",
+        lambda op, _, run: _through_f16(run(op)),
+    ),
+    _rounding(
+        "f16 norm", Norm, "the norm squares its input in f16, which overflows past 256", _squares_in_f16
+    ),
+]

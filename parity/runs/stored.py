@@ -1,0 +1,137 @@
+"""`parity compare`: two dumps and no model, so accumulated error against the accumulated floor."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import dumps
+from dumps import Dump
+from dumps.architectures import ARCHITECTURES, recognise
+from dumps.format import Array
+from dumps.taps import TapTable
+from parity.cache import library_versions
+from parity.errors import ParityError
+from parity.models.model import SEEDED
+from parity.verdict.limits import CEILING, TENSOR_FACTOR, Floor
+from parity.verdict.measure import align, attach_tensors, coverage, mark_echoes, measured, our_names, tabulate
+from parity.verdict.result import Case, Report, Row
+
+
+def compare(
+    expected_path: Path,
+    actual_path: Path,
+    *,
+    limit: float | None = None,
+    precision: str | None = None,
+    arch: str | None = None,
+    rules: Sequence[str] = (),
+) -> Report:
+    expected, actual = dumps.load(expected_path), dumps.load(actual_path)
+    for key, what in (("arch", "architectures"), ("input_hash", "inputs")):
+        if len({dump.manifest.get(key) for dump in (expected, actual)} - {None}) > 1:
+            raise ParityError(
+                f"{expected_path} and {actual_path} were made from different {what}, so one is stale.\n"
+                "Dump both from the same."
+            )
+    table, truth, notes = _expectation(expected, expected_path, arch)
+    facts = {"expected": _made_by(expected_path, expected), "actual": _made_by(actual_path, actual)}
+    if limit is None:
+        facts["precision"], floors = _floors(
+            expected, expected_path, precision, actual.manifest.get("precision")
+        )
+    else:
+        facts["limit"] = f"{limit:g}, as asked"
+        floors = dict.fromkeys(truth, Floor(floor := limit / TENSOR_FACTOR, floor, floor))
+    if table:  # EXPECTED may hold under an alias what ACTUAL holds under its number
+        numbered = table.aliases(name for name, _ in our_names(actual, table, rules))
+        truth = {
+            name if numbered.get(name) in truth else numbered.get(name, name): v for name, v in truth.items()
+        }
+        floors |= {numbered[name]: floor for name, floor in floors.items() if name in numbered}
+    shapes = {name: value.shape for name, value in truth.items()}
+    engine = align(actual, shapes, table, rules, str(actual_path), every_tap="floors" in expected.manifest)
+
+    def judge(name: str) -> Row:
+        row = measured(
+            name, engine.tensors[name], truth[name], floors[name], CEILING if limit is None else math.inf
+        )
+        if limit is not None and row.limit:
+            row.floor, row.limit = None, replace(row.limit, tensor=limit)
+        row.accumulated = row.error.tensor if row.error else None
+        row.peak = float(np.abs(truth[name]).max(initial=0))
+        return row
+
+    rows = tabulate(list(truth), engine.tensors, engine.required, table, judge)
+    if table and table.output not in truth:
+        rows.append(
+            Row(
+                table.output, "fail", description=f"missing from {expected_path}, so the output is not judged"
+            )
+        )
+    mark_echoes(rows, engine.tensors)
+    if len({dump.manifest.get("model_hash") for dump in (expected, actual)} - {None}) > 1:
+        notes.append("the two dumps were made from different checkpoints")
+    case = Case(str(actual_path), rows, notes=notes + engine.notes + coverage(rows))
+    attach_tensors(case, engine.tensors, truth, floors)
+    seeded = any(dump.manifest.get("seeded") for dump in (expected, actual))
+    hashes = {key: str(value) for key, value in expected.manifest.items() if key.endswith("_hash") and value}
+    return Report([case], facts, [SEEDED] * seeded, hashes | library_versions())
+
+
+def _made_by(path: Path, dump: Dump) -> str:
+    return f"{path}, from {dump.manifest['engine']}" if dump.manifest.get("engine") else str(path)
+
+
+def _expectation(
+    dump: Dump, path: Path, arch: str | None
+) -> tuple[TapTable | None, dict[str, Array], list[str]]:
+    """The expected tensors in execution order, with their tap table if they are of a known architecture."""
+    if lost := [name for name in dump.promised if name not in dump.tensors]:
+        raise ParityError(f"{path} lists {lost[0]} and does not hold it.\nWrite the dump again.")
+    architecture = ARCHITECTURES.get(arch or dump.manifest.get("arch") or "") or recognise(
+        dump.tensors.items()
+    )
+    if architecture is None and any(
+        len(a.taps.ordered(dump.tensors)) == len(dump.tensors) for a in ARCHITECTURES.values()
+    ):
+        raise ParityError(f"{path} holds taps, and no output tap among them.\nDump the encoder's output too.")
+    table = architecture.taps if architecture else None
+    tensors = dict(our_names(dump, table, ()))
+    # Tensors under other names are compared too, before the output, whose row comes last.
+    order = list(dict.fromkeys([*table.ordered(tensors), *tensors])) if table else list(tensors)
+    order.sort(key=lambda name: bool(table and name == table.output))
+
+    def without_batch(name: str, value: Array) -> Array:
+        axes = 3 if name == "subsample_out" else 2
+        return value[0] if value.ndim > axes and len(value) == 1 else value
+
+    notes = (
+        [] if table else ["no architecture is known for these names, so every expected tensor is required"]
+    )
+    return table, {name: without_batch(name, tensors[name]) for name in order}, notes
+
+
+def _floors(dump: Dump, path: Path, asked: str | None, declared: str | None) -> tuple[str, dict[str, Floor]]:
+    stored = dump.manifest.get("floors", {})
+    if not stored:
+        raise ParityError(
+            f"{path} holds no limits.\nPass --limit, or make it with parity dump --engine reference, which derives them."
+        )
+    precision = asked or (declared if declared in stored else "f32")
+    if precision not in stored:
+        raise ParityError(
+            f"{path} holds no limits for {precision}.\nDump it again with --precision {precision}."
+        )
+    try:
+        floors = {name: Floor.restored(stored[precision][name]) for name in dump.tensors}
+    except (KeyError, TypeError, ValueError):
+        raise ParityError(f"{path} has damaged limits.\nWrite the dump again.") from None
+    if not asked and declared not in (None, precision):
+        return (
+            f"f32; the engine declares {declared}, and limits for that need parity dump --precision {declared}",
+            floors,
+        )
+    return str(precision), floors

@@ -1,0 +1,1 @@
+"""The numerical core: distances, floors, limits and rows. It needs NumPy alone."""

@@ -1,0 +1,112 @@
+"""The one result object that every report reads."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from dumps.format import Array
+from parity.verdict.limits import Distance
+
+F16_MAX = 65504.0
+# Facts that even a brief case shows.
+SINGLE_RUN = "against its single run"
+REDUCED_TO = "shortest input found to show it"
+
+# "skipped" is a tap that a sparse dump does not hold; the next tap that it does hold covers its step.
+Status = Literal["pass", "fail", "skipped"]
+
+
+@dataclass
+class Row:
+    """One tap. Its distances are None where nothing could be measured: absent, misshapen or not finite."""
+
+    name: str
+    status: Status
+    aliases: list[str] = field(default_factory=list)
+    shape: tuple[int, ...] | None = None
+    error: Distance | None = None
+    floor: Distance | None = None
+    limit: Distance | None = None
+    accumulated: float | None = None  # relative L2 from the truth, with no replay
+    peak: float | None = None  # the truth's largest magnitude
+    covers: list[str] = field(default_factory=list)  # absent taps whose steps are judged in this row
+    follows: bool = False  # it fails because an earlier tap did, and is no finding of its own
+    searched: bool = False  # a cause was looked for
+    cause: str | None = None  # only what a replay confirmed
+    fault: str | None = None  # the catalogue's names for that cause
+    description: str | None = None
+
+    @property
+    def share(self) -> float | None:
+        """The error as a multiple of its limit, in whichever of tensor, frame and channel is worst."""
+        return self.error.share_of(self.limit) if self.error and self.limit else None
+
+    @property
+    def headroom(self) -> float | None:
+        """How many times larger the tap could be before it overflows f16."""
+        return F16_MAX / self.peak if self.peak else None
+
+
+@dataclass
+class Problem:
+    """A failure that belongs to no tap: a wrong weight, a crash, a result that depends on something else."""
+
+    name: str
+    message: str
+
+
+@dataclass
+class Case:
+    """One input through one engine."""
+
+    name: str
+    rows: list[Row] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, str] = field(default_factory=dict)
+    command: str | None = None  # repeats this case alone
+    brief: bool = False  # one of many checks, which a summary may give one line
+    # Tap -> (expected, actual), kept only for reports that draw them.
+    tensors: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
+    # Tap -> the relative error of each frame and of each channel, where only goldens are known.
+    profiles: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
+
+    @property
+    def failures(self) -> list[Row]:
+        """Each independent failing step."""
+        return [row for row in self.rows if row.status == "fail" and not row.follows]
+
+    @property
+    def first_bad(self) -> Row | None:
+        return next((row for row in self.rows if row.status == "fail"), None)
+
+    @property
+    def passed(self) -> bool:
+        """Nothing failed, and something was judged."""
+        return not self.problems and not self.first_bad and any(row.status == "pass" for row in self.rows)
+
+    @property
+    def cause(self) -> str | None:
+        return self.first_bad.cause if self.first_bad else None
+
+    @property
+    def description(self) -> str | None:
+        if self.first_bad:
+            return self.first_bad.description
+        return "; ".join(f"{problem.name}: {problem.message}" for problem in self.problems[:5]) or None
+
+
+@dataclass
+class Report:
+    cases: list[Case]
+    facts: dict[str, str] = field(default_factory=dict)  # what was run: model, engine, precision
+    notes: list[str] = field(default_factory=list)
+    provenance: dict[str, str] = field(default_factory=dict)  # versions and hashes
+    command: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.cases) and all(case.passed for case in self.cases)
+
+
+def verdict(passed: bool) -> str:
+    return "pass" if passed else "fail"
