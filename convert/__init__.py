@@ -2,7 +2,7 @@
 
 from convert.conversion import convert
 from convert.errors import ConvertError
-from convert.formats.storage import TYPES
+from convert.formats.weight_types import TYPES
 from convert.models import REGISTRY as _REGISTRY
 from convert.planning import plan
 from convert.sources import open_source

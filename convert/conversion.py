@@ -6,12 +6,12 @@ from pathlib import Path
 
 from convert.checkpoint import Checkpoint
 from convert.errors import ConvertError
-from convert.formats import onnx_writer, storage
+from convert.formats import onnx_writer, weight_types
+from convert.formats.gguf_writer import write_gguf
 from convert.formats.recipe import Keep, Recipe, keep_rules
-from convert.formats.writer import write_gguf
-from convert.layout import Plan
 from convert.planning import plan, plan_model
 from convert.sources import Source, open_source
+from convert.spec import Plan
 from convert.system.atomic import atomic_output
 
 
@@ -35,7 +35,7 @@ def convert(
 ) -> Conversion:
     """Write `source` to `out`: ONNX if that ends in .onnx, else GGUF. `type` and `keep` override `recipe`."""
     out, rules = Path(out), keep_rules(keep)
-    type = None if type is None else storage.known_type(type)
+    type = None if type is None else weight_types.known_type(type)
     as_onnx, inputs = out.suffix.lower() == ".onnx", []
     if recipe is not None and not isinstance(recipe, Recipe):
         inputs.append(Path(recipe))
@@ -59,7 +59,7 @@ def convert(
     files = onnx_writer.outputs(planned, out) if as_onnx else [out]
     for path in files:
         _refuse_overwrite(path, [*source.files, *inputs])
-    types = storage.choose_types(planned, "f32" if as_onnx else type, rules)
+    types = weight_types.choose_types(planned, "f32" if as_onnx else type, rules)
     if as_onnx:
         onnx_writer.write_onnx(planned, files)
     else:
@@ -77,7 +77,7 @@ def _refuse_overwrite(out: Path, inputs: list[Path]) -> None:
 def _fallback_notes(planned: Plan, wanted: str | None, types: dict[str, str]) -> list[str]:
     if wanted is None:
         return []
-    block = storage.block_size(wanted)
+    block = weight_types.block_size(wanted)
     others = [types[t.name] for t in planned.tensors if t.kind == "matrix" and t.shape[-1] % block]
     return [
         f"stored as {other}, since {wanted} needs rows that divide by {block}: {others.count(other)} of the matrices"

@@ -4,8 +4,8 @@ import numpy as np
 
 from convert.checkpoint import Checkpoint
 from convert.errors import ConvertError
-from convert.layout import Naming, Plan, row_chunks
 from convert.models import REGISTRY, architecture
+from convert.spec import Naming, Plan, row_chunks
 
 
 def recognise(arch: str, checkpoint: Checkpoint) -> tuple[str, Naming, str]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from convert.checkpoint.side_files import SEEDED_MARKER
 from convert.errors import ConvertError
 from convert.models import architecture
-from convert.system.cache import cache_dir
+from convert.system.cache_folder import cache_dir
 
 SIZES = ("seeded", "seeded-full")
-_SHARED_RECIPES = ("models/seeding.py", "models/qwen3.py", "models/sanm.py")
+_SHARED_RECIPES = ("models/random_weights.py", "models/qwen3.py", "models/sanm.py")
 
 
 def folder(arch: str, size: str) -> Path:

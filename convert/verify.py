@@ -13,12 +13,12 @@ import numpy as np
 from convert.checkpoint import Checkpoint
 from convert.checkpoint.containers import Array, LazyTensor
 from convert.errors import ConvertError
-from convert.formats import storage, table
-from convert.formats.gguf_file import GgufFile
+from convert.formats import embedding_table, weight_types
+from convert.formats.gguf_reader import GgufFile
 from convert.formats.weight_check import compare_computed, compare_stored
-from convert.layout import Plan, PlannedTensor, Value
 from convert.models import REGISTRY
 from convert.planning import plan
+from convert.spec import Plan, PlannedTensor, Value
 
 __all__ = ["Problem", "Verification", "verify", "verify_table"]
 
@@ -57,7 +57,7 @@ def verify(arch: str, checkpoint: Checkpoint, gguf_path: str | os.PathLike[str])
             continue
         first = 0
         for source, values in planned.parts(tensor):
-            span = slice(first, first := first + storage.stored_size(values.shape, record.type))
+            span = slice(first, first := first + weight_types.stored_size(values.shape, record.type))
             data = _part(file, tensor.name, span, values.shape)
             if tensor.computed:
                 message, changed = compare_computed(values, data), False
@@ -69,7 +69,7 @@ def verify(arch: str, checkpoint: Checkpoint, gguf_path: str | os.PathLike[str])
                 )
             if not changed or not tensor.sources:
                 continue
-            if record.type in storage.FLOATS:
+            if record.type in weight_types.FLOATS:
                 read = functools.partial(_rounded, checkpoint, source, record.type)
             elif not message:
                 read = functools.partial(_dequantized, file, tensor.name, span, values.shape)
@@ -91,7 +91,7 @@ def verify(arch: str, checkpoint: Checkpoint, gguf_path: str | os.PathLike[str])
 
 def verify_table(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> list[Problem]:
     """Check an embed_tokens.bin, value for value, against a Qwen3-Embedding checkpoint."""
-    message = table.fault(checkpoint, Path(path))
+    message = embedding_table.fault(checkpoint, Path(path))
     return [Problem(Path(path).name, message)] if message else []
 
 
@@ -111,14 +111,14 @@ def _misfit(tensor: PlannedTensor, file: GgufFile) -> str | None:
         return None if tensor.optional else "is missing"
     if record.shape != tensor.shape:
         return f"has shape {list(record.shape)}, not {list(tensor.shape)}"
-    allowed = {"matrix": storage.TYPES, "conv": ("f32", "f16"), "f32": ("f32",)}[tensor.kind]
+    allowed = {"matrix": weight_types.TYPES, "conv": ("f32", "f16"), "f32": ("f32",)}[tensor.kind]
     if record.type not in allowed:
         return f"is stored as {record.type}, but must be {' or '.join(allowed)}"
     return None
 
 
 def _rounded(checkpoint: Checkpoint, source: str, type: str) -> Array:
-    return storage.decode(storage.encode(checkpoint.tensor(source), type), type)
+    return weight_types.decode(weight_types.encode(checkpoint.tensor(source), type), type)
 
 
 def _part(file: GgufFile, name: str, span: slice, shape: tuple[int, ...]) -> Array:
@@ -127,7 +127,7 @@ def _part(file: GgufFile, name: str, span: slice, shape: tuple[int, ...]) -> Arr
 
 
 def _dequantized(file: GgufFile, name: str, span: slice, shape: tuple[int, ...]) -> Array:
-    return storage.decode(_part(file, name, span, shape), file.tensors[name].type)
+    return weight_types.decode(_part(file, name, span, shape), file.tensors[name].type)
 
 
 def _metadata_problems(planned: Plan, file: GgufFile) -> Iterator[Problem]:
@@ -137,7 +137,7 @@ def _metadata_problems(planned: Plan, file: GgufFile) -> Iterator[Problem]:
                 yield Problem(key, "is missing")
         elif message := _contradiction(key, expected, file.metadata[key], file.value_types[key]):
             yield Problem(key, message)
-    labels = {**{number: name for name, number in storage.FILE_TYPES.items()}, **_K_MIXES}
+    labels = {**{number: name for name, number in weight_types.FILE_TYPES.items()}, **_K_MIXES}
     number = file.metadata.get("general.file_type")
     label = labels.get(number) if isinstance(number, int) else None
     if label and all(record.type != label for record in file.tensors.values()):

@@ -18,7 +18,7 @@ import numpy as np
 
 from dumps.errors import DumpError
 from dumps.format import Array
-from dumps.recipe import Recipe
+from dumps.front_end import FrontEndSpec
 from dumps.taps import TapTable
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Upstream:
     forward: Callable[[Any, Tensor, Options], Any]  # the output tap, from a batch of features or of token ids
     sites: Mapping[str, Site]  # in the order that upstream reaches them
     front_end: Callable[[Array], Array] | None = None
-    recipe: Recipe | None = None
+    spec: FrontEndSpec | None = None
     positions: tuple[str, int] | None = None  # the step that adds sinusoids, and the first position
     rope_base: float | None = None
 

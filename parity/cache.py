@@ -17,7 +17,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from convert.system.cache import cache_dir
+from convert.system.cache_folder import cache_dir
 from parity.errors import ParityError
 
 SIZE_VARIABLE = "GGML_PARITY_CACHE_GB"
@@ -154,6 +154,6 @@ class Cache(contextlib.ExitStack):
         def sound(folder: Path) -> bool:
             return [file.name == file_digest(file) for file in folder.iterdir()] == [True]
 
-        with Cache() as brief:  # so that a long sweep does not run out of file descriptors
-            brief._root = self._root
-            return next(brief.folder(name, fill, sound).iterdir()).read_text(encoding="utf-8")
+        with Cache() as short_lived:  # so that a long sweep does not run out of file descriptors
+            short_lived._root = self._root
+            return next(short_lived.folder(name, fill, sound).iterdir()).read_text(encoding="utf-8")

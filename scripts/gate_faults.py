@@ -9,8 +9,8 @@ from dumps import Dump
 from parity.cache import Cache
 from parity.gates import golden
 from parity.gates.config import Entry
-from parity.gates.findings import FrozenFindings
 from parity.gates.freeze import freeze
+from parity.gates.golden_judge import FrozenFindings
 from parity.jobs.job import Job
 from parity.models.model import Model
 from parity.selftest import Selftest

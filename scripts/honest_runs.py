@@ -15,9 +15,9 @@ from parity.cache import Cache
 from parity.engines import open_engine
 from parity.jobs.job import Job
 from parity.models.model import Model
-from parity.replay.judge import Judge
+from parity.replay.baseline import Baseline
 from parity.verdict.limits import Precision, limit_of, too_coarse
-from parity.verdict.measure import Aligned
+from parity.verdict.rows import Aligned
 
 AUDIO = ("speech:150320", "speech:4800", "silence:37000", "clipping:37000", "quiet:37000", "noise:37000")
 TYPES = ("f32", "f16", "bf16", "q8_0")
@@ -38,7 +38,7 @@ def main() -> None:
         with Cache() as store:
             model = Model(Job(arch, source, type=weights, signal=signals), store)
             judges = [
-                Judge(model.reference, clip.source, model.job.options)
+                Baseline(model.reference, clip.source, model.job.options)
                 for clip in inputs.clips(model.job, model)
             ]
             for kernels, flash in (("tuned", True), ("stock", True), ("stock", False)):

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from parity.cli import main
 
 SPEECH_ARCHITECTURES = ("whisper", "qwen3-asr", "sensevoice", "funasr-nano")

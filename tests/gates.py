@@ -9,7 +9,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from parity.cli import main
 
 CASE = {"name": "asr", "arch": "qwen3-asr", "model": "seeded", "gguf": "model.gguf", "audio": ["a.wav"]}

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from convert.checkpoint import limits
+from convert.checkpoint import bounds
 from convert.errors import ConvertError
 
 Array = npt.NDArray[Any]
@@ -82,7 +82,7 @@ def mapped_bytes(mapping: mmap.mmap, start: int, size: int) -> Array:
 
 def _release(mapping: mmap.mmap, start: int, end: int) -> None:
     """A page fault also maps its neighbours, up to a huge page of them, so those are released as well."""
-    huge = 2 * limits.MIB
+    huge = 2 * bounds.MIB
     start, end = max(0, start - start % huge - huge), end - end % huge + 2 * huge
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_DONTNEED, start, min(end, len(mapping)) - start)
@@ -113,16 +113,16 @@ def open_container(path: Path) -> Container:
 
 
 def _check_count(path: Path, count: int) -> None:
-    if count > limits.TENSORS:
-        raise ConvertError(f"{path} holds {count:,} tensors; the limit is {limits.TENSORS:,}. {AGAIN}")
+    if count > bounds.TENSORS:
+        raise ConvertError(f"{path} holds {count:,} tensors; the limit is {bounds.TENSORS:,}. {AGAIN}")
 
 
 def _open_safetensors(path: Path, mapping: mmap.mmap) -> Container:
     header_size = int.from_bytes(mapping[:8], "little")
-    if header_size > limits.SAFETENSORS_HEADER_BYTES:
+    if header_size > bounds.SAFETENSORS_HEADER_BYTES:
         raise ConvertError(
             f"{path} is damaged: it claims a header of {header_size:,} bytes, "
-            f"and the limit is {limits.SAFETENSORS_HEADER_BYTES:,}. {AGAIN}"
+            f"and the limit is {bounds.SAFETENSORS_HEADER_BYTES:,}. {AGAIN}"
         )
     data_start = 8 + header_size
     if data_start > len(mapping):
@@ -156,7 +156,7 @@ def _safetensors_record(path: Path, name: str, entry: Any) -> tuple[int, int, st
     match entry:
         case {"dtype": str(kind), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if (
             name.isprintable()
-            and len(shape) <= limits.DIMENSIONS
+            and len(shape) <= bounds.DIMENSIONS
             and all(type(size) is int and size >= 0 for size in shape)
             and math.prod(size or 1 for size in shape) < 1 << 48
         ):

@@ -26,7 +26,7 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.")
 
 
 @dataclass(frozen=True)
-class Weights:
+class WeightFiles:
     container: Container
     files: list[Path]
     side: SideFiles
@@ -57,7 +57,7 @@ def pick_weights(names: Collection[str], where: object) -> str:
     )
 
 
-def open_weights(path: Path) -> Weights:
+def open_weights(path: Path) -> WeightFiles:
     """Open a weight file, a shard index, or the folder that holds one."""
     if (path / "snapshots").is_dir() and (path / "refs" / "main").is_file():
         revision = read_text(path / "refs" / "main").strip()
@@ -79,7 +79,7 @@ def open_weights(path: Path) -> Weights:
         container, files = _open_numbered(path)
     else:
         container, files = open_container(path), [path]
-    return Weights(container, files, SideFiles(folders))
+    return WeightFiles(container, files, SideFiles(folders))
 
 
 def shard_map(index: Path) -> dict[str, str]:

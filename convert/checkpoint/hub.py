@@ -9,7 +9,7 @@ from convert.checkpoint.folders import pick_weights, shard_map
 from convert.checkpoint.side_files import PATTERNS, read_json
 from convert.errors import ConvertError
 from convert.system.atomic import atomic_output
-from convert.system.cache import cache_dir
+from convert.system.cache_folder import cache_dir
 
 
 def fetch(repository: str, failure: str, fix: str) -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from convert.checkpoint import limits
+from convert.checkpoint import bounds
 from convert.checkpoint.containers import AGAIN, refuse_placeholder, unreadable
 from convert.errors import ConvertError
 
@@ -41,7 +41,7 @@ def file_digest(path: Path) -> str:
         raise unreadable(path, error) from error
 
 
-def read_bytes(path: Path, limit: int = limits.SIDE_FILE_BYTES) -> bytes:
+def read_bytes(path: Path, limit: int = bounds.SIDE_FILE_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -53,7 +53,7 @@ def read_bytes(path: Path, limit: int = limits.SIDE_FILE_BYTES) -> bytes:
     return data
 
 
-def read_text(path: Path, limit: int = limits.SIDE_FILE_BYTES) -> str:
+def read_text(path: Path, limit: int = bounds.SIDE_FILE_BYTES) -> str:
     """UTF-8 whatever the locale, or UTF-16 where a byte order mark says so, with LF line ends."""
     data = read_bytes(path, limit)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -80,7 +80,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
-        content = yaml.safe_load(read_text(path, limits.YAML_BYTES))
+        content = yaml.safe_load(read_text(path, bounds.YAML_BYTES))
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         reason = " ".join(str(error).split())[:160]
         raise ConvertError(f"{path} is not plain YAML ({reason}). Repair it, or copy it again.") from error

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from convert.layout import Plan
+from convert.spec import Plan
 
 OPSET, IR_VERSION = 18, 8
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from convert.errors import ConvertError
-from convert.formats import storage, table
-from convert.formats.writer import encoded_chunks, progress_bar, provenance
-from convert.layout import Plan
+from convert.formats import embedding_table, weight_types
+from convert.formats.gguf_writer import encoded_chunks, progress_bar, provenance
+from convert.spec import Plan
 from convert.system.atomic import atomic_output
 
 INLINE_BYTES = 2_000_000_000  # protobuf stops at 2 GiB, and the graph needs room too
@@ -17,7 +17,7 @@ DATA_ALIGNMENT = 1 << 16  # lets a runtime map each tensor on any system
 
 def outputs(plan: Plan, out: Path) -> list[Path]:
     """The model, its table, and its external data if it needs any."""
-    paths = [out, out.with_name(table.NAME)]
+    paths = [out, out.with_name(embedding_table.NAME)]
     return [*paths, out.with_name(f"{out.name}.data")] if _weight_bytes(plan) > INLINE_BYTES else paths
 
 
@@ -39,7 +39,7 @@ def write_onnx(plan: Plan, paths: list[Path]) -> None:
         model_file, table_file, *data_files = files
         model_file.write(model.SerializeToString())
         for tensor in plan.tensors:
-            chunks, size = encoded_chunks(plan, tensor, "f32"), storage.stored_size(tensor.shape, "f32")
+            chunks, size = encoded_chunks(plan, tensor, "f32"), weight_types.stored_size(tensor.shape, "f32")
             weight = onnx.TensorProto(name=tensor.name, dims=tensor.shape, data_type=onnx.TensorProto.FLOAT)
             if data_files and len(tensor.shape) > 1:
                 data = data_files[0]
@@ -53,11 +53,11 @@ def write_onnx(plan: Plan, paths: list[Path]) -> None:
             # Protobuf merges messages that follow one another, so the weights are never all in memory.
             model_file.write(onnx.ModelProto(graph=onnx.GraphProto(initializer=[weight])).SerializeToString())
             bar.update(size)
-        table.write(plan, table_file)
+        embedding_table.write(plan, table_file)
         for file in files:
             file.flush()
             os.fsync(file.fileno())
 
 
 def _weight_bytes(plan: Plan) -> int:
-    return sum(storage.stored_size(tensor.shape, "f32") for tensor in plan.tensors)
+    return sum(weight_types.stored_size(tensor.shape, "f32") for tensor in plan.tensors)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from convert.checkpoint.side_files import read_json
 from convert.errors import ConvertError
-from convert.formats.storage import TYPES, known_type
+from convert.formats.weight_types import TYPES, known_type
 from convert.system.atomic import atomic_output
 
 VERSION = 1

@@ -5,40 +5,40 @@ import math
 import numpy as np
 
 from convert.checkpoint.containers import Array
-from convert.formats import storage
-from convert.layout import row_chunks
+from convert.formats import weight_types
+from convert.spec import row_chunks
 
 # Another build of ggml may break ties otherwise, so its bytes need not be ours. Its error may exceed ours by:
 TENSOR_SLACK, BLOCK_SLACK = 1.1, 2.0
 SIGMAS = 6.0
 
 
-@storage.quietly
+@weight_types.quietly
 def compare_computed(values: Array, data: Array) -> str | None:
     """For a filterbank or a window, which another converter may have computed in float32 throughout."""
-    error = np.abs(storage.decode(data, "f32").reshape(values.shape) - values).max()
+    error = np.abs(weight_types.decode(data, "f32").reshape(values.shape) - values).max()
     return None if error <= 1e-6 * np.abs(values).max() else f"is up to {error:.2g} away from its formula"
 
 
 def compare_stored(values: Array, data: Array, type: str) -> tuple[str | None, bool]:
     """What is wrong with `data`, stored bytes as [rows, n], if anything; and whether `type` changes `values`."""
-    tally = _Floats() if type in storage.FLOATS else _Blocks(storage.block_size(type))
+    tally = _Floats() if type in weight_types.FLOATS else _Blocks(weight_types.block_size(type))
     changed, first = False, 0
     for rows in row_chunks(values):
         found = data[first : first + len(rows)]
-        if not storage.is_finite(rows):
+        if not weight_types.is_finite(rows):
             return "holds NaN or Inf in the checkpoint itself", False
-        ours = storage.encode(rows, type)
-        if type in storage.FLOATS and not storage.is_finite(ours):
+        ours = weight_types.encode(rows, type)
+        if type in weight_types.FLOATS and not weight_types.is_finite(ours):
             return f"is stored as {type}, which cannot hold the checkpoint's values", False
         if not changed and ours.dtype != rows.dtype:
-            changed = not np.array_equal(storage.decode(ours, type), rows.astype(np.float64))
+            changed = not np.array_equal(weight_types.decode(ours, type), rows.astype(np.float64))
         same = np.array_equal(ours.view(np.uint8), found)
         if not same:
-            theirs = storage.decode(found, type)
-            if not storage.is_finite(theirs):
+            theirs = weight_types.decode(found, type)
+            if not weight_types.is_finite(theirs):
                 return "holds NaN or Inf", changed
-            tally.add(first, *(a.astype(np.float64) for a in (rows, storage.decode(ours, type), theirs)))
+            tally.add(first, *(a.astype(np.float64) for a in (rows, weight_types.decode(ours, type), theirs)))
         first += len(rows)
     return tally.verdict(type, values.size), changed
 

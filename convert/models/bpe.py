@@ -4,10 +4,10 @@ import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from convert.checkpoint import Checkpoint, limits
+from convert.checkpoint import Checkpoint, bounds
 from convert.checkpoint.side_files import SideFiles, read_text
 from convert.errors import ConvertError
-from convert.layout import Plan
+from convert.spec import Plan
 
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4  # tokenizer.ggml.token_type
 BASE_FIX = (
@@ -45,9 +45,9 @@ class Vocabulary:
 
     def write(self, plan: Plan, rows: int, pre: str) -> None:
         """Add one token for each of the embedding's `rows` to the plan."""
-        if rows > limits.TOKENS:
+        if rows > bounds.TOKENS:
             raise ConvertError(
-                f"{plan.checkpoint.label} has {rows:,} tokens; the limit is {limits.TOKENS:,}."
+                f"{plan.checkpoint.label} has {rows:,} tokens; the limit is {bounds.TOKENS:,}."
             )
         if (last := max(self.tokens)) >= rows:
             raise ConvertError(

@@ -7,8 +7,8 @@ from typing import Any
 from convert.checkpoint.containers import numpy_type
 from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
-from convert.layout import Architecture, Naming, Plan
-from convert.models import qwen3, sanm, seeding
+from convert.models import qwen3, random_weights, sanm
+from convert.spec import Converter, Naming, Plan
 
 FUNASR = Naming(
     "funasr",
@@ -176,23 +176,28 @@ def seed(folder: Path, full: bool) -> None:
     }
     own |= {"encoder_dim": encoder["output_size"], "n_layer": 2}
     text = qwen3.seed_config(hidden_size=width, max_position_embeddings=40960)
-    shapes = seeding.shapes_of(lambda: SenseVoiceEncoderSmall(input_size=560, **encoder), "audio_encoder.")
-    shapes |= seeding.shapes_of(lambda: Transformer(**own), "audio_adaptor.")
+    shapes = random_weights.shapes_of(
+        lambda: SenseVoiceEncoderSmall(input_size=560, **encoder), "audio_encoder."
+    )
+    shapes |= random_weights.shapes_of(lambda: Transformer(**own), "audio_adaptor.")
     shapes |= qwen3.seed_shapes(text, "llm.model.")
-    gains = {r"adaptor.*linear_[qk]\.": seeding.QUERY_KEY_GAIN, "adaptor.*(linear2|linear_out|w_2)": 0.05}
+    gains = {
+        r"adaptor.*linear_[qk]\.": random_weights.QUERY_KEY_GAIN,
+        "adaptor.*(linear2|linear_out|w_2)": 0.05,
+    }
     tensors = {
         name: a.astype(numpy_type("bfloat16"))
         for name, a in sanm.seed_weights(shapes, gains | qwen3.GAINS).items()
     }
     tensors[FUNASR.head] = tensors[FUNASR.embedding]
-    seeding.save_weights(folder / "model.pt", tensors, wrapper="state_dict")
+    random_weights.save_weights(folder / "model.pt", tensors, wrapper="state_dict")
 
     ids = qwen3.seed_tokenizer(folder / LLM_FOLDER)
     ends = {"bos_token_id": ids[qwen3.END_OF_TEXT], "eos_token_id": ids[qwen3.END]}
-    seeding.save_json(
+    random_weights.save_json(
         folder / LLM_FOLDER / "config.json", {"architectures": ["Qwen3ForCausalLM"], **text, **ends}
     )
-    seeding.save_json(folder / LLM_FOLDER / "generation_config.json", ends)
+    random_weights.save_json(folder / LLM_FOLDER / "generation_config.json", ends)
     config: dict[str, Any] = {"model": "FunASRNano", "model_conf": {"length_normalized_loss": True}}
     config |= {"audio_encoder": "SenseVoiceEncoderSmall", "audio_encoder_conf": encoder}
     config |= {"audio_adaptor": "Transformer", "audio_adaptor_conf": own, "llm": "Qwen3-0.6b"}
@@ -204,7 +209,7 @@ def seed(folder: Path, full: bool) -> None:
     sanm.save_config(folder, config, {"llm_conf": {"init_param_path": LLM_FOLDER}})
 
 
-ARCHITECTURE = Architecture(
+CONVERTER = Converter(
     "funasr_nano",
     "FunAudioLLM/Fun-ASR-Nano-2512",
     (FUNASR, TRANSFORMERS),

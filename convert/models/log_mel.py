@@ -4,7 +4,7 @@ import numpy as np
 
 from convert.checkpoint.containers import Array
 from convert.checkpoint.settings import Settings
-from convert.layout import Plan
+from convert.spec import Plan
 
 RATE, FFT, HOP = 16000, 400, 160
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
-from convert.layout import Plan, Value
-from convert.models import bpe, seeding
+from convert.models import bpe, random_weights
+from convert.spec import Plan, Value
 
 END_OF_TEXT, START, END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 # Where added tokens stand after the last ordinary one.
@@ -130,7 +130,7 @@ def seed_tokenizer(
     placed = {offset: token for token, offset in added.items()}
     tokens = [placed.get(offset, f"<|extra_{offset}|>") for offset in range(max(placed) + 1)]
     settings = {"tokenizer_class": "Qwen2Tokenizer", "eos_token": END, "pad_token": END_OF_TEXT}
-    return seeding.save_tokenizer(
+    return random_weights.save_tokenizer(
         folder, {token: token.startswith("<|") for token in tokens}, settings, append
     )
 
@@ -156,7 +156,7 @@ def seed_config(**sizes: int) -> dict[str, Any]:
     } | sizes
 
 
-def seed_shapes(config: Mapping[str, Any], prefix: str) -> seeding.Shapes:
+def seed_shapes(config: Mapping[str, Any], prefix: str) -> random_weights.Shapes:
     from transformers import Qwen3Config, Qwen3Model
 
-    return seeding.shapes_of(lambda: Qwen3Model(Qwen3Config(**config)), prefix)
+    return random_weights.shapes_of(lambda: Qwen3Model(Qwen3Config(**config)), prefix)

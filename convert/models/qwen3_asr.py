@@ -7,8 +7,8 @@ import numpy as np
 
 from convert.checkpoint.settings import Settings
 from convert.checkpoint.side_files import read_text
-from convert.layout import Architecture, Naming, Plan
-from convert.models import log_mel, qwen3, seeding
+from convert.models import log_mel, qwen3, random_weights
+from convert.spec import Converter, Naming, Plan
 
 AUTHORS = Naming(
     "authors",
@@ -146,11 +146,11 @@ def seed(folder: Path, full: bool) -> None:
     shapes = {
         "thinker."
         + name.replace("multi_modal_projector.linear_", "audio_tower.proj").removeprefix("language_"): shape
-        for name, shape in seeding.shapes_of(lambda: Qwen3ASRModel(native)).items()
+        for name, shape in random_weights.shapes_of(lambda: Qwen3ASRModel(native)).items()
     }
-    gains = {r"audio_tower.*\.[qk]_proj": seeding.QUERY_KEY_GAIN, "conv2d": 1.6, "conv_out": 0.25}
+    gains = {r"audio_tower.*\.[qk]_proj": random_weights.QUERY_KEY_GAIN, "conv2d": 1.6, "conv_out": 0.25}
     gains |= {"out_proj|fc2": 0.08, **qwen3.GAINS}
-    tensors = seeding.weights(shapes, gains, r"layers\.1\.fc2", "bfloat16")
+    tensors = random_weights.weights(shapes, gains, r"layers\.1\.fc2", "bfloat16")
     tensors[AUTHORS.head] = tensors[AUTHORS.embedding].copy()
     # The position table is fixed, and most of its variance is the same at all 13 positions. Take that part away.
     bias = "thinker.audio_tower.layers.0.self_attn.out_proj.bias"
@@ -158,7 +158,7 @@ def seed(folder: Path, full: bool) -> None:
     tensors[bias] = (tensors[bias].astype(np.float32) - constant.astype(np.float32)).astype(
         tensors[bias].dtype
     )
-    seeding.save_weights(folder / "model.safetensors", tensors)
+    random_weights.save_weights(folder / "model.safetensors", tensors)
 
     audio |= {"model_type": "qwen3_asr_audio_encoder", "max_source_positions": 1500, "conv_chunksize": 500}
     scaling = {"mrope_section": mrope_sections(text["head_dim"] // 2), "mrope_interleaved": True}
@@ -168,12 +168,12 @@ def seed(folder: Path, full: bool) -> None:
     }
     thinker_ids = {key: ids[token] for key, token in AUDIO_TOKENS.items()}
     identity = {"model_type": "qwen3_asr", "architectures": ["Qwen3ASRForConditionalGeneration"]}
-    seeding.save_json(folder / "config.json", identity | {"thinker_config": thinker | thinker_ids})
+    random_weights.save_json(folder / "config.json", identity | {"thinker_config": thinker | thinker_ids})
     ends = [ids[qwen3.END_OF_TEXT], ids[qwen3.END]]
-    seeding.save_json(folder / "generation_config.json", {"eos_token_id": ends, "pad_token_id": ends[0]})
-    seeding.save_json(folder / "preprocessor_config.json", log_mel.preprocessor_config(128))
+    random_weights.save_json(
+        folder / "generation_config.json", {"eos_token_id": ends, "pad_token_id": ends[0]}
+    )
+    random_weights.save_json(folder / "preprocessor_config.json", log_mel.preprocessor_config(128))
 
 
-ARCHITECTURE = Architecture(
-    "qwen3_asr", "Qwen/Qwen3-ASR-0.6B", (AUTHORS, TRANSFORMERS), model, tokenizer, seed
-)
+CONVERTER = Converter("qwen3_asr", "Qwen/Qwen3-ASR-0.6B", (AUTHORS, TRANSFORMERS), model, tokenizer, seed)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from convert.checkpoint.settings import Settings
-from convert.layout import Architecture, Naming, Plan
-from convert.models import bpe, qwen3, seeding
+from convert.models import bpe, qwen3, random_weights
+from convert.spec import Converter, Naming, Plan
 
 TRANSFORMERS = Naming("transformers", "", ("embed_tokens", "layers.0.self_attn.q_norm"))
 EMBEDDING = "embed_tokens.weight"
@@ -69,14 +69,16 @@ def seed(folder: Path, full: bool) -> None:
         gains[rf"layers\.{index}\..*(o|down)_proj"] = (
             0.03 if index < middle else 60.0 if index == middle else 30.0
         )
-    tensors = seeding.weights(
+    tensors = random_weights.weights(
         qwen3.seed_shapes(config, ""), gains, rf"layers\.{middle}\.mlp\.down", "bfloat16"
     )
-    seeding.save_weights(folder / "model.safetensors", tensors)
+    random_weights.save_weights(folder / "model.safetensors", tensors)
     ends = dict.fromkeys(("bos_token_id", "eos_token_id"), ids[qwen3.END_OF_TEXT])
-    seeding.save_json(folder / "config.json", {"architectures": ["Qwen3ForCausalLM"], **config, **ends})
+    random_weights.save_json(
+        folder / "config.json", {"architectures": ["Qwen3ForCausalLM"], **config, **ends}
+    )
     pooling = {"word_embedding_dimension": config["hidden_size"], "pooling_mode_lasttoken": True}
-    seeding.save_json(folder / "1_Pooling" / "config.json", pooling)
+    random_weights.save_json(folder / "1_Pooling" / "config.json", pooling)
 
 
-ARCHITECTURE = Architecture("qwen3", "Qwen/Qwen3-Embedding-0.6B", (TRANSFORMERS,), model, tokenizer, seed)
+CONVERTER = Converter("qwen3", "Qwen/Qwen3-Embedding-0.6B", (TRANSFORMERS,), model, tokenizer, seed)

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from convert.checkpoint.settings import Settings
-from convert.layout import Plan
-from convert.models import seeding
+from convert.models import random_weights
+from convert.spec import Plan
 
 # The modules of a block: our name -> funasr's.
 FUNASR_BLOCK = {
@@ -124,21 +124,21 @@ def seed_config(full: bool) -> dict[str, Any]:
     return sizes | rates | layers | attention
 
 
-def seed_weights(shapes: seeding.Shapes, gains: Mapping[str, float]) -> dict[str, Any]:
+def seed_weights(shapes: random_weights.Shapes, gains: Mapping[str, float]) -> dict[str, Any]:
     """The values are small, since the FSMN branch writes them straight into the residual stream."""
     own = {r"encoders.*w_2": 0.03, r"encoders.*linear_out.weight": 0.7, "after_norm": 0.1}
     own[r"encoders.*linear_out.bias"] = 0.03
-    tensors = seeding.weights(
+    tensors = random_weights.weights(
         shapes, own | dict(gains), outliers=r"(encoders\.2|blocks\.0)\.feed_forward\.w_2"
     )
     for name, values in tensors.items():
         if "linear_q_k_v" in name:
-            values[: len(values) // 3 * 2] *= seeding.QUERY_KEY_GAIN
+            values[: len(values) // 3 * 2] *= random_weights.QUERY_KEY_GAIN
             values[len(values) // 3 * 2 :] *= 0.03
         if (
             "fsmn_block" in name
         ):  # v + conv(v) then passes what changes in time, and little of what is constant
-            values -= seeding.row_means(values) + 0.8 / values.shape[-1]
+            values -= random_weights.row_means(values) + 0.8 / values.shape[-1]
     return tensors
 
 
@@ -149,6 +149,8 @@ def save_config(folder: Path, config: Mapping[str, Any], files: Mapping[str, Any
     frontend = {"fs": RATE, "window": "hamming", "n_mels": 80, "frame_length": 25, "frame_shift": 10}
     frontend |= {"lfr_m": 7, "lfr_n": 6, "cmvn_file": None}
     whole = {**config, "frontend": "WavFrontend", "frontend_conf": frontend}
-    seeding.save_text(folder / "config.yaml", yaml.safe_dump(whole, sort_keys=False))
+    random_weights.save_text(folder / "config.yaml", yaml.safe_dump(whole, sort_keys=False))
     paths = {"init_param": "model.pt", "config": "config.yaml", **files}
-    seeding.save_json(folder / "configuration.json", {"framework": "pytorch", "file_path_metas": paths})
+    random_weights.save_json(
+        folder / "configuration.json", {"framework": "pytorch", "file_path_metas": paths}
+    )

@@ -8,8 +8,8 @@ import numpy as np
 from convert.checkpoint.settings import Settings
 from convert.checkpoint.side_files import read_bytes, read_text
 from convert.errors import ConvertError
-from convert.layout import Architecture, Naming, Plan
-from convert.models import bpe, sanm, seeding
+from convert.models import bpe, random_weights, sanm
+from convert.spec import Converter, Naming, Plan
 
 FUNASR = Naming("funasr", "", ("encoder.encoders0", "encoder.tp_norm"))
 TOKENIZER = "chn_jpn_yue_eng_ko_spectok.bpe.model"
@@ -109,8 +109,10 @@ def seed(folder: Path, full: bool) -> None:
 
     classes, encoder = 25055 if full else 331, sanm.seed_config(full)
     config = {"encoder": "SenseVoiceEncoderSmall", "encoder_conf": encoder}
-    shapes = seeding.shapes_of(lambda: SenseVoiceSmall(**config, input_size=560, vocab_size=classes))
-    seeding.save_weights(folder / "model.pt", sanm.seed_weights(shapes, {"^embed": 20.0, "ctc_lo": 3.0}))
+    shapes = random_weights.shapes_of(lambda: SenseVoiceSmall(**config, input_size=560, vocab_size=classes))
+    random_weights.save_weights(
+        folder / "model.pt", sanm.seed_weights(shapes, {"^embed": 20.0, "ctc_lo": 3.0})
+    )
 
     pieces = {"bpemodel": None, "unk_symbol": "<unk>", "split_with_space": True}
     config |= {"model": "SenseVoiceSmall", "model_conf": {"sos": 1, "eos": 2, "ignore_id": -1}}
@@ -119,9 +121,9 @@ def seed(folder: Path, full: bool) -> None:
     sanm.save_config(folder, config, files)
     lines = ["<Nnet> ", "<Splice> 560 560", "[ 0 ]"]
     for tag, mean, spread in (("<AddShift>", -12.0, 1.5), ("<Rescale>", 0.15, 0.01)):
-        row = "".join(f"{mean + spread * float(value):.6f} " for value in seeding.noise(tag, (80,)))
+        row = "".join(f"{mean + spread * float(value):.6f} " for value in random_weights.noise(tag, (80,)))
         lines += [f"{tag} 560 560 ", f"<LearnRateCoef> 0 [ {row * 7}]"]
-    seeding.save_text(folder / "am.mvn", "\n".join([*lines, "</Nnet> \n"]))
+    random_weights.save_text(folder / "am.mvn", "\n".join([*lines, "</Nnet> \n"]))
     seed_tokenizer(folder / TOKENIZER, classes)
 
 
@@ -151,7 +153,7 @@ def seed_tokenizer(path: Path, classes: int) -> None:
     path.write_bytes(proto.SerializeToString(deterministic=True))
 
 
-ARCHITECTURE = Architecture(
+CONVERTER = Converter(
     "sensevoice",
     "FunAudioLLM/SenseVoiceSmall",
     (FUNASR,),

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from convert.checkpoint.settings import Settings
-from convert.layout import Architecture, Naming, Plan
-from convert.models import log_mel, seeding, whisper_tokens
+from convert.models import log_mel, random_weights, whisper_tokens
+from convert.spec import Converter, Naming, Plan
 
 TRANSFORMERS = Naming(
     "transformers",
@@ -114,7 +114,9 @@ def seed(folder: Path, full: bool) -> None:
     languages = ("<|en|>", "<|zh|>", "<|de|>")
     added = dict.fromkeys((end, start, *languages, *whisper_tokens.CONTROLS, plain), True)
     added |= dict.fromkeys(whisper_tokens.TIMESTAMPS, False)
-    ids = seeding.save_tokenizer(folder, added, {"tokenizer_class": "WhisperTokenizer", "eos_token": end})
+    ids = random_weights.save_tokenizer(
+        folder, added, {"tokenizer_class": "WhisperTokenizer", "eos_token": end}
+    )
     width = 384 if full else 128
     tokens: dict[str, Any] = {f"{role}_token_id": ids[end] for role in ("bos", "eos", "pad")}
     tokens |= {"decoder_start_token_id": ids[start], "begin_suppress_tokens": [ids["Ġ"], ids[end]]}
@@ -134,20 +136,20 @@ def seed(folder: Path, full: bool) -> None:
         "suppress_tokens": sorted(ids[token] for token in ('"', "#", start, *whisper_tokens.CONTROLS)),
     }
     identity = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
-    seeding.save_json(folder / "config.json", identity | config)
-    seeding.save_json(folder / "generation_config.json", generation)
-    seeding.save_json(
+    random_weights.save_json(folder / "config.json", identity | config)
+    random_weights.save_json(folder / "generation_config.json", generation)
+    random_weights.save_json(
         folder / "preprocessor_config.json", log_mel.preprocessor_config(80) | {"sampling_rate": 16000}
     )
 
-    gains = {"[qk]_proj": seeding.QUERY_KEY_GAIN, "conv1": 2.0, "conv2": 0.3, "out_proj|fc2": 0.1}
-    shapes = seeding.shapes_of(lambda: WhisperModel(WhisperConfig(**config)), "model.")
-    tensors = seeding.weights(shapes, gains, outliers=r"layers\.1\.fc2")
+    gains = {"[qk]_proj": random_weights.QUERY_KEY_GAIN, "conv1": 2.0, "conv2": 0.3, "out_proj|fc2": 0.1}
+    shapes = random_weights.shapes_of(lambda: WhisperModel(WhisperConfig(**config)), "model.")
+    tensors = random_weights.weights(shapes, gains, outliers=r"layers\.1\.fc2")
     positions = (0.2 * log_mel.sinusoids(1500, width)).astype(np.float16)
     tensors["model.encoder.embed_positions.weight"] = positions.astype(np.float32)
-    seeding.save_weights(folder / "model.safetensors", tensors)
+    random_weights.save_weights(folder / "model.safetensors", tensors)
 
 
-ARCHITECTURE = Architecture(
+CONVERTER = Converter(
     "whisper", "openai/whisper-tiny", (TRANSFORMERS, OPENAI), model, whisper_tokens.describe, seed
 )

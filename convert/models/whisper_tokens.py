@@ -9,8 +9,8 @@ from typing import Any
 
 from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
-from convert.layout import Plan
 from convert.models import bpe
+from convert.spec import Plan
 
 END, START, NO_TIMESTAMPS = "<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>"
 CONTROLS = ("<|translate|>", "<|transcribe|>", "<|startoflm|>", "<|startofprev|>", "<|nospeech|>")

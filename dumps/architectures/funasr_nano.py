@@ -105,8 +105,8 @@ def load(checkpoint: Checkpoint) -> Upstream:
         **{f"adaptor.blocks.{n}.out": Site("output", f"audio_adaptor.blocks.{n}") for n in range(blocks)},
         "adaptor.out": Site("output", "audio_adaptor"),
     }
-    front_end, recipe = sanm.front_end(config.get("frontend_conf"), checkpoint.cmvn_file())
-    return Upstream("funasr", nn.ModuleDict(modules), _forward, sites, front_end, recipe, ("embed_out", 1))
+    front_end, spec = sanm.front_end(config.get("frontend_conf"), checkpoint.cmvn_file())
+    return Upstream("funasr", nn.ModuleDict(modules), _forward, sites, front_end, spec, ("embed_out", 1))
 
 
 ARCHITECTURE = Architecture("funasr-nano", TAPS, load, sanm.BOUNDARIES, sanm.SHORTEST)

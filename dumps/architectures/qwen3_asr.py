@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from dumps.format import Array
-from dumps.recipe import SAMPLE_RATE, Recipe
+from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.taps import LAST, Tap, TapTable
 from dumps.upstream import Architecture, Options, Site, Upstream, Weights, present
 
@@ -79,9 +79,9 @@ def load(checkpoint: Checkpoint) -> Upstream:
         "ln_post_out": Site("output", "audio_tower.ln_post"),
         "proj_out": Site("output", "multi_modal_projector"),
     }
-    recipe = Recipe(audio.num_mel_bins, extractor.min_length)
+    spec = FrontEndSpec(audio.num_mel_bins, extractor.min_length)
     return Upstream(
-        "transformers", nn.ModuleDict(modules), _forward, sites, front_end, recipe, ("pos_add_out", 0)
+        "transformers", nn.ModuleDict(modules), _forward, sites, front_end, spec, ("pos_add_out", 0)
     )
 
 

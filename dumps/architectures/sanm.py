@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dumps.format import Array
-from dumps.recipe import SAMPLE_RATE, Recipe
+from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.taps import FIRST, LAST, MIDDLE, Tap
 from dumps.upstream import Site, Weights, present, require
 
@@ -67,7 +67,9 @@ def encoder_settings(weights: Weights, prefix: str, stored: Mapping[str, Any] | 
     return derived | present(stored, *derived, "attention_heads", "sanm_shfit")
 
 
-def front_end(stored: Mapping[str, Any] | None, cmvn: Path | None) -> tuple[Callable[[Array], Array], Recipe]:
+def front_end(
+    stored: Mapping[str, Any] | None, cmvn: Path | None
+) -> tuple[Callable[[Array], Array], FrontEndSpec]:
     import torch
 
     settings = _PUBLISHED_FRONT_END | present(stored) | {"dither": 0.0, "cmvn_file": cmvn and str(cmvn)}
@@ -75,7 +77,7 @@ def front_end(stored: Mapping[str, Any] | None, cmvn: Path | None) -> tuple[Call
     if not funasr("utils.fbank")._HAS_TORCHAUDIO:
         require("kaldi_native_fbank", "kaldi-native-fbank")
     frame = module.frame_length * SAMPLE_RATE // 1000
-    recipe = Recipe(
+    spec = FrontEndSpec(
         module.n_mels,
         gain=32768.0 if module.upsacle_samples else 1.0,
         padding=None,
@@ -97,4 +99,4 @@ def front_end(stored: Mapping[str, Any] | None, cmvn: Path | None) -> tuple[Call
         stride=module.lfr_n,
         cmvn=None if module.cmvn is None else module.cmvn.numpy(),
     )
-    return lambda pcm: module(torch.tensor(pcm)[None], [len(pcm)])[0][0].numpy(), recipe
+    return lambda pcm: module(torch.tensor(pcm)[None], [len(pcm)])[0][0].numpy(), spec

@@ -60,7 +60,7 @@ def load(checkpoint: Checkpoint) -> Upstream:
         raise DumpError(
             f"{checkpoint.label} has no am.mvn.\nPass the model that it was tuned from as --base."
         )
-    front_end, recipe = sanm.front_end(checkpoint.config.get("frontend_conf"), cmvn)
+    front_end, spec = sanm.front_end(checkpoint.config.get("frontend_conf"), cmvn)
     sites = {
         "prefix_lid": Site("output", "embed", nth=0),
         "prefix_textnorm": Site("output", "embed", nth=1),
@@ -70,7 +70,7 @@ def load(checkpoint: Checkpoint) -> Upstream:
         "ctc_logits": Site("output", "ctc.ctc_lo"),
         "ctc_log_probs": Site("result", "log_softmax"),
     }
-    return Upstream("funasr", model, _forward, sites, front_end, recipe, ("embed_out", 1))
+    return Upstream("funasr", model, _forward, sites, front_end, spec, ("embed_out", 1))
 
 
 def remarks(checkpoint: Checkpoint, expected: Array, actual: Array) -> dict[str, str]:

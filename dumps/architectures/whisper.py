@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from dumps.format import Array
-from dumps.recipe import SAMPLE_RATE, Recipe
+from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.taps import FIRST, LAST, Tap, TapTable
 from dumps.upstream import Architecture, Options, Site, Upstream, Weights, present, require
 
@@ -68,7 +68,7 @@ def _transformers(checkpoint: Checkpoint, weights: Weights) -> Upstream:
         forward,
         _sites("layers", config.encoder_layers, "layer_norm"),
         front_end=lambda pcm: extractor(pcm, sampling_rate=SAMPLE_RATE).input_features[0].T,
-        recipe=Recipe(
+        spec=FrontEndSpec(
             mels, extractor.n_samples, frame=extractor.n_fft, fft=extractor.n_fft, hop=extractor.hop_length
         ),
         positions=("pos_emb", 0),
@@ -98,7 +98,7 @@ def _openai(checkpoint: Checkpoint, weights: Weights) -> Upstream:
         forward,
         _sites("blocks", blocks, "ln_post"),
         front_end=front_end,
-        recipe=Recipe(mels, WINDOW),
+        spec=FrontEndSpec(mels, WINDOW),
         positions=("pos_emb", 0),
     )
 

@@ -12,7 +12,7 @@ from convert.checkpoint import Checkpoint, ConvertError
 from dumps.errors import DumpError
 from dumps.format import Array
 from dumps.reference.calls import Calls
-from dumps.reference.modules import Hooked
+from dumps.reference.modules import ModuleHooks
 from dumps.reference.ops import Choice, Context, Edit, FrontEnd, Op, Place
 from dumps.reference.steps import Finished, Steps
 from dumps.upstream import Architecture, Options
@@ -24,13 +24,13 @@ class Pass:
 
     source: Array  # samples or token ids
     options: Options = field(default_factory=Options)
-    wide: bool = True  # float64; else float32, from the float64 recipe's features
+    float64: bool = True  # float64; else float32, from the float64 spec's features
     given: Mapping[str, Array] = field(default_factory=dict)  # these replace taps once they are recorded
     edits: Sequence[Edit] = ()
     only: str | None = None  # compute this tap alone, from the given taps before it
 
 
-class Reference:
+class HookedModel:
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint) -> None:
         self.architecture = architecture
         try:
@@ -43,18 +43,21 @@ class Reference:
                 f"{' '.join(str(error).split())}\nCheck --arch and the checkpoint's config."
             ) from error
         model, sites = self.upstream.model, self.upstream.sites
-        self._hooked = {True: Hooked(copy.deepcopy(model).double(), sites), False: Hooked(model, sites)}
-        self._order = [architecture.taps.first, *sites] if self.upstream.recipe else list(sites)
+        self._hooked = {
+            True: ModuleHooks(copy.deepcopy(model).double(), sites),
+            False: ModuleHooks(model, sites),
+        }
+        self._order = [architecture.taps.first, *sites] if self.upstream.spec else list(sites)
         self._features: tuple[Array, dict[bool, Array]] | None = None
         self.taps = architecture.taps.ordered(self._order)
 
     def features(self, samples: Array, upstream: bool = True) -> Array:
-        """The first tap, from upstream's front end or from the float64 recipe."""
-        assert self.upstream.front_end and self.upstream.recipe
+        """The first tap, from upstream's front end or from the float64 spec."""
+        assert self.upstream.front_end and self.upstream.spec
         if self._features is None or self._features[0] is not samples:
             self._features = (
                 samples,
-                {True: self.upstream.front_end(samples), False: self.upstream.recipe(samples)},
+                {True: self.upstream.front_end(samples), False: self.upstream.spec(samples)},
             )
         return self._features[1][upstream]
 
@@ -82,7 +85,7 @@ class Reference:
         return {place: op for place, op in found.items() if place[0] in span or isinstance(op, Choice)}
 
     def _run(self, request: Pass, survey: dict[Place, Op] | None) -> dict[str, Array]:
-        hooked = self._hooked[request.wide]
+        hooked = self._hooked[request.float64]
         context = Context(hooked.parameters, self.architecture.options, self.upstream.rope_base)
         steps = Steps(self._order, context, request.edits)
         steps.given, steps.survey = request.given, survey
@@ -94,7 +97,7 @@ class Reference:
             options = steps.perform(Choice("", context, request.options), lambda: request.options)
             x = self._start(request, steps)
             steps.context = replace(steps.context, frames=len(x))
-            with Calls(steps, self.upstream, request.wide):
+            with Calls(steps, self.upstream, request.float64):
                 self.upstream.forward(hooked.model, x[None], options)
             raise DumpError(
                 f"this version of {self.upstream.library} never computed {steps.current}.\n"
@@ -103,11 +106,13 @@ class Reference:
         return steps.recorded
 
     def _start(self, request: Pass, steps: Steps) -> torch.Tensor:
-        if self.upstream.recipe is None:
+        if self.upstream.spec is None:
             return torch.tensor(request.source)
-        features = torch.tensor(self.features(request.source, upstream=request.wide))
+        features = torch.tensor(self.features(request.source, upstream=request.float64))
         if steps.watching:
             unedited = features
-            op = FrontEnd("", steps.context, self.upstream.recipe, request.source, np.float64)
-            features = steps.perform(op if request.wide else replace(op, dtype=np.float32), lambda: unedited)
-        return steps.reach(features.to(torch.float64 if request.wide else torch.float32))
+            op = FrontEnd("", steps.context, self.upstream.spec, request.source, np.float64)
+            features = steps.perform(
+                op if request.float64 else replace(op, dtype=np.float32), lambda: unedited
+            )
+        return steps.reach(features.to(torch.float64 if request.float64 else torch.float32))

@@ -28,11 +28,11 @@ def through_tap(steps: Steps, site: Site, value: Tensor) -> Tensor:
 
 
 class Calls(TorchFunctionMode):
-    def __init__(self, steps: Steps, upstream: Upstream, wide: bool) -> None:
+    def __init__(self, steps: Steps, upstream: Upstream, float64: bool) -> None:
         super().__init__()
         self._steps = steps
         self._upstream = upstream
-        self._wide = wide
+        self._float64 = float64
         self._modules = {
             id(value): name.rpartition(".")[0] for name, value in steps.context.parameters.items()
         }
@@ -47,7 +47,7 @@ class Calls(TorchFunctionMode):
         if steps.busy:
             return func(*args, **kwargs)
         name = getattr(func, "__name__", "").strip("_")
-        if self._wide:
+        if self._float64:
             func = Tensor.double if func is Tensor.float else func
             args = tuple(torch.float64 if arg is torch.float32 else arg for arg in args)
             kwargs = {key: torch.float64 if arg is torch.float32 else arg for key, arg in kwargs.items()}

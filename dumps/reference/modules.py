@@ -26,7 +26,7 @@ def _is_norm(module: nn.Module) -> bool:
     return isinstance(module, nn.LayerNorm) or type(module).__name__.endswith("RMSNorm")
 
 
-class Hooked:
+class ModuleHooks:
     """A model whose modules report to the pass that `begin` names."""
 
     def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dumps.format import Array
-from dumps.recipe import Recipe
+from dumps.front_end import FrontEndSpec
 from dumps.upstream import Options
 
 
@@ -48,12 +48,12 @@ class Choice(Op):
 
 @dataclass(frozen=True, eq=False)
 class FrontEnd(Op):
-    recipe: Recipe
+    spec: FrontEndSpec
     samples: Array
     dtype: Any
 
     def run(self) -> Tensor:
-        return torch.from_numpy(self.recipe(self.samples, self.dtype))
+        return torch.from_numpy(self.spec(self.samples, self.dtype))
 
 
 @dataclass(frozen=True, eq=False)

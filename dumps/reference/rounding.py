@@ -14,8 +14,8 @@ _Q8_BLOCK = 32
 def to_f16(x: Tensor) -> Tensor:
     """f16's precision without its range: overflow is a fault, and never part of a floor."""
     mantissa, exponent = torch.frexp(x)
-    wide = torch.ldexp(mantissa.half().to(x.dtype), exponent)
-    return torch.where(x.abs() < 65504, x.half().to(x.dtype), wide)
+    beyond = torch.ldexp(mantissa.half().to(x.dtype), exponent)
+    return torch.where(x.abs() < 65504, x.half().to(x.dtype), beyond)
 
 
 def to_bf16(x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _summed(order: Callable[[Tensor], Tensor]) -> Edit:
     return Edit(Linear, lambda op, run: run(replace(op, x=order(op.x), weight=order(op.weight))))
 
 
-# The same sums in other orders. An edit of the front end makes it the recipe's float32 form.
+# The same sums in other orders. An edit of the front end makes it the spec's float32 form.
 REORDERINGS: tuple[tuple[Edit, ...], ...] = (
     (),
     (_summed(lambda x: x.flip(-1)), Edit(FrontEnd, lambda op, run: run(op))),

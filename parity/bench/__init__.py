@@ -19,7 +19,7 @@ from parity.jobs.job import Job
 from parity.models.model import Model
 from parity.progress import log
 from parity.verdict.limits import distance
-from parity.verdict.measure import our_names
+from parity.verdict.rows import our_names
 
 PEERS = ("pytorch", "onnxruntime", "openvino", "transcribe-cpp")
 OURS = "ggml-parity"
@@ -62,7 +62,7 @@ class Bench:
         self.work = peers.Work(self.job, start, batch)
 
     def run(self, names: list[str], repeats: int) -> Benchmark:
-        from parity.replay.judge import Judge
+        from parity.replay.baseline import Baseline
 
         output = self.job.architecture.taps.output
         facts = {"input": f"{self.clip.name}, batch {self.work.batch}", "threads": str(self.job.threads)}
@@ -71,7 +71,7 @@ class Bench:
             children = {OURS: stack.enter_context(Child(peers.Ours, self.work, self.model.gguf))}
             result.facts |= children[OURS].call("facts")
             log("running upstream in float64")
-            truth = Judge(self.model.reference, self.clip.source, self.job.options).truth[output]
+            truth = Baseline(self.model.reference, self.clip.source, self.job.options).truth[output]
             for name in names:
                 log(f"preparing {name}")
                 try:

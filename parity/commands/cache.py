@@ -1,7 +1,7 @@
 import argparse
 import shutil
 
-from convert.system.cache import cache_dir
+from convert.system.cache_folder import cache_dir
 from parity import cache
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import dumps
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from convert.models import REGISTRY
 from dumps.architectures import recognise
 from parity.reports.format import number, printable, table

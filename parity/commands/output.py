@@ -9,7 +9,7 @@ from convert.system.atomic import atomic_output
 from parity.errors import ParityError
 from parity.progress import log
 from parity.reports import html, json, junit, markdown, text
-from parity.verdict.result import Report
+from parity.verdict.result import Judgement
 
 FORMATS = {"json": json.render, "junit": junit.render, "markdown": markdown.render, "html": html.render}
 _NAMES = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html": "one HTML page"}
@@ -57,7 +57,7 @@ def summarise(content: str) -> None:
             log(f"warning: cannot append to GITHUB_STEP_SUMMARY ({path}): {error.strerror}")
 
 
-def publish(report: Report, arguments: argparse.Namespace) -> int:
+def publish(report: Judgement, arguments: argparse.Namespace) -> int:
     """Write the reports, and return the exit status."""
     for name, render in FORMATS.items():
         if path := getattr(arguments, name):

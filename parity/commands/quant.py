@@ -15,8 +15,8 @@ from parity.jobs import job
 from parity.models.model import Model
 from parity.progress import log
 from parity.quant import report
-from parity.quant.lab import Lab
 from parity.quant.search import search
+from parity.quant.trials import Trials
 
 _FLAGS = (
     "arch",
@@ -93,13 +93,13 @@ def run(arguments: argparse.Namespace) -> int:
     with Cache() as store, tempfile.TemporaryDirectory(prefix="parity-") as folder:
         model = Model(asked, store)
         seen, unseen, told = _split(model, arguments)
-        lab = Lab(model, Path(folder), seen, unseen)
+        trials = Trials(model, Path(folder), seen, unseen)
         uniform = []
         for name in arguments.types:
             log(f"measuring {name}")
-            uniform.append(lab.measure(name, Recipe(asked.arch, name), timed=True))
-        damage = lab.damage()
-        found = search(lab, damage, arguments.max_error, asked.type or "q8_0") if searching else None
+            uniform.append(trials.measure(name, Recipe(asked.arch, name), timed=True))
+        damage = trials.damage()
+        found = search(trials, damage, arguments.max_error, asked.type or "q8_0") if searching else None
         facts = {
             "model": f"{asked.arch}, {model.checkpoint.label}",
             "input": told,

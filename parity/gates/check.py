@@ -9,16 +9,16 @@ from pathlib import Path
 from parity.cache import Cache, library_versions
 from parity.errors import EngineCrash, ParityError
 from parity.gates import golden as golden_file
-from parity.gates import origin, precision
+from parity.gates import precision, staleness
 from parity.gates.config import Entry
-from parity.gates.findings import FrozenFindings
+from parity.gates.file_hashes import Held, held
 from parity.gates.golden import Golden
-from parity.gates.held import Held, held
+from parity.gates.golden_judge import FrozenFindings
 from parity.inputs import Clip
 from parity.models.model import Model
 from parity.runs.live import engine_facts, judge_clips
 from parity.runs.session import Session
-from parity.verdict.result import Case, Problem, Report
+from parity.verdict.result import Case, Judgement, Problem
 
 FROM_GOLDENS = "judged against goldens: errors are accumulated and estimated, and no cause is searched for"
 
@@ -31,8 +31,8 @@ class _Ready:
     clips: list[Clip]
 
 
-def gate(entries: Sequence[Entry]) -> Report:
-    report = Report([], {"gate": str(entries[0].file)}, provenance=dict(library_versions()))
+def gate(entries: Sequence[Entry]) -> Judgement:
+    report = Judgement([], {"gate": str(entries[0].file)}, provenance=dict(library_versions()))
     noted: dict[str, list[str]] = {}
     with Cache() as store:
         for ready in _all_ready(entries, store):
@@ -54,7 +54,7 @@ def _all_ready(entries: Sequence[Entry], store: Cache) -> list[_Ready]:
         try:
             golden, model = golden_file.read(entry.golden), Model(entry.job, store)
             with entry.at_home():
-                ready.append(_Ready(entry, model, golden, origin.fresh_clips(entry, model, golden)))
+                ready.append(_Ready(entry, model, golden, staleness.fresh_clips(entry, model, golden)))
         except ParityError as error:
             refusals.append(str(error))
     if refusals:
@@ -65,7 +65,7 @@ def _all_ready(entries: Sequence[Entry], store: Cache) -> list[_Ready]:
 def _judged(ready: _Ready, provenance: dict[str, str]) -> list[Case]:
     model, golden, name = ready.model, ready.golden, ready.entry.name
     facts, cases = dict(golden.facts), list[Case]()
-    if origin.converts(model):  # here, so that the two threads below do not both convert
+    if staleness.converts(model):  # here, so that the two threads below do not both convert
         _ = model.onnx if model.job.engine_name == "onnxruntime" else model.gguf
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(lambda: (held(model), model.gguf_digest))
@@ -108,7 +108,7 @@ def _run_engine(ready: _Ready, cases: list[Case], facts: dict[str, str], provena
 def _file_problems(ready: _Ready, found: Held) -> list[Problem]:
     frozen = ready.golden.held
     changed = frozen.changed(found)
-    if changed and origin.converts(ready.model):
+    if changed and staleness.converts(ready.model):
         # The converter may write other bytes here, and the checkpoint is at hand to say whether they are right.
         changed = ready.model.problems()
     return frozen.retyped(found) + changed
@@ -118,7 +118,7 @@ def _label(entry: Entry, cases: list[Case], alone: bool) -> None:
     folder = entry.file.parent
     for case in cases:
         case.name = entry.name if len(cases) == 1 else f"{entry.name}: {case.name}"
-        case.brief = case.brief or (case.passed and not alone)
+        case.minor = case.minor or (case.passed and not alone)
         if case.command and folder != Path():
             case.command = f"cd {shlex.quote(str(folder))} && {case.command}"
         if case.first_bad and case.command:

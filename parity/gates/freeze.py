@@ -10,21 +10,21 @@ from dumps import Dump
 from parity import inputs
 from parity.cache import Cache, library_versions
 from parity.errors import EngineCrash, ParityError
-from parity.gates import origin, precision
+from parity.gates import precision, staleness
 from parity.gates.config import Accepted, Entry
+from parity.gates.file_hashes import held
 from parity.gates.golden import FrozenInput, FrozenTap, Golden, Window
-from parity.gates.held import held
 from parity.gates.sketch import sketch
 from parity.inputs import Clip
 from parity.models.model import Model
 from parity.progress import log
-from parity.replay.judge import Judge
+from parity.replay.baseline import Baseline
 from parity.reports.format import printable
 from parity.runs.session import Session
 from parity.verdict.describe import unusable
 from parity.verdict.limits import Precision, allowed_by
-from parity.verdict.measure import align
 from parity.verdict.result import Problem
+from parity.verdict.rows import align
 
 _MOST_NAMED = 5
 
@@ -63,17 +63,17 @@ def _golden(entry: Entry, model: Model) -> Golden:
     frozen = [
         FrozenInput(
             clip.digest,
-            origin.file_digest(clip),
+            staleness.file_digest(clip),
             clip.source.tolist() if job.architecture.tokenize else None,
             [
-                frozen_window(Judge(model.reference, window.source, job.options), precisions)
+                frozen_window(Baseline(model.reference, window.source, job.options), precisions)
                 for window in clip.windows(job.architecture)
             ],
         )
         for clip in clips
     ]
     golden = Golden(
-        origin=origin.settings(entry, model),
+        origin=staleness.settings(entry, model),
         checkpoint=model.checkpoint.digest(),
         held=held(model),
         inputs=frozen,
@@ -86,7 +86,7 @@ def _golden(entry: Entry, model: Model) -> Golden:
     return _accepting(entry.accept, model, clips, golden) if entry.accept else golden
 
 
-def frozen_window(judge: Judge, precisions: Sequence[Precision]) -> Window:
+def frozen_window(judge: Baseline, precisions: Sequence[Precision]) -> Window:
     floors = {each.name: judge.accumulated_floors(each) for each in precisions}
     return {
         name: FrozenTap(

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 from dumps.format import Array
 from parity.errors import ParityError
-from parity.gates.held import Held
+from parity.gates.file_hashes import Held
 from parity.gates.sketch import Sketch, sketch_shapes
 from parity.verdict.limits import Floor
 

@@ -93,7 +93,7 @@ def estimate(actual: Sketch, expected: Sketch, floor: Floor) -> Estimate:
     width = expected.shape[-1]
     band = band_width(width)
     frames, channels = floor.weigh(frames, channels.repeat(band)[:width])
-    # A band is as touchy as its touchiest channel.
+    # A band is as sensitive as its most sensitive channel.
     channels = np.minimum.reduceat(channels, np.arange(0, width, band)).repeat(band)[:width]
     distance = Distance(float(whole[0]), float(frames.max()), float(channels.max()))
     return Estimate(distance, frames, channels, scale)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dumps.format import Array
-from dumps.recipe import SAMPLE_RATE
+from dumps.front_end import SAMPLE_RATE
 from dumps.upstream import Architecture
 from parity.errors import ParityError
 from parity.inputs import audio, signals

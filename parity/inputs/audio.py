@@ -7,7 +7,7 @@ import soundfile
 import soxr
 
 from dumps.format import Array
-from dumps.recipe import SAMPLE_RATE
+from dumps.front_end import SAMPLE_RATE
 from parity.errors import ParityError
 
 SPEECH = Path(__file__).parents[1] / "data" / "speech.flac"

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 import convert
 from convert.checkpoint import Checkpoint
-from convert.formats.gguf_file import GgufFile
-from convert.formats.table import NAME as TABLE_NAME
-from convert.layout import encoder_reads
+from convert.formats.embedding_table import NAME as TABLE_NAME
+from convert.formats.gguf_reader import GgufFile
+from convert.spec import encoder_reads
 from convert.verify import Verification, verify, verify_table
 from parity import cache
 from parity.jobs.job import Job
@@ -18,7 +18,7 @@ from parity.progress import log
 from parity.verdict.result import Problem
 
 if TYPE_CHECKING:
-    from dumps.reference import Reference
+    from dumps.reference import HookedModel
 
 SEEDED = "these are seeded random weights in the published layout, not the published weights"
 _DIGEST = "sha256"
@@ -94,20 +94,20 @@ class Model:
         )
 
     @cached_property
-    def reference(self) -> Reference:
+    def reference(self) -> HookedModel:
         """Upstream, with the checkpoint's weights rounded as the file stores them."""
         return self._reference(self.verification.stored if self.verification else self.checkpoint)
 
     @cached_property
-    def unrounded(self) -> Reference | None:
+    def unrounded(self) -> HookedModel | None:
         """Upstream with the checkpoint's own weights, if the file's differ from them."""
         return self._reference(self.checkpoint) if self.verification and self.verification.lossy else None
 
-    def _reference(self, weights: Checkpoint) -> Reference:
+    def _reference(self, weights: Checkpoint) -> HookedModel:
         log(f"loading the {self.job.arch} reference")
-        from dumps.reference import Reference
+        from dumps.reference import HookedModel
 
-        return Reference(self.job.architecture, weights)
+        return HookedModel(self.job.architecture, weights)
 
     def facts(self) -> dict[str, str]:
         facts = {"model": f"{self.job.arch}, {self.checkpoint.label}"}

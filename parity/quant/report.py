@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 
-from convert.formats.storage import FLOATS
-from parity.quant.lab import PROBE, Point
+from convert.formats.weight_types import FLOATS
 from parity.quant.search import Found
+from parity.quant.trials import PROBE, Point
 from parity.reports.format import heading, number, table
 
 VERSION = 1

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from convert import TYPES
-from convert.formats import storage
+from convert.formats import weight_types
 from convert.formats.recipe import Recipe
-from convert.layout import PlannedTensor
+from convert.spec import PlannedTensor
 from parity.progress import log
-from parity.quant.lab import PROBE, Lab, Point, rounded
+from parity.quant.trials import PROBE, Point, Trials, rounded
 
 MARGIN = 0.9  # the search aims this far under the error, to leave room for audio that it has not heard
 _SAMPLE_ROWS = 64
@@ -34,16 +34,20 @@ class Found:
     point: Point | None
 
 
-def _options(lab: Lab, tensor: PlannedTensor, damage: float) -> list[Option]:
-    values = lab.values(tensor)
+def _options(trials: Trials, tensor: PlannedTensor, damage: float) -> list[Option]:
+    values = trials.values(tensor)
     sample = values[:: max(1, len(values) // _SAMPLE_ROWS)]
-    types = {storage.type_for(tensor, wanted) for wanted in TYPES if wanted != "bf16"}
+    types = {weight_types.type_for(tensor, wanted) for wanted in TYPES if wanted != "bf16"}
     noise = {name: float(np.square(rounded(sample, name) - sample).sum()) for name in types}
-    sensitivity = damage**2 / (noise[storage.type_for(tensor, PROBE)] or 1)
+    sensitivity = damage**2 / (noise[weight_types.type_for(tensor, PROBE)] or 1)
     # A quantized product also rounds its activations to 8 bits, which costs about what q8_0 weights do.
-    activations = {name: 0 if name in storage.FLOATS else noise.get("q8_0", 0) for name in types}
+    activations = {name: 0 if name in weight_types.FLOATS else noise.get("q8_0", 0) for name in types}
     return [
-        Option(name, storage.stored_size(tensor.shape, name), sensitivity * (noise[name] + activations[name]))
+        Option(
+            name,
+            weight_types.stored_size(tensor.shape, name),
+            sensitivity * (noise[name] + activations[name]),
+        )
         for name in sorted(types)
     ]
 
@@ -66,16 +70,16 @@ def ladder(options: Mapping[str, list[Option]]) -> list[dict[str, str]]:
         chosen[name] = option
 
 
-def search(lab: Lab, damage: Mapping[str, float], max_error: float, rest: str) -> Found:
+def search(trials: Trials, damage: Mapping[str, float], max_error: float, rest: str) -> Found:
     """`rest` is the type of the matrices that the encoder does not read."""
-    rungs = ladder({tensor.name: _options(lab, tensor, damage[tensor.name]) for tensor in lab.matrices})
+    rungs = ladder({tensor.name: _options(trials, tensor, damage[tensor.name]) for tensor in trials.matrices})
     tried: list[Point] = []
     best = Found(tried, None, None)
     low, high = 0, len(rungs)
     while low < high:
         middle = (low + high) // 2
-        recipe = Recipe(lab.model.job.arch, rest, rungs[middle])
-        point = lab.measure(f"recipe {middle}", recipe)
+        recipe = Recipe(trials.model.job.arch, rest, rungs[middle])
+        point = trials.measure(f"recipe {middle}", recipe)
         log(f"{point.name} of {len(rungs)}: {point.encoder_bytes / 1e6:.1f} MB, error {point.error:.2g}")
         tried.append(point)
         if point.error <= MARGIN * max_error:

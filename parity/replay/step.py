@@ -12,8 +12,8 @@ import torch
 from dumps.format import Array
 from dumps.reference import Pass
 from dumps.reference.ops import Attention, Edit, Linear, Op, Place, Result
+from parity.replay.baseline import Replay
 from parity.replay.fault import Hypothesis
-from parity.replay.judge import Replay
 from parity.verdict.limits import Distance, as_rows, distance
 from parity.verdict.result import F16_MAX
 

@@ -1,1 +1,1 @@
-"""Reports. Each reads a `Report` and nothing else."""
+"""Reports. Each reads a `Judgement` and nothing else."""

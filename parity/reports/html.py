@@ -14,7 +14,7 @@ from typing import Any
 
 from parity.reports import html_pictures, summary
 from parity.reports.format import printable
-from parity.verdict.result import Case, Report, Row
+from parity.verdict.result import Case, Judgement, Row
 
 MOST_BYTES = 4_500_000
 _CELLS = (1_500, 24_000)  # in one heat map: the fewest worth drawing, and the most
@@ -39,7 +39,7 @@ def _tag(name: str, *children: str, **attributes: str | bool) -> _Markup:
     return _Markup(f"<{name}{spelled}>{''.join(map(escaped, children))}</{name}>")
 
 
-def render(report: Report) -> str:
+def render(report: Judgement) -> str:
     style, script = (
         (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
         for name in ("report.css", "report.js")
@@ -84,7 +84,7 @@ def _notes(notes: Iterable[str]) -> list[_Markup]:
     return [_tag("p", _tag("b", "Note "), note, class_="note") for note in notes]
 
 
-def _verdict(report: Report, cases: Sequence[Case]) -> _Markup:
+def _verdict(report: Judgement, cases: Sequence[Case]) -> _Markup:
     failed = [case for case in cases if not case.passed]
     findings = [_finding(case, index, len(cases) > 1) for index, case in enumerate(failed[:_MOST_FINDINGS])]
     more = [_tag("p", f"and {len(failed) - _MOST_FINDINGS} more, below")] * (len(failed) > _MOST_FINDINGS)
@@ -130,7 +130,7 @@ def _some(lines: Sequence[str], most: int = 4) -> _Markup:
 
 def _shown(case: Case) -> list[Row]:
     """A sweep's passing cases get one line each."""
-    if case.brief and case.passed and not (case.tensors or case.profiles):
+    if case.minor and case.passed and not (case.tensors or case.profiles):
         return []
     return [row for row in case.rows if row.status != "skipped"]
 
@@ -156,7 +156,7 @@ def _table_row(row: Row) -> _Markup:
     return _tag("tr", *(_tag("td", cell) for cell in cells), class_=row.status == "fail" and "fail")
 
 
-def _provenance(report: Report) -> _Markup:
+def _provenance(report: Judgement) -> _Markup:
     return _tag(
         "footer",
         _tag("h2", "Repeat this run"),

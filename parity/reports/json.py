@@ -4,12 +4,12 @@ import json
 import math
 from typing import Any
 
-from parity.verdict.result import Case, Report, Row, verdict
+from parity.verdict.result import Case, Judgement, Row, verdict
 
 VERSION = 1
 
 
-def render(report: Report) -> str:
+def render(report: Judgement) -> str:
     document = {
         "version": VERSION,
         "verdict": verdict(report.passed),

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from parity.reports import summary
 from parity.reports.format import printable, table
 from parity.reports.text import findings
-from parity.verdict.result import Case, Report
+from parity.verdict.result import Case, Judgement
 
 
 def _text(lines: Iterable[str]) -> str:
@@ -14,7 +14,7 @@ def _text(lines: Iterable[str]) -> str:
     return "\n".join(map(printable, lines))
 
 
-def render(report: Report) -> str:
+def render(report: Judgement) -> str:
     cases = report.cases or [Case("parity")]  # a suite of no tests would read as green
     counts = {
         "tests": str(len(cases)),

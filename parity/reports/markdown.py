@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from parity.reports import summary
 from parity.reports.format import printable
 from parity.reports.text import findings
-from parity.verdict.result import Case, Report
+from parity.verdict.result import Case, Judgement
 
 _MOST_CHARACTERS = 200_000  # GitHub drops a step's summary of over 1 MiB
 
@@ -34,12 +34,12 @@ def _folded(title: str, lines: list[str]) -> list[str]:
     return [f"<details><summary>{title}</summary>", "", *lines, "</details>", ""]
 
 
-def render(report: Report) -> str:
+def render(report: Judgement) -> str:
     lines = [f"## {'✅' if report.passed else '❌'} {summary.headline(report)}", ""]
     lines += [line for note in report.notes for line in (f"Note: {_code(note)}", "")]
     cases = sorted(report.cases, key=lambda case: case.passed)
     sections = [_table(("case", "verdict", "first bad tap", "worst error / limit"), map(_line, cases[:500]))]
-    sections += [_details(case) for case in cases if not (case.passed and case.brief)]
+    sections += [_details(case) for case in cases if not (case.passed and case.minor)]
     room = _MOST_CHARACTERS
     for section in sections:
         if (room := room - sum(map(len, section))) < 0:

@@ -4,12 +4,12 @@ import math
 
 from parity.reports.format import number, times
 from parity.reports.text import overflow_warning
-from parity.verdict.result import Case, Report, Row
+from parity.verdict.result import Case, Judgement, Row
 
 COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
 
 
-def headline(report: Report) -> str:
+def headline(report: Judgement) -> str:
     count, failed = len(report.cases), sum(not case.passed for case in report.cases)
     if report.passed:
         return "PASS: parity holds" + (f" in all {count} cases" if count > 1 else "")

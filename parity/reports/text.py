@@ -2,7 +2,7 @@
 
 from parity.reports.format import heading, number, printable, table, times
 from parity.verdict.limits import Distance
-from parity.verdict.result import REDUCED_TO, SINGLE_RUN, Case, Report, Row
+from parity.verdict.result import REDUCED_TO, SINGLE_RUN, Case, Judgement, Row
 
 _HEADER = ("tap", "shape", "error", "limit", "frame", "channel", "accumulated", "f16 room", "verdict")
 _LEGEND = (
@@ -12,13 +12,13 @@ _MOST_LINES = 12
 _LITTLE_ROOM = 4
 
 
-def render(report: Report) -> str:
+def render(report: Judgement) -> str:
     lines = heading(report.facts, report.notes)
     for previous, case in zip([None, *report.cases], report.cases, strict=False):
-        if not (case.brief and previous and previous.brief):
+        if not (case.minor and previous and previous.minor):
             lines.append("")
-        lines += _brief(case) if case.brief else _full(case)
-    if any(case.rows and not case.brief for case in report.cases):
+        lines += _brief(case) if case.minor else _full(case)
+    if any(case.rows and not case.minor for case in report.cases):
         lines += ["", _LEGEND]
     return "\n".join([*lines, "", *_conclusion(report)]) + "\n"
 
@@ -93,7 +93,7 @@ def findings(case: Case) -> list[str]:
     return lines
 
 
-def _conclusion(report: Report) -> list[str]:
+def _conclusion(report: Judgement) -> list[str]:
     count = len(report.cases)
     if report.passed:
         return ["PASS: parity holds" + (f" in all {count} cases" if count > 1 else "")]
@@ -102,7 +102,7 @@ def _conclusion(report: Report) -> list[str]:
     for case in failed:
         # A sweep meets one fault at many lengths; it is told once.
         symptom = (*((row.name, row.fault) for row in case.failures[:1]), *(p.message for p in case.problems))
-        if not (case.brief and symptom in seen):
+        if not (case.minor and symptom in seen):
             seen.add(symptom)
             notes = [f"{REDUCED_TO}: {case.facts[REDUCED_TO]}"] if REDUCED_TO in case.facts else []
             repeat = [f"repeat it with: {case.command}"] if case.command and count > 1 else []

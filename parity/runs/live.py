@@ -11,15 +11,15 @@ from parity.models.model import Model
 from parity.runs.session import Session
 from parity.runs.sweep import sweep
 from parity.verdict.limits import Precision
-from parity.verdict.result import Case, Problem, Report
+from parity.verdict.result import Case, Judgement, Problem
 
 
-def run(job: Job, keep_tensors: bool = False) -> Report:
+def run(job: Job, keep_tensors: bool = False) -> Judgement:
     with Cache() as store:
         model = Model(job, store)
         clips = inputs.clips(job, model)
         problems = model.problems()
-        report = Report([], model.facts(), model.notes(), model.provenance(), job.command_line())
+        report = Judgement([], model.facts(), model.notes(), model.provenance(), job.command_line())
         try:
             with Session(model, keep_tensors) as session:
                 report.facts |= engine_facts(job, session.info, session.precision)

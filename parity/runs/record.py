@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from dumps import Dump
 from dumps.format import Array
 from parity import inputs
@@ -16,7 +16,7 @@ from parity.errors import ParityError
 from parity.jobs.job import Job
 from parity.models.model import Model
 from parity.verdict.limits import Precision, floors_of, precision_for
-from parity.verdict.measure import our_names
+from parity.verdict.rows import our_names
 
 
 def dump(job: Job) -> Dump:
@@ -54,9 +54,9 @@ def _joined(windows: Sequence[dict[str, Array]]) -> dict[str, Array]:
 
 def _reference(model: Model, windows: list[Array]) -> tuple[dict[str, Array], dict[str, Any]]:
     """The truth, and its accumulated floors at each precision that an engine on these weights may declare."""
-    from parity.replay.judge import Judge
+    from parity.replay.baseline import Baseline
 
-    judges = [Judge(model.reference, source, model.job.options) for source in windows]
+    judges = [Baseline(model.reference, source, model.job.options) for source in windows]
     truth = _joined([judge.truth for judge in judges])
     implied = map(precision_for, model.encoder_types if model.uses_gguf else ())
     precisions = {name: Precision(name) for name in ("f32", *implied)}

@@ -13,7 +13,7 @@ from parity.inputs import Clip
 from parity.models.model import Model
 from parity.progress import log
 from parity.runs import invariance
-from parity.runs.findings import Findings, Judging
+from parity.runs.replay_judge import Findings, Judging
 from parity.verdict.limits import Precision
 from parity.verdict.result import SINGLE_RUN, Case, Problem
 
@@ -50,9 +50,9 @@ class Session:
             return [Case(name, problems=[Problem("engine", str(crash))])]
 
     def single(
-        self, clip: Clip, *, causes: bool = True, brief: bool = False
+        self, clip: Clip, *, causes: bool = True, minor: bool = False
     ) -> tuple[list[Case], list[Dump]]:
-        """Judge one input, window by window. The dumps are those that the engine gave without crashing."""
+        """Baseline one input, window by window. The dumps are those that the engine gave without crashing."""
         windows, cases, dumps = clip.windows(self.job.architecture), [], []
         stored = self._stored(clip, len(windows)) if self.job.dump else None
         for index, window in enumerate(windows):
@@ -60,7 +60,7 @@ class Session:
             def work(index: int = index, window: Clip = window) -> list[Case]:
                 log(f"judging {window.name}")
                 dump = stored[index] if stored else self.engine.run([window.source])[0]
-                case = self.findings.case(window, dump, causes=causes, draw=not brief)
+                case = self.findings.case(window, dump, causes=causes, draw=not minor)
                 case.notes += self.engine.notes() + ([] if case.passed else self._mismatches(dump))
                 variants = self.judge_variants(window, dump, invariance.untapped(self.engine, window.source))
                 dumps.append(dump)
@@ -68,7 +68,7 @@ class Session:
 
             cases += self.surviving(window.name, work)
         for case in cases:
-            case.command, case.brief = clip.job.command_line(), brief
+            case.command, case.minor = clip.job.command_line(), minor
         return cases, dumps
 
     def judge_variants(
@@ -86,7 +86,7 @@ class Session:
                     not case.passed and self.findings.case(clip, baseline, draw=False).passed
                 ):
                     case.problems.append(Problem(changed, f"the result depends on {variant.factor}"))
-            case.name, case.brief = f"{clip.name}, whatever {variant.factor}", True
+            case.name, case.minor = f"{clip.name}, whatever {variant.factor}", True
             case.facts = {SINGLE_RUN: "bit-identical" if changed is None else f"differs from {changed} on"}
             cases.append(case)
         return cases

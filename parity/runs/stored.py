@@ -16,8 +16,8 @@ from parity.cache import library_versions
 from parity.errors import ParityError
 from parity.models.model import SEEDED
 from parity.verdict.limits import CEILING, TENSOR_FACTOR, Floor
-from parity.verdict.measure import align, attach_tensors, coverage, mark_echoes, measured, our_names, tabulate
-from parity.verdict.result import Case, Report, Row
+from parity.verdict.result import Case, Judgement, Row
+from parity.verdict.rows import align, attach_tensors, coverage, mark_echoes, measured, our_names, tabulate
 
 
 def compare(
@@ -28,7 +28,7 @@ def compare(
     precision: str | None = None,
     arch: str | None = None,
     rules: Sequence[str] = (),
-) -> Report:
+) -> Judgement:
     expected, actual = dumps.load(expected_path), dumps.load(actual_path)
     for key, what in (("arch", "architectures"), ("input_hash", "inputs")):
         if len({dump.manifest.get(key) for dump in (expected, actual)} - {None}) > 1:
@@ -78,7 +78,7 @@ def compare(
     attach_tensors(case, engine.tensors, truth, floors)
     seeded = any(dump.manifest.get("seeded") for dump in (expected, actual))
     hashes = {key: str(value) for key, value in expected.manifest.items() if key.endswith("_hash") and value}
-    return Report([case], facts, [SEEDED] * seeded, hashes | library_versions())
+    return Judgement([case], facts, [SEEDED] * seeded, hashes | library_versions())
 
 
 def _made_by(path: Path, dump: Dump) -> str:

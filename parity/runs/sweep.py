@@ -48,7 +48,7 @@ def sweep(session: Session) -> list[Case]:
 
 
 def _judged(session: Session, name: str, causes: bool = True) -> list[Case]:
-    return session.single(inputs.signal(session.job, session.model, name), causes=causes, brief=True)[0]
+    return session.single(inputs.signal(session.job, session.model, name), causes=causes, minor=True)[0]
 
 
 def _symptom(case: Case) -> str:

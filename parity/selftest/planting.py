@@ -10,13 +10,13 @@ from dumps.format import Array
 from dumps.reference.ops import Choice, Op, Place
 from parity import inputs
 from parity.models.model import Model
+from parity.replay.baseline import Baseline, Replay
 from parity.replay.catalogue import KINDS
+from parity.replay.causes import Trial, explain
 from parity.replay.fault import Fault, Hypothesis
-from parity.replay.judge import Judge, Replay
-from parity.replay.search import Trial, explain
 from parity.replay.step import Memo, Step
 from parity.verdict.limits import Precision, distance, precision_for
-from parity.verdict.measure import Aligned
+from parity.verdict.rows import Aligned
 
 # Longer than an attention window, with a ragged last chunk and a last LFR row that needs the last frame.
 _AUDIO, _TOKENS = "speech:150320", "tokens:96"
@@ -55,7 +55,7 @@ class Selftest:
         self.precision = Precision(job.precision or precision_for(job.type or "f32"))
         clip, *_ = inputs.clips(job.or_signal(_TOKENS if job.architecture.tokenize else _AUDIO), model)
         self.clip = clip.windows(job.architecture)[0]
-        self.judge = Judge(model.reference, self.clip.source, job.options)
+        self.judge = Baseline(model.reference, self.clip.source, job.options)
         self._memo = Memo()
 
     def replay(self, taps: dict[str, Array], precision: Precision | None = None) -> Replay:

@@ -17,7 +17,7 @@ FLOAT32_ROUNDING = 2.0**-24
 # A frame or channel is measured against its own size, but against no less than this share of the median
 # one: a dead channel holds only rounding noise, and would otherwise set the floor for all the others.
 QUIET = 0.05
-_LUCK = 3  # one slice's measured error can be this many times under what is usual for it
+_CHANCE = 3  # one slice's measured error can be this many times under what is usual for it
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def distance(actual: Array, expected: Array) -> Distance:
     return Distance(whole, float(frames.max()), float(channels.max()))
 
 
-Touchy = tuple[tuple[int, float], ...]  # a slice's index, and how many times the others' floor it has
+Sensitive = tuple[tuple[int, float], ...]  # a slice's index, and how many times the others' floor it has
 
 
 @dataclass(frozen=True)
@@ -89,14 +89,14 @@ class Floor(Distance):
     that they loosen no other's limit.
     """
 
-    frames: Touchy = ()
-    channels: Touchy = ()
+    frames: Sensitive = ()
+    channels: Sensitive = ()
 
     def weigh(self, frames: Array, channels: Array) -> tuple[Array, Array]:
-        """Slice errors, with each touchy one's scaled down to stand beside the others'."""
+        """Slice errors, with each sensitive one's scaled down to stand beside the others'."""
         weighed = frames.copy(), channels.copy()
-        for errors, touchy in zip(weighed, (self.frames, self.channels), strict=True):
-            for index, factor in touchy:
+        for errors, sensitive in zip(weighed, (self.frames, self.channels), strict=True):
+            for index, factor in sensitive:
                 errors[index : index + 1] /= factor
         return weighed
 
@@ -131,8 +131,8 @@ def floors_of(runs: Iterable[Mapping[str, Array]], truth: Mapping[str, Array]) -
             for part in zip(*(run[name] for run in found), strict=True)
         )
         rows = as_rows(truth[name])
-        frame, frames = _common_and_touchy(slices[0], _well_sampled(rows.T))
-        channel, channels = _common_and_touchy(slices[1], _well_sampled(rows))
+        frame, frames = _common_and_sensitive(slices[0], _well_sampled(rows.T))
+        channel, channels = _common_and_sensitive(slices[1], _well_sampled(rows))
         return Floor(float(whole), frame, channel, frames, channels)
 
     return {name: floor(name) for name in truth}
@@ -144,13 +144,13 @@ def _well_sampled(rows: Array) -> bool:
     return distinct >= max(32, len(rows) / 10)
 
 
-def _common_and_touchy(errors: Array, well_sampled: bool) -> tuple[float, Touchy]:
+def _common_and_sensitive(errors: Array, well_sampled: bool) -> tuple[float, Sensitive]:
     """No slice's floor is ever above the worst one's error."""
     worst = errors.max()
     if not (well_sampled and np.isfinite(worst)):
         return float(worst), ()
-    common = np.minimum(worst, _LUCK * np.quantile(errors, 0.75))
-    factors = np.minimum(worst, _LUCK * errors) / common
+    common = np.minimum(worst, _CHANCE * np.quantile(errors, 0.75))
+    factors = np.minimum(worst, _CHANCE * errors) / common
     return float(common), tuple(
         (int(i), math.floor(100 * factors[i]) / 100) for i in np.flatnonzero(errors > common)
     )
@@ -164,7 +164,7 @@ def limit_of(floor: Distance, ceiling: float = CEILING) -> Distance:
 
 def too_coarse(floor: Distance) -> bool:
     """Whether honest implementations land so far from the truth that they could pass the ceiling."""
-    return floor.share_of(limit_of(floor)) > 1 / _LUCK
+    return floor.share_of(limit_of(floor)) > 1 / _CHANCE
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dumps.format import Array
 from parity.verdict.limits import Distance
 
 F16_MAX = 65504.0
-# Facts that even a brief case shows.
+# Facts that even a minor case shows.
 SINGLE_RUN = "against its single run"
 REDUCED_TO = "shortest input found to show it"
 
@@ -64,7 +64,7 @@ class Case:
     notes: list[str] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)
     command: str | None = None  # repeats this case alone
-    brief: bool = False  # one of many checks, which a summary may give one line
+    minor: bool = False  # one of many checks, which a summary may give one line
     # Tap -> (expected, actual), kept only for reports that draw them.
     tensors: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
     # Tap -> the relative error of each frame and of each channel, where only goldens are known.
@@ -96,7 +96,7 @@ class Case:
 
 
 @dataclass
-class Report:
+class Judgement:
     cases: list[Case]
     facts: dict[str, str] = field(default_factory=dict)  # what was run: model, engine, precision
     notes: list[str] = field(default_factory=list)

@@ -17,9 +17,9 @@ import pytest
 import convert
 from convert import seeded
 from convert.cli import main
-from convert.formats import writer
-from convert.formats.gguf_file import GgufFile
-from convert.models import REGISTRY, seeding
+from convert.formats import gguf_writer
+from convert.formats.gguf_reader import GgufFile
+from convert.models import REGISTRY, random_weights
 from convert.system.atomic import atomic_output
 
 
@@ -91,12 +91,12 @@ def test_the_output_never_overwrites_an_input(name, tmp_path):
 def test_a_failure_while_writing_leaves_the_earlier_output(
     error, status, said, tmp_path, monkeypatch, capsys
 ):
-    def failing(plan, tensor, type, real=writer.encoded_chunks):
+    def failing(plan, tensor, type, real=gguf_writer.encoded_chunks):
         if tensor.name.startswith("dec."):
             raise error
         return real(plan, tensor, type)
 
-    monkeypatch.setattr(writer, "encoded_chunks", failing)
+    monkeypatch.setattr(gguf_writer, "encoded_chunks", failing)
     (tmp_path / "m.gguf").write_bytes(b"earlier")
     assert main(["whisper", "seeded", str(tmp_path / "m.gguf")]) == status
     assert said in capsys.readouterr().err
@@ -223,7 +223,7 @@ def test_a_path_in_an_existing_folder_is_a_hub_id_only_on_request(hub, tmp_path)
 
 def test_seeded_noise_is_the_same_everywhere():
     """Committed goldens depend on these values."""
-    assert (seeding.noise("a.weight", (2, 2)) * 65536 / 3**0.5).round().tolist() == [
+    assert (random_weights.noise("a.weight", (2, 2)) * 65536 / 3**0.5).round().tolist() == [
         [34026, 43361],
         [12893, 3619],
     ]

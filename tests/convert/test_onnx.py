@@ -102,7 +102,9 @@ def test_external_data_gives_the_same_values_and_can_be_tapped(exported, checkpo
 
 def test_a_failed_export_replaces_none_of_its_files(checkpoint, copied, monkeypatch):
     before = {path: path.stat().st_ino for path in copied.parent.iterdir()}
-    monkeypatch.setattr(onnx_writer.table, "write", lambda *_: (copied.parent / "absent").read_bytes())
+    monkeypatch.setattr(
+        onnx_writer.embedding_table, "write", lambda *_: (copied.parent / "absent").read_bytes()
+    )
     with pytest.raises(convert.ConvertError, match="cannot write"):
         convert.convert(ARCH, checkpoint(ARCH), copied)
     assert {path: path.stat().st_ino for path in copied.parent.iterdir()} == before

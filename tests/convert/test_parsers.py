@@ -14,8 +14,8 @@ import safetensors.torch
 import yaml
 
 import convert
-from convert.checkpoint import limits
-from convert.formats.gguf_file import GgufFile
+from convert.checkpoint import bounds
+from convert.formats.gguf_reader import GgufFile
 from convert.formats.recipe import Recipe
 from convert.verify import verify
 
@@ -110,7 +110,7 @@ def test_safetensors_is_read_as_the_safetensors_package_reads_it(checkpoint):
         (b"RIFF" + bytes(60), "not a GGUF file"),
         (b"GGUF\3\0", "truncated"),
         (b"GGUF" + struct.pack(">IQQ", 3, 0, 0), "little-endian"),
-        (b"GGUF" + struct.pack("<IQQ", 3, limits.TENSORS + 1, 0), "100,001 tensors"),
+        (b"GGUF" + struct.pack("<IQQ", 3, bounds.TENSORS + 1, 0), "100,001 tensors"),
         (b"GGUF" + struct.pack("<IQQ", 3, 0, 2**60), "metadata keys"),
         (b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**60), "bytes of header"),
         (b"GGUF" + struct.pack("<IQQQcIIQ", 3, 0, 1, 1, b"k", 9, 8, 2**40), "items in 'k'"),

@@ -10,9 +10,9 @@ import pytest
 import transformers
 
 import convert
-from convert.layout import encoder_reads
-from convert.models import seeding
+from convert.models import random_weights
 from convert.planning import plan_model
+from convert.spec import encoder_reads
 
 QWEN3 = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3 |= {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 151936}
@@ -59,7 +59,7 @@ def test_whisper(width, depths, mels, rows, count, tmp_path):
     made = variants.Variant.copy("whisper", tmp_path / "model")
     made.remove("*.json", "*.txt")
     (made.folder / "config.json").write_text(json.dumps(config))
-    shapes = seeding.shapes_of(
+    shapes = random_weights.shapes_of(
         lambda: transformers.WhisperModel(transformers.WhisperConfig(**config)), "model."
     )
     _, table = hollow_plan(made, shapes)
@@ -90,7 +90,7 @@ def test_qwen3_asr(authors, width, depth, hidden, count, tmp_path):
     config = {"audio_config": audio, "text_config": text}
     made = variants.Variant.copy("qwen3-asr", tmp_path / "model")
     (made.folder / "config.json").write_text(json.dumps({"thinker_config": config} if authors else config))
-    shapes = seeding.shapes_of(
+    shapes = random_weights.shapes_of(
         lambda: transformers.Qwen3ASRModel(transformers.Qwen3ASRConfig(**config)), "model."
     )
     if authors:
@@ -125,7 +125,7 @@ def test_sensevoice(tmp_path):
         "input_size": 560,
         "vocab_size": 25055,
     }
-    shapes = seeding.shapes_of(lambda: SenseVoiceSmall(**arguments))
+    shapes = random_weights.shapes_of(lambda: SenseVoiceSmall(**arguments))
     plan, table = hollow_plan(made, shapes)
     assert (len(shapes), len(table), parameters(plan, "")) == (917, 919, 233_999_167)
     source = "encoder.encoders0.0.self_attn.linear_q_k_v.weight"
@@ -167,9 +167,11 @@ def test_funasr_nano(tmp_path):
     made = variants.Variant.copy("funasr-nano", tmp_path / "model")
     made.edit(lambda config: config.update(audio_encoder_conf=SANM, audio_adaptor_conf=adaptor))
     made.edit(lambda config: config.update(QWEN3), "Qwen3-0.6B/config.json")
-    shapes = seeding.shapes_of(lambda: SenseVoiceEncoderSmall(input_size=560, **SANM), "audio_encoder.")
-    shapes |= seeding.shapes_of(lambda: Transformer(**adaptor), "audio_adaptor.")
-    shapes |= seeding.shapes_of(
+    shapes = random_weights.shapes_of(
+        lambda: SenseVoiceEncoderSmall(input_size=560, **SANM), "audio_encoder."
+    )
+    shapes |= random_weights.shapes_of(lambda: Transformer(**adaptor), "audio_adaptor.")
+    shapes |= random_weights.shapes_of(
         lambda: transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**QWEN3)), "llm."
     )
     plan, table = hollow_plan(made, shapes)
@@ -182,7 +184,7 @@ def test_funasr_nano_as_transformers_has_it(tmp_path):
     config = transformers.FunAsrNanoConfig(text_config=QWEN3 | {"model_type": "qwen3"})
     made = variants.build("funasr-nano", "funasr_nano_transformers_layout", tmp_path)
     config.save_pretrained(made.folder)
-    shapes = seeding.shapes_of(lambda: transformers.FunAsrNanoModel(config), "model.")
+    shapes = random_weights.shapes_of(lambda: transformers.FunAsrNanoModel(config), "model.")
     assert len(shapes) == 1540
     assert_is_funasr_nano(*hollow_plan(made, shapes))
 
@@ -192,7 +194,7 @@ def test_qwen3_embedding(tmp_path):
     made = variants.Variant.copy("qwen3-embedding", tmp_path / "model")
     made.edit(lambda seeded: seeded.update(config))
     plan, table = hollow_plan(
-        made, seeding.shapes_of(lambda: transformers.Qwen3Model(transformers.Qwen3Config(**config)))
+        made, random_weights.shapes_of(lambda: transformers.Qwen3Model(transformers.Qwen3Config(**config)))
     )
     assert len(table) == 310
     assert table["token_embd.weight"] == ("embed_tokens.weight", (151669, 1024), "matrix")

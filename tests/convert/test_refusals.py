@@ -11,7 +11,7 @@ import torch
 from checkpoint_variants import Variant
 
 import convert
-from convert.checkpoint import limits
+from convert.checkpoint import bounds
 from convert.cli import main
 
 FC1 = "model.encoder.layers.2.fc1.weight"
@@ -259,15 +259,15 @@ def test_a_gguf_as_the_source_is_recognised(gguf_of, refusal):
 
 
 def test_claims_past_the_limits_are_refused(whisper, refusal):
-    whisper.weights.write_bytes((limits.SAFETENSORS_HEADER_BYTES + 1).to_bytes(8, "little") + b"{}")
+    whisper.weights.write_bytes((bounds.SAFETENSORS_HEADER_BYTES + 1).to_bytes(8, "little") + b"{}")
     assert "the limit is" in refusal(whisper)
-    header = json.dumps(dict.fromkeys(map(str, range(limits.TENSORS + 1)))).encode()
+    header = json.dumps(dict.fromkeys(map(str, range(bounds.TENSORS + 1)))).encode()
     whisper.weights.write_bytes(len(header).to_bytes(8, "little") + header)
     assert "100,001 tensors" in refusal(whisper)
 
 
 def test_a_side_file_past_the_limit_is_refused(whisper, refusal):
-    os.truncate(whisper.folder / "config.json", limits.SIDE_FILE_BYTES + 1)
+    os.truncate(whisper.folder / "config.json", bounds.SIDE_FILE_BYTES + 1)
     assert "config.json is over the limit" in refusal(whisper)
 
 
@@ -304,7 +304,7 @@ def yaml_that_multiplies():
         ("model.pt", lambda: (2**62).to_bytes(8, "little") + b"{"),
         pytest.param(
             "configuration.json",
-            lambda: b"[" + b"{}," * (limits.SIDE_FILE_BYTES // 3 - 2) + b"0]",
+            lambda: b"[" + b"{}," * (bounds.SIDE_FILE_BYTES // 3 - 2) + b"0]",
             marks=pytest.mark.slow,
         ),
     ],

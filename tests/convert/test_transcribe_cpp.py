@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import convert
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from convert.verify import verify
 
 SPEECH = ("whisper", "qwen3-asr", "sensevoice", "funasr-nano")

@@ -8,7 +8,7 @@ import pytest
 
 import convert
 from convert.cli import main
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from convert.formats.recipe import Recipe
 
 FC1, FC2 = "enc.blocks.0.ffn.fc1.weight", "enc.blocks.0.ffn.fc2.weight"  # rows of 128 and of 512

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import convert
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from convert.verify import verify
 
 

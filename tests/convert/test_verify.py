@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import convert
-from convert.formats import storage
-from convert.formats.gguf_file import GgufFile
-from convert.layout import encoder_reads
+from convert.formats import weight_types
+from convert.formats.gguf_reader import GgufFile
+from convert.spec import encoder_reads
 from convert.verify import verify
 
 FC1, FC2 = "enc.blocks.2.ffn.fc1.weight", "enc.blocks.2.ffn.fc2.weight"
@@ -23,7 +23,7 @@ def patch(source, target, name, values):
     record = GgufFile(shutil.copy(source, target)).tensors[name]
     with target.open("r+b") as file:
         file.seek(record.offset)
-        file.write(storage.encode(values.reshape(-1, values.shape[-1]), record.type).tobytes())
+        file.write(weight_types.encode(values.reshape(-1, values.shape[-1]), record.type).tobytes())
     return target
 
 
@@ -79,7 +79,11 @@ def test_a_wrong_tensor_is_named_in_every_type(fault, type, checkpoint, gguf_of,
     result = verify("whisper", checkpoint("whisper"), path)
     assert [problem.name for problem in result.problems] == [FC2]
     # The reference must not inherit the fault.
-    own = storage.decode(storage.encode(values, type), type) if type in storage.FLOATS else values
+    own = (
+        weight_types.decode(weight_types.encode(values, type), type)
+        if type in weight_types.FLOATS
+        else values
+    )
     np.testing.assert_array_equal(result.stored.tensor(FC2_SOURCE), own)
 
 

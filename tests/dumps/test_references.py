@@ -15,7 +15,7 @@ import convert
 import native
 from dumps import DumpError
 from dumps.architectures import ARCHITECTURES, sanm
-from dumps.reference import Pass, Reference
+from dumps.reference import HookedModel, Pass
 from dumps.upstream import Options
 from parity.inputs import signals
 from parity.verdict.limits import distance
@@ -24,7 +24,7 @@ from parity.verdict.limits import distance
 @pytest.fixture(scope="module")
 def reference(checkpoint):
     return functools.cache(
-        lambda arch, model="seeded": Reference(ARCHITECTURES[arch], checkpoint(arch, model))
+        lambda arch, model="seeded": HookedModel(ARCHITECTURES[arch], checkpoint(arch, model))
     )
 
 
@@ -34,7 +34,7 @@ def source(arch, speech):
 
 def test_transformers_and_openai_whisper_agree_on_the_same_weights(reference, checkpoint, speech, tmp_path):
     checkpoint_variants.write_openai_pt(checkpoint("whisper", TINY).files[0].parent, tmp_path / "tiny.pt")
-    openai = Reference(ARCHITECTURES["whisper"], convert.open_source("whisper", tmp_path / "tiny.pt"))
+    openai = HookedModel(ARCHITECTURES["whisper"], convert.open_source("whisper", tmp_path / "tiny.pt"))
     assert (openai.upstream.library, reference("whisper", TINY).upstream.library) == (
         "openai-whisper",
         "transformers",
@@ -49,10 +49,10 @@ def test_transformers_and_openai_whisper_agree_on_the_same_weights(reference, ch
 @pytest.mark.parametrize("arch", NAMES)
 def test_hooks_leave_upstreams_result_as_it_is(reference, checkpoint, speech, arch):
     hooked, plain, x = reference(arch), ARCHITECTURES[arch].load(checkpoint(arch)), source(arch, speech)
-    start = hooked.features(x, upstream=False).astype(np.float32) if plain.recipe else x
+    start = hooked.features(x, upstream=False).astype(np.float32) if plain.spec else x
     with torch.no_grad():
         expected = plain.forward(plain.model.eval(), torch.tensor(start)[None], Options()).numpy()
-    output = hooked.run(Pass(x, wide=False))[hooked.taps[-1]]
+    output = hooked.run(Pass(x, float64=False))[hooked.taps[-1]]
     assert np.array_equal(output, expected.reshape(output.shape))
 
 
@@ -122,7 +122,7 @@ def test_whatever_converts_has_a_reference(arch, name, speech, tmp_path):
         convert.open_source(arch, variant.clean),
     )
     x = source(arch, speech[:9000])
-    ours, clean = (Reference(ARCHITECTURES[arch], each) for each in opened)
+    ours, clean = (HookedModel(ARCHITECTURES[arch], each) for each in opened)
     given = {ours.taps[0]: clean.features(x)[:40]} if arch == "whisper" else {}  # the whole window takes long
     actual, expected = (model.run(Pass(x, given=given)) for model in (ours, clean))
     assert list(actual) == list(expected)
@@ -139,14 +139,14 @@ def test_a_missing_weight_is_never_left_at_its_random_value(checkpoint, arch):
     )
     partial = dataclasses.replace(whole, tensors={k: v for k, v in whole.tensors.items() if k != lost})
     with pytest.raises(DumpError, match=lost.split(".1.")[-1]):
-        Reference(ARCHITECTURES[arch], partial)
+        HookedModel(ARCHITECTURES[arch], partial)
 
 
 @pytest.mark.parametrize("arch", ["whisper", "qwen3-asr", "funasr-nano"])
 def test_a_reference_reads_no_decoder_weight(checkpoint, arch):
     whole = checkpoint(arch)
     with mock.patch.object(whole, "tensor", wraps=whole.tensor) as read:
-        model = Reference(ARCHITECTURES[arch], whole).upstream.model
+        model = HookedModel(ARCHITECTURES[arch], whole).upstream.model
     names = [call.args[0] for call in read.call_args_list]
     assert len(names) == len(model.state_dict()) < len(whole.names)
     assert all("encoder." in name or "audio_" in name for name in names)
@@ -155,7 +155,7 @@ def test_a_reference_reads_no_decoder_weight(checkpoint, arch):
 def test_a_missing_reference_package_is_named_with_its_install_command(checkpoint):
     absent = mock.patch.dict(sys.modules, {"funasr.models.sense_voice.model": None})
     with absent, pytest.raises(DumpError, match=r"pip install 'funasr\[knf\]'"):
-        Reference(ARCHITECTURES["sensevoice"], checkpoint("sensevoice"))
+        HookedModel(ARCHITECTURES["sensevoice"], checkpoint("sensevoice"))
 
 
 @pytest.mark.parametrize("low_frame_rate", [True, False])

@@ -9,7 +9,7 @@ import pytest
 import soundfile
 from gates import CASE, COMMAND, GOLDEN, edit_engine, rewrite, scale_tensor, tensor_named
 
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from parity.cli import main
 from parity.engines import EngineInfo
 from parity.gates import golden, precision

@@ -9,8 +9,8 @@ from parity.verdict.limits import Floor, distance
 TRUTH = np.random.default_rng(0).normal(size=(300, 200))
 
 
-def estimated(actual, expected=TRUTH, **touchy):
-    return estimate(sketch("tap", actual), sketch("tap", expected), Floor(1, 1, 1, **touchy))
+def estimated(actual, expected=TRUTH, **sensitive):
+    return estimate(sketch("tap", actual), sketch("tap", expected), Floor(1, 1, 1, **sensitive))
 
 
 def test_directions_are_the_same_for_ever():
@@ -66,8 +66,8 @@ def test_a_vocabulary_wide_tap_stays_small_and_still_shows_one_channel():
     assert len(sketch("tap", truth).channels) <= 1024
     assert found.channels.argmax() == 25_050
     assert found.distance.channel > 1e-4
-    touchy = estimated(actual, truth, channels=((25_054, 10.0),))
-    assert touchy.distance.channel == pytest.approx(found.distance.channel / 10)
+    sensitive = estimated(actual, truth, channels=((25_054, 10.0),))
+    assert sensitive.distance.channel == pytest.approx(found.distance.channel / 10)
 
 
 def test_silence_matches_only_silence():

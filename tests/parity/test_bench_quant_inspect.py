@@ -5,7 +5,7 @@ import gguf
 import pytest
 from command_line import parity, reported, seeded, wav
 
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 from parity.quant.search import Option, ladder
 
 
@@ -35,7 +35,7 @@ def test_bench_says_why_a_peer_did_not_run():
 
 def test_the_ladder_spends_each_byte_where_it_removes_the_most_harm():
     options = {
-        "touchy": [Option("small", 1, 100), Option("wasteful", 3, 90), Option("large", 2, 1)],
+        "sensitive": [Option("small", 1, 100), Option("wasteful", 3, 90), Option("large", 2, 1)],
         "robust": [Option("small", 1, 2), Option("large", 2, 1)],
     }
     assert [tuple(rung.values()) for rung in ladder(options)[:3]] == [

@@ -8,7 +8,7 @@ import pytest
 from command_line import edited, seeded, with_setting
 
 import native
-from convert.formats.gguf_file import GgufFile
+from convert.formats.gguf_reader import GgufFile
 
 erf = np.vectorize(math.erf)
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parity.verdict.limits import FLOAT32_ROUNDING, Distance, Floor, distance, floors_of, limit_of
-from parity.verdict.measure import measured
+from parity.verdict.rows import measured
 
 RANDOM = np.random.default_rng(0)
 TRUTH = RANDOM.normal(size=(1500, 96)) * np.r_[1000, 0.02, np.ones(94)]  # a loud channel and a quiet one
@@ -53,10 +53,10 @@ def test_a_quiet_channel_off_by_a_thousandth_fails_beside_a_loud_one():
     assert (found.status, found.description.split(";")[0]) == ("fail", "channel 1")
 
 
-def test_a_touchy_frame_loosens_no_other_frames_limit():
-    touchy = times(7, 1 + 1e-4)
-    assert row(times(7, 1 + 2e-4), touchy).status == "pass"
-    assert row(times(8, 1 + 2e-4), touchy).status == "fail"
+def test_a_sensitive_frame_loosens_no_other_frames_limit():
+    sensitive = times(7, 1 + 1e-4)
+    assert row(times(7, 1 + 2e-4), sensitive).status == "pass"
+    assert row(times(8, 1 + 2e-4), sensitive).status == "fail"
 
 
 @pytest.mark.parametrize(

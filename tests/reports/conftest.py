@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from parity.verdict.limits import Floor
-from parity.verdict.measure import measured
-from parity.verdict.result import Case, Problem, Report, Row
+from parity.verdict.result import Case, Judgement, Problem, Row
+from parity.verdict.rows import measured
 
 FLOOR = Floor(1e-7, 2e-7, 2e-7)
 
@@ -36,7 +36,7 @@ def failing(case_of):
     bad.rows[1].cause = "LayerNorm epsilon is 1e-12, not 1e-5"
     bad.rows += [Row("absent", "skipped"), Row("final_out", "fail", description="missing from the dump")]
     cases = [case_of("good.wav"), bad, Case("crashed", problems=[Problem("engine", "was killed")])]
-    return Report(
+    return Judgement(
         cases, {"model": "whisper"}, ["seeded weights"], {"numpy": "2.0"}, "parity run --arch whisper"
     )
 
@@ -50,4 +50,4 @@ def marked_up(case_of):
     case.tensors[text] = case.tensors.pop(row.name)
     row.name = row.cause = row.description = text
     row.aliases, case.notes, case.facts, case.problems = [text], [text], {text: text}, [Problem(text, text)]
-    return Report([case, case_of(text)], {text: text}, [text], {text: text}, text)
+    return Judgement([case, case_of(text)], {text: text}, [text], {text: text}, text)

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 from parity.commands import output
 from parity.reports import junit, markdown
 from parity.reports.format import printable
-from parity.verdict.result import Report
+from parity.verdict.result import Judgement
 
 SCHEMA = json.loads((resources.files("parity.reports") / "report.schema.json").read_text())
 
@@ -33,7 +33,7 @@ def test_every_format_gives_the_tap_the_cause_the_crash_and_the_notes(failing, n
     content = output.FORMATS[name](failing)
     for said in ("block_1_out", "LayerNorm epsilon is 1e-12, not 1e-5", "was killed", "seeded weights"):
         assert said in content
-    assert "seeded weights" in output.FORMATS[name](Report(failing.cases[:1], notes=failing.notes))
+    assert "seeded weights" in output.FORMATS[name](Judgement(failing.cases[:1], notes=failing.notes))
 
 
 def test_junit_has_one_test_for_each_case(failing):
@@ -47,7 +47,7 @@ def test_junit_has_one_test_for_each_case(failing):
 
 
 def test_junit_is_red_when_nothing_was_judged():
-    assert JUnitXml.fromstring(junit.render(Report([])).encode()).failures == 1
+    assert JUnitXml.fromstring(junit.render(Judgement([])).encode()).failures == 1
 
 
 def test_users_text_stays_text_in_junit(marked_up):
@@ -69,7 +69,7 @@ def test_users_text_stays_text_in_markdown(marked_up):
 
 
 def test_markdown_fits_a_job_summary_and_keeps_the_failure(case_of, failing):
-    content = markdown.render(Report([case_of("long", 80)] * 400 + failing.cases))
+    content = markdown.render(Judgement([case_of("long", 80)] * 400 + failing.cases))
     assert len(content.encode()) < 2**20
     assert "LayerNorm epsilon" in content
 
@@ -81,5 +81,5 @@ def test_the_job_summary_is_appended_to_and_cannot_change_the_verdict(failing, t
     assert output.publish(failing, arguments) == 1
     assert summary.read_text() == "earlier\n" + markdown.render(failing)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path))
-    assert output.publish(Report(failing.cases[:1]), arguments) == 0
+    assert output.publish(Judgement(failing.cases[:1]), arguments) == 0
     assert "warning: cannot append" in capsys.readouterr().err

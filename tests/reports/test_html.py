@@ -11,7 +11,7 @@ import pytest
 
 from parity.reports import html, html_pictures
 from parity.reports.format import printable
-from parity.verdict.result import Report
+from parity.verdict.result import Judgement
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -89,7 +89,7 @@ def test_the_page_loads_nothing(failing):
 
 @pytest.mark.parametrize(("cases", "drawn"), [(1, 77), (12, 400)])
 def test_a_deep_model_fits_in_5_mb(case_of, cases, drawn):
-    page = html.render(Report([case_of("deep", 77, (200, 160))] * cases))
+    page = html.render(Judgement([case_of("deep", 77, (200, 160))] * cases))
     assert len(page.encode()) < 5_000_000
     assert page.count('"maps":') >= drawn
 

@@ -1,11 +1,11 @@
-"""Faults of the front end. Each sets one field of the float64 recipe."""
+"""Faults of the front end. Each sets one field of the float64 spec."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dumps.recipe import Recipe
+from dumps.front_end import FrontEndSpec
 from dumps.reference.ops import FrontEnd
 from parity.replay.fault import Fault
 
@@ -13,28 +13,28 @@ from parity.replay.fault import Fault
 def _field(
     name: str,
     field: str,
-    values: Callable[[Recipe], Sequence[Any]],
+    values: Callable[[FrontEndSpec], Sequence[Any]],
     says: str | Callable[[Any, Any], str],
     fitted: bool = False,
     **more: Any,
 ) -> Fault:
     def wrong(op: FrontEnd) -> list[Any]:
-        return [value for value in values(op.recipe) if value != getattr(op.recipe, field)]
+        return [value for value in values(op.spec) if value != getattr(op.spec, field)]
 
     return Fault(
         name,
         FrontEnd,
         says,
-        lambda op, value, run: run(replace(op, recipe=replace(op.recipe, **{field: value}))),
+        lambda op, value, run: run(replace(op, spec=replace(op.spec, **{field: value}))),
         when=lambda op: bool(wrong(op)),
         values=wrong,
-        neutral=(lambda op: getattr(op.recipe, field)) if fitted else None,
+        neutral=(lambda op: getattr(op.spec, field)) if fitted else None,
         **more,
     )
 
 
-def _either(*choices: Any) -> Callable[[Recipe], Sequence[Any]]:
-    return lambda recipe: choices
+def _either(*choices: Any) -> Callable[[FrontEndSpec], Sequence[Any]]:
+    return lambda spec: choices
 
 
 _SYMMETRY = {True: "periodic", False: "symmetric"}
@@ -57,19 +57,19 @@ FAULTS = [
         "window shape",
         "window",
         _either("hann", "hamming", "povey"),
-        "the window is {v}, not {op.recipe.window}",
+        "the window is {v}, not {op.spec.window}",
     ),
     _field(
         "mel scale",
         "mel_scale",
         _either(*_SCALES),
-        lambda op, v: f"the mel scale is {_SCALES[v]}, not {_SCALES[op.recipe.mel_scale]}",
+        lambda op, v: f"the mel scale is {_SCALES[v]}, not {_SCALES[op.spec.mel_scale]}",
     ),
     _field(
         "mel triangles",
         "triangles",
         _either("Hz", "mel"),
-        "the mel triangles are linear in {v}, not in {op.recipe.triangles}",
+        "the mel triangles are linear in {v}, not in {op.spec.triangles}",
     ),
     _field(
         "filter area",
@@ -81,29 +81,29 @@ FAULTS = [
         "lowest frequency",
         "low",
         _either(0.0, 20.0),
-        "the mel filters start at {v:g} Hz, not {op.recipe.low:g}",
+        "the mel filters start at {v:g} Hz, not {op.spec.low:g}",
     ),
-    _field("FFT size", "fft", _either(400, 512), "the FFT has {v} points, not {op.recipe.fft}"),
+    _field("FFT size", "fft", _either(400, 512), "the FFT has {v} points, not {op.spec.fft}"),
     _field("magnitude spectrum", "power", _either(1.0), "the spectrum holds magnitudes, not power"),
     _field(
         "frame count",
         "extra_frames",
         lambda r: [0, -2] if r.extra_frames else [-1],
-        lambda op, v: f"the front end makes one frame too {'many' if v > op.recipe.extra_frames else 'few'}",
+        lambda op, v: f"the front end makes one frame too {'many' if v > op.spec.extra_frames else 'few'}",
         reshapes=True,
     ),
     _field(
         "sample scale",
         "gain",
         _either(1.0, 32768.0),
-        "samples are scaled by {v:.7g}, not {op.recipe.gain:g}",
+        "samples are scaled by {v:.7g}, not {op.spec.gain:g}",
         fitted=True,
     ),
     _field(
         "log floor",
         "log_floor",
         _either(1e-5, 1e-10, 1e-6, 1.0),
-        "the floor under the logarithm is {v:g}, not {op.recipe.log_floor:.3g}",
+        "the floor under the logarithm is {v:g}, not {op.spec.log_floor:.3g}",
     ),
     _field(
         "clamp missing",
@@ -115,14 +115,14 @@ FAULTS = [
         "clamp range",
         "decades",
         lambda r: [7.0] if r.decades else [],
-        "the log-mel is clamped {v:g} below its maximum, not {op.recipe.decades:g}",
+        "the log-mel is clamped {v:g} below its maximum, not {op.spec.decades:g}",
         fitted=True,
     ),
     _field(
         "pre-emphasis",
         "preemphasis",
         _either(0.0, 0.97),
-        lambda op, v: f"pre-emphasis is {f'{v:g}, not {op.recipe.preemphasis:g}' if v else 'missing'}",
+        lambda op, v: f"pre-emphasis is {f'{v:g}, not {op.spec.preemphasis:g}' if v else 'missing'}",
         fitted=True,
     ),
     _field(

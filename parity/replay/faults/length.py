@@ -24,9 +24,7 @@ def _ragged(op: Conv, _: None, run: Proceed) -> Any:
 
 def _has_own_rows(op: Result) -> bool:
     """Rows that are the front end's frames are the business of its own frame count."""
-    frames = any(
-        isinstance(earlier, FrontEnd) and earlier.recipe.stack == 1 for earlier in op.context.earlier
-    )
+    frames = any(isinstance(earlier, FrontEnd) and earlier.spec.stack == 1 for earlier in op.context.earlier)
     return len(op.value) > 1 and not frames
 
 

@@ -7,10 +7,10 @@ from typing import BinaryIO
 from convert.checkpoint import Checkpoint
 from convert.checkpoint.containers import map_file, mapped_bytes
 from convert.errors import ConvertError
+from convert.formats.gguf_writer import encoded_chunks
 from convert.formats.weight_check import compare_stored
-from convert.formats.writer import encoded_chunks
-from convert.layout import Plan
 from convert.models.qwen3_embedding import EMBEDDING
+from convert.spec import Plan
 
 NAME = "embed_tokens.bin"
 HEADER = struct.Struct("<II")

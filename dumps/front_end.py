@@ -1,6 +1,6 @@
-"""The front ends as one recipe that runs in float64.
+"""The front ends as one spec that runs in float64.
 
-Upstream's front ends run in float32 only and stay the judge. This recipe gives their floor, and each of
+Upstream's front ends run in float32 only and stay the judge. This spec gives their floor, and each of
 its fields is something that a port can get wrong.
 """
 
@@ -16,7 +16,7 @@ SAMPLE_RATE = 16000
 
 
 @dataclass(frozen=True)
-class Recipe:
+class FrontEndSpec:
     """The defaults are Whisper's log-mel."""
 
     mels: int

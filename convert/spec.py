@@ -135,7 +135,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Architecture:
+class Converter:
     gguf_name: str  # general.architecture
     published: str  # hub id of the default model
     namings: tuple[Naming, ...]

@@ -1,4 +1,4 @@
-"""Judge a dump against a golden: accumulated error, as sketches estimate it, against the accumulated floor."""
+"""Baseline a dump against a golden: accumulated error, as sketches estimate it, against the accumulated floor."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,8 +13,8 @@ from parity.inputs import Clip
 from parity.jobs.job import Job
 from parity.verdict.describe import unusable
 from parity.verdict.limits import Distance, Floor, coarsest, limit_of
-from parity.verdict.measure import align, coverage, mark_echoes, tabulate
 from parity.verdict.result import Case, Row
+from parity.verdict.rows import align, coverage, mark_echoes, tabulate
 
 
 @dataclass(frozen=True)

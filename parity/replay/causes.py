@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from parity.replay.baseline import Replay
 from parity.replay.catalogue import CATALOGUE
 from parity.replay.fault import Change, Clues, Fault, Hypothesis, plain_exponents
-from parity.replay.judge import Replay
 from parity.replay.step import Memo, Step, finite_part
 from parity.verdict.limits import Distance, limit_of
 from parity.verdict.result import Row

@@ -7,21 +7,21 @@ from functools import cached_property
 import numpy as np
 
 from dumps.format import Array
-from dumps.reference import Pass, Reference, rounding
+from dumps.reference import HookedModel, Pass, rounding
 from dumps.reference.ops import Edit
 from dumps.upstream import Options
 from parity.errors import ParityError
 from parity.verdict.describe import unusable
 from parity.verdict.limits import FLOAT32_ROUNDING, Floor, Precision, distance, floors_of, limit_of
-from parity.verdict.measure import Aligned, measured, tabulate
 from parity.verdict.result import Row
+from parity.verdict.rows import Aligned, measured, tabulate
 
-# Upstream's front end may be this many float32 floors from our recipe before the recipe counts as wrong.
-_RECIPE_SLACK = 100
+# Upstream's front end may be this many float32 floors from our spec before the spec counts as wrong.
+_FRONT_END_SLACK = 100
 
 
-class Judge:
-    def __init__(self, reference: Reference, source: Array, options: Options) -> None:
+class Baseline:
+    def __init__(self, reference: HookedModel, source: Array, options: Options) -> None:
         self.reference = reference
         self.request = Pass(source, options)
 
@@ -34,29 +34,29 @@ class Judge:
                 raise ParityError(
                     f"upstream itself fails at {name}: {flaw}.\nCheck the checkpoint and the input."
                 )
-        self._check_recipe()
+        self._check_front_end()
         return truth
 
-    def _check_recipe(self) -> None:
-        """A recipe that did not match upstream's front end would give a floor that lets anything pass."""
-        if (recipe := self.reference.upstream.recipe) is None:
+    def _check_front_end(self) -> None:
+        """A spec that did not match upstream's front end would give a floor that lets anything pass."""
+        if (spec := self.reference.upstream.spec) is None:
             return
         source = self.request.source
         theirs, ours = self.reference.features(source), self.reference.features(source, upstream=False)
-        allowed = _RECIPE_SLACK * max(distance(recipe(source, np.float32), ours).tensor, FLOAT32_ROUNDING)
+        allowed = _FRONT_END_SLACK * max(distance(spec(source, np.float32), ours).tensor, FLOAT32_ROUNDING)
         if theirs.shape != ours.shape or not distance(theirs, ours).tensor <= allowed:
             raise ParityError(
-                "no floor can be derived for the front end: upstream's does something that the float64 recipe "
+                "no floor can be derived for the front end: upstream's does something that the float64 spec "
                 "does not.\nCheck the checkpoint's front-end settings against the published model's."
             )
 
     def honest(self, request: Pass, precision: Precision, variant: Sequence[Edit] = ()) -> dict[str, Array]:
         """The same pass in float32, with activations rounded as the engine declares."""
         edits = (*request.edits, *rounding.declared(precision.name, precision.stored), *variant)
-        return self.reference.run(replace(request, wide=False, edits=edits))
+        return self.reference.run(replace(request, float64=False, edits=edits))
 
     def honest_runs(self, request: Pass, precision: Precision) -> Iterator[dict[str, Array]]:
-        """Runs that round in different places. Accumulated error is too much a matter of luck for one."""
+        """Runs that round in different places. Accumulated error is too much a matter of chance for one."""
         for edits in rounding.REORDERINGS:
             yield self.honest(request, precision, edits)
 
@@ -71,7 +71,7 @@ class Judge:
 class Replay:
     """Each step of the reference, run on the engine's own input to that step."""
 
-    def __init__(self, judge: Judge, engine: Aligned, precision: Precision) -> None:
+    def __init__(self, judge: Baseline, engine: Aligned, precision: Precision) -> None:
         self.judge, self.engine, self.precision = judge, engine, precision
         usable = {name: v for name, v in engine.tensors.items() if not unusable(v, judge.truth[name].shape)}
         self.request = replace(judge.request, given=usable)

@@ -10,10 +10,10 @@ import numpy as np
 from tqdm import tqdm
 
 import convert
-from convert.formats import storage
-from convert.formats.gguf_file import GgufFile
+from convert.formats import weight_types
+from convert.formats.gguf_reader import GgufFile
 from convert.formats.recipe import Recipe
-from convert.layout import PlannedTensor
+from convert.spec import PlannedTensor
 from dumps.format import Array
 from parity.engines import open_engine
 from parity.models.model import Model
@@ -38,7 +38,7 @@ def _error(outputs: Sequence[Array], baseline: Sequence[Array]) -> float:
     return error if math.isfinite(error) else math.inf
 
 
-class Lab:
+class Trials:
     def __init__(self, model: Model, folder: Path, search: list[Array], check: list[Array]) -> None:
         self.model, self._job = model, model.job
         self._search, self._check = search, check
@@ -86,7 +86,9 @@ class Lab:
         records, found = GgufFile(self._exact).tensors, {}
         for tensor in tqdm(self.matrices, "ranking tensors", disable=None):
             values = self.values(tensor)
-            self._overwrite(records[tensor.name].offset, rounded(values, storage.type_for(tensor, PROBE)))
+            self._overwrite(
+                records[tensor.name].offset, rounded(values, weight_types.type_for(tensor, PROBE))
+            )
             outputs = self._run(self._exact, self._search)[0]
             self._overwrite(records[tensor.name].offset, values)
             found[tensor.name] = _error(outputs, self._baseline[: len(outputs)])
@@ -99,4 +101,4 @@ class Lab:
 
 
 def rounded(values: Array, weight_type: str) -> Array:
-    return storage.decode(storage.encode(values, weight_type), weight_type)
+    return weight_types.decode(weight_types.encode(values, weight_type), weight_type)

@@ -9,10 +9,10 @@ from typing import Any
 
 import gguf
 
-from convert.checkpoint import limits
+from convert.checkpoint import bounds
 from convert.checkpoint.containers import Array, map_file, mapped_bytes, refuse_placeholder
 from convert.errors import ConvertError
-from convert.formats import storage
+from convert.formats import weight_types
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -38,7 +38,7 @@ class GgufFile:
         self.tensors: dict[str, TensorRecord] = {}
         self._map = map_file(self.path)
         self._at = 0
-        self._items_left = 4 * limits.TOKENS
+        self._items_left = 4 * bounds.TOKENS
         self._read_header()
 
     def raw(self, name: str) -> memoryview:
@@ -56,7 +56,7 @@ class GgufFile:
         """The tensor as float32, dequantized."""
         rows, record = self.rows(name), self.tensors[name]
         try:
-            return storage.decode(rows, record.type).reshape(record.shape)
+            return weight_types.decode(rows, record.type).reshape(record.shape)
         except NotImplementedError:
             raise ConvertError(
                 f"{self.path}: {name} is of type {record.type}, which holds no weights."
@@ -74,8 +74,8 @@ class GgufFile:
         _, self.version, tensor_count, key_count = self._unpack("4sIQQ")
         if self.version not in (2, 3):
             raise self._damaged(f"its version is {self.version}, and only little-endian 2 and 3 can be read")
-        self._within(tensor_count, limits.TENSORS, "tensors")
-        self._within(key_count, limits.METADATA_KEYS, "metadata keys")
+        self._within(tensor_count, bounds.TENSORS, "tensors")
+        self._within(key_count, bounds.METADATA_KEYS, "metadata keys")
         for _ in range(key_count):
             key = self._strings(1)[0]
             if key in self.metadata:
@@ -93,7 +93,9 @@ class GgufFile:
                 raise self._damaged(f"the tensor {name!r} appears twice")
             if start + offset != end + -end % alignment:  # as ggml requires
                 raise self._damaged(f"the tensor {name!r} does not follow the one before it")
-            record = TensorRecord(shape, type_name, storage.stored_size(shape, type_name), start + offset)
+            record = TensorRecord(
+                shape, type_name, weight_types.stored_size(shape, type_name), start + offset
+            )
             end = record.offset + record.nbytes
             if end > len(self._map):
                 raise ConvertError(f"{self.path} is truncated: it ends before the end of {name!r}. {_AGAIN}")
@@ -108,7 +110,7 @@ class GgufFile:
         if code not in gguf.GGML_QUANT_SIZES:
             raise self._damaged(f"the tensor {name[:80]!r} has the unknown type {code}")
         type_name = gguf.GGMLQuantizationType(code).name.lower()
-        if 0 in sizes or sizes[0] % storage.block_size(type_name):
+        if 0 in sizes or sizes[0] % weight_types.block_size(type_name):
             raise self._damaged(f"the tensor {name[:80]!r} cannot have shape {sizes[::-1]} as {type_name}")
         return name, tuple(sizes[::-1]), type_name, offset
 
@@ -117,7 +119,7 @@ class GgufFile:
         count = None
         if code == _ARRAY:
             code, count = self._unpack("IQ")
-            self._within(count, min(limits.TOKENS, self._items_left), f"items in {key!r}")
+            self._within(count, min(bounds.TOKENS, self._items_left), f"items in {key!r}")
             self._items_left -= count
         if code == _STRING:
             items = self._strings(1 if count is None else count)
@@ -130,7 +132,7 @@ class GgufFile:
 
     def _strings(self, count: int) -> list[str]:
         data, at, items = self._map, self._at, []
-        limit = min(len(data), limits.GGUF_HEADER_BYTES)
+        limit = min(len(data), bounds.GGUF_HEADER_BYTES)
         for _ in range(count):
             start = at + 8
             at = start + (_LENGTH.unpack_from(data, at)[0] if start <= limit else 0)
@@ -147,7 +149,7 @@ class GgufFile:
 
     def _advance(self, size: int) -> None:
         self._at += size
-        self._within(self._at, limits.GGUF_HEADER_BYTES, "bytes of header")
+        self._within(self._at, bounds.GGUF_HEADER_BYTES, "bytes of header")
         if self._at > len(self._map):
             raise ConvertError(f"{self.path} is truncated: it ends inside its header. {_AGAIN}")
 

@@ -1,4 +1,4 @@
-"""Judge one dump by replay, or recall the judgement of the very same bits."""
+"""Baseline one dump by replay, or recall the judgement of the very same bits."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from parity.inputs import Clip
 from parity.models.model import Model
 from parity.progress import log
 from parity.verdict.limits import Distance, Precision, distance
-from parity.verdict.measure import align, attach_tensors, coverage
 from parity.verdict.result import Case, Row
+from parity.verdict.rows import align, attach_tensors, coverage
 
 if TYPE_CHECKING:
-    from parity.replay.judge import Judge
+    from parity.replay.baseline import Baseline
 
 
 def digest(dump: Dump) -> str:
@@ -43,7 +43,7 @@ class Findings:
     ) -> None:
         self._model, self._job = model, model.job
         self._precision, self._complete, self._keep_tensors = precision, complete, keep_tensors
-        self._judge: Judge | None = None
+        self._judge: Baseline | None = None
 
     def sparse(self) -> Findings:
         return Findings(self._model, self._precision, complete=False)
@@ -67,15 +67,15 @@ class Findings:
             clip.name, [_row(row) for row in stored["rows"]], notes=stored["notes"], facts=stored["facts"]
         )
 
-    def judge(self, clip: Clip) -> Judge:
-        from parity.replay.judge import Judge
+    def judge(self, clip: Clip) -> Baseline:
+        from parity.replay.baseline import Baseline
 
         if self._judge is None or self._judge.request.source is not clip.source:
-            self._judge = Judge(self._model.reference, clip.source, self._job.options)
+            self._judge = Baseline(self._model.reference, clip.source, self._job.options)
         return self._judge
 
     def _judged(self, clip: Clip, dump: Dump, causes: bool) -> Case:
-        from parity.replay.search import explain
+        from parity.replay.causes import explain
 
         judge, job = self.judge(clip), self._job
         shapes = {name: value.shape for name, value in judge.truth.items()}

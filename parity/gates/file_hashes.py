@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from convert.formats.gguf_file import GgufFile
-from convert.formats.table import NAME as TABLE_NAME
+from convert.formats.embedding_table import NAME as TABLE_NAME
+from convert.formats.gguf_reader import GgufFile
 from parity import cache
 from parity.models.model import Model
 from parity.verdict.result import Problem

@@ -12,7 +12,7 @@ import numpy as np
 
 from convert.checkpoint.containers import Array, numpy_type
 from convert.errors import ConvertError
-from convert.layout import Plan, PlannedTensor
+from convert.spec import Plan, PlannedTensor
 
 FLOATS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # Type -> general.file_type. The K types share their numbers with llama.cpp's _S mixes.

@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from convert.checkpoint import Checkpoint
 from convert.checkpoint.containers import Array
-from convert.formats import storage
-from convert.layout import Plan, PlannedTensor, Value, row_chunks
+from convert.formats import weight_types
 from convert.models import REGISTRY
+from convert.spec import Plan, PlannedTensor, Value, row_chunks
 
 FORMAT_VERSION = 1
 _PENDING_DIGEST = "<the source's SHA-256 is not yet known>".ljust(64, "-")
@@ -56,12 +56,16 @@ def encoded_chunks(plan: Plan, tensor: PlannedTensor, type: str) -> Iterator[Arr
         where = f"{plan.checkpoint.label}: {source}"
         for rows in row_chunks(values):
             yield (
-                storage.encode_checked(rows, type, source=where, name=tensor.name).reshape(-1).view(np.uint8)
+                weight_types.encode_checked(rows, type, source=where, name=tensor.name)
+                .reshape(-1)
+                .view(np.uint8)
             )
 
 
 def write_gguf(plan: Plan, types: Mapping[str, str], path: Path) -> None:
-    sizes = {tensor.name: storage.stored_size(tensor.shape, types[tensor.name]) for tensor in plan.tensors}
+    sizes = {
+        tensor.name: weight_types.stored_size(tensor.shape, types[tensor.name]) for tensor in plan.tensors
+    }
     # Hashing takes as long as writing, so it runs alongside and its result is filled in at the end.
     with ThreadPoolExecutor(1) as pool, path.open("r+b") as file, progress_bar(sum(sizes.values())) as bar:
         digest = pool.submit(plan.checkpoint.digest)
@@ -80,12 +84,12 @@ def _write_header(plan: Plan, types: Mapping[str, str], sizes: Mapping[str, int]
     origin = provenance(plan.checkpoint, _PENDING_DIGEST)
     entries = {
         "general.name": origin["ggml_parity.source"],
-        "general.file_type": storage.FILE_TYPES[storage.main_type(plan, types)],
+        "general.file_type": weight_types.FILE_TYPES[weight_types.main_type(plan, types)],
         **origin,
         **plan.labels,
         **plan.metadata,
     }
-    if not set(types.values()) <= set(storage.FLOATS):
+    if not set(types.values()) <= set(weight_types.FLOATS):
         entries["general.quantization_version"] = gguf.GGML_QUANT_VERSION
     with contextlib.closing(gguf.GGUFWriter(path, REGISTRY[plan.arch].gguf_name)) as writer:
         for key, value in entries.items():
@@ -94,7 +98,7 @@ def _write_header(plan: Plan, types: Mapping[str, str], sizes: Mapping[str, int]
             elif value:
                 writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, _ITEM_TYPES[type(value[0])])
         for tensor in plan.tensors:
-            stored = storage.ggml_type(types[tensor.name])
+            stored = weight_types.ggml_type(types[tensor.name])
             writer.add_tensor_info(
                 tensor.name, tensor.shape, np.dtype(np.float32), sizes[tensor.name], stored
             )
