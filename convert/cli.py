@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from convert import ARCHITECTURES, TYPES, ConvertError, convert
+from convert.formats.registry import FORMATS
 
 DESCRIPTION = "Convert a checkpoint to GGUF, or Qwen3-Embedding to ONNX."
 
@@ -18,7 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", metavar="SOURCE", help="a folder, a weight file, a hub id, seeded or seeded-full"
     )
-    parser.add_argument("out", metavar="OUT", help="the file to write: GGUF, or ONNX if it ends in .onnx")
+    parser.add_argument("out", metavar="OUT", help="the file to write")
+    parser.add_argument(
+        "--format",
+        choices=[each.name for each in FORMATS],
+        help="the layout to write (default: GGUF for the model's usual runtime; ONNX if OUT ends in .onnx)",
+    )
     parser.add_argument(
         "--type",
         metavar="T",
@@ -49,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
             keep=args.keep,
             base=args.base,
             recipe=args.recipe,
+            format=getattr(args, "format", None),  # a caller's own namespace may have none
         )
     except ConvertError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -8,13 +8,13 @@ import shutil
 import sys
 from pathlib import Path
 
+from convert import models
 from convert.checkpoint.side_files import SEEDED_MARKER
 from convert.errors import ConvertError
 from convert.models import architecture
 from convert.system.cache_folder import cache_dir
 
 SIZES = ("seeded", "seeded-full")
-_SHARED_RECIPES = ("models/random_weights.py", "models/qwen3.py", "models/sanm.py")
 
 
 def folder(arch: str, size: str) -> Path:
@@ -53,7 +53,7 @@ def _key(arch: str) -> str:
     """Changes with the code that makes the weights, and with the libraries that name them."""
     spec = architecture(arch)
     state = hashlib.sha256()
-    for path in (Path(inspect.getfile(spec.seed)), *(Path(__file__).parent / n for n in _SHARED_RECIPES)):
+    for path in sorted({Path(inspect.getfile(spec.seed)), *Path(models.__file__).parent.glob("*.py")}):
         state.update(path.read_bytes())
     for package in spec.seed_packages:
         try:

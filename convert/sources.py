@@ -21,10 +21,15 @@ def open_source(arch: str, source: Source | None = None, *, base: Source | None 
 
     `base` supplies what a fine-tune lacks. The checkpoint's names and shapes are checked against `arch`.
     """
+    return open_from(Path(), arch, source, base)
+
+
+def open_from(folder: Path, arch: str, source: Source | None, base: Source | None = None) -> Checkpoint:
+    """`open_source`, with relative paths taken from `folder`."""
     if arch != "auto":
         architecture(arch)
-    label, path = _locate(arch, source)
-    checkpoint = read_checkpoint(path, label, None if base is None else open_source(arch, base))
+    label, path = _locate(folder, arch, source)
+    checkpoint = read_checkpoint(path, label, None if base is None else open_from(folder, arch, base))
     if lora.is_adapter(checkpoint):
         lora.apply_to_base(checkpoint)
     if checkpoint.base:
@@ -35,7 +40,13 @@ def open_source(arch: str, source: Source | None = None, *, base: Source | None 
     return checkpoint
 
 
-def _locate(arch: str, source: Source | None) -> tuple[str, Path]:
+def local_path(folder: Path, source: str) -> Path | None:
+    """The file or folder that `source` names, if there is one."""
+    path = folder / os.path.expanduser(source)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return path if source and os.path.lexists(path) else None
+
+
+def _locate(folder: Path, arch: str, source: Source | None) -> tuple[str, Path]:
     if source in (None, *seeded.SIZES) and arch == "auto":
         raise ConvertError(
             f"`auto` needs a checkpoint to look at, and {source} is none. Name the architecture."
@@ -48,8 +59,7 @@ def _locate(arch: str, source: Source | None) -> tuple[str, Path]:
         return source, seeded.folder(arch, source)
 
     label = os.fspath(source)
-    path = Path(os.path.expanduser(label))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if label and os.path.lexists(path):
+    if path := local_path(folder, label):
         return label, path
     repository = label.removeprefix(HUB_PREFIX)
     parts = re.fullmatch(r"(\w[\w.-]*)/(\w[\w.-]*)", repository, re.ASCII)
@@ -57,7 +67,7 @@ def _locate(arch: str, source: Source | None) -> tuple[str, Path]:
         raise ConvertError(
             f"{label or repr(label)} does not exist. Pass a folder, a weight file, a hub id (owner/name) or `seeded`."
         )
-    if repository == label and os.path.isdir(parts[1]):  # noqa: PTH112
+    if repository == label and os.path.isdir(folder / parts[1]):  # noqa: PTH112
         raise ConvertError(
             f"{label} does not exist in the folder {parts[1]}. "
             f"Correct the path, or write {HUB_PREFIX}{label} for the hub model of that name."

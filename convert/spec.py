@@ -1,4 +1,7 @@
-"""What an architecture declares, and the plan of one file that follows from it."""
+"""What a converter declares, and the plan that it makes of a checkpoint.
+
+A plan lists tensors and settings, and knows no file: a format chooses their types and writes them.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -20,9 +23,13 @@ Value = bool | int | float | str | Sequence[int] | Sequence[float] | Sequence[st
 CHUNK_VALUES = 1 << 18  # tensors are handled in pieces that stay in the processor's cache
 
 
-def encoder_reads(arch: str, gguf_name: str) -> bool:
-    """Whether a tensor lies on the way to the output that `parity` judges. Every layout names the rest dec.*"""
-    return not gguf_name.startswith("dec.")
+# Tables from a formula, which another converter or processor may round otherwise.
+COMPUTED = ("frontend.mel_filterbank", "frontend.window")
+
+
+def encoder_reads(name: str) -> bool:
+    """Whether a tensor lies on the way to the output that `parity` judges. Plans name the rest dec.*"""
+    return not name.startswith("dec.")
 
 
 def row_chunks(array: Array) -> Iterator[Array]:
@@ -74,6 +81,8 @@ class Plan:
     metadata: dict[str, Value] = field(default_factory=dict)  # must agree with the checkpoint
     labels: dict[str, Value] = field(default_factory=dict)  # descriptive: another converter may differ
     optional: set[str] = field(default_factory=set)  # metadata keys that another converter may leave out
+    unordered: set[str] = field(default_factory=set)  # keys of lists whose order means nothing
+    synonyms: list[set[str]] = field(default_factory=list)  # spellings of one token
     dropped: set[str] = field(default_factory=set)
 
     def put(self, prefix: str, **values: Value) -> None:
@@ -94,7 +103,7 @@ class Plan:
                     f"{self.checkpoint.label}: {part} holds {found.dtype}, as in a quantized model. "
                     "Pass the floating-point checkpoint."
                 )
-        self.tensors.append(PlannedTensor(name, sources, shape, kind, encoder_reads(self.arch, name)))
+        self.tensors.append(PlannedTensor(name, sources, shape, kind, encoder_reads(name)))
 
     def module(self, name: str, source: str | Sequence[str], *shape: int, bias: bool = True) -> None:
         """A norm, a linear layer or a convolution, by the rank of its weight."""
@@ -104,8 +113,8 @@ class Plan:
         if bias:
             self.add(f"{name}.bias", [f"{part}.bias" for part in sources], shape[:1], "f32")
 
-    def give(self, name: str, values: Array, *, computed: bool = False, optional: bool = False) -> None:
-        given = values.astype(np.float32)
+    def give(self, name: str, values: Array, *, optional: bool = False) -> None:
+        given, computed = values.astype(np.float32), name in COMPUTED
         self.tensors.append(PlannedTensor(name, (), given.shape, "f32", True, given, computed, optional))
 
     def drop(self, pattern: str) -> None:
@@ -143,3 +152,4 @@ class Converter:
     tokenizer: Callable[[Plan], None]  # adds the vocabulary; apart, since it is slow to read
     seed: Callable[[Path, bool], None]  # writes a seeded checkpoint, small or of full size, into a folder
     seed_packages: tuple[str, ...] = ("transformers",)
+    format: str = "transcribe-cpp"  # what is written when none is asked for

@@ -1,171 +1,23 @@
 """Checks a converted file against its checkpoint: every tensor, and the metadata."""
 
-import functools
-import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from convert.checkpoint import Checkpoint
-from convert.checkpoint.containers import Array, LazyTensor
-from convert.errors import ConvertError
-from convert.formats import embedding_table, weight_types
-from convert.formats.gguf_reader import GgufFile
-from convert.formats.weight_check import compare_computed, compare_stored
-from convert.models import REGISTRY
-from convert.planning import plan
-from convert.spec import Plan, PlannedTensor, Value
+from convert.formats import embedding_table, registry
+from convert.formats.stored import Mismatch as Problem
+from convert.formats.stored import Verification
+from convert.planning import recognise
 
 __all__ = ["Problem", "Verification", "verify", "verify_table"]
 
-_TYPE_NAMES = {bool: "bool", int: "uint32", float: "float32", str: "string"}
-_UNORDERED = ("general.languages", "stt.whisper.suppress_tokens", "stt.whisper.begin_suppress_tokens")
-_K_MIXES = {15: "q4_k", 17: "q5_k"}  # general.file_type of llama.cpp's _M mixes
-
-
-@dataclass(frozen=True)
-class Problem:
-    name: str  # a tensor or a metadata key
-    message: str
-
-
-@dataclass(frozen=True)
-class Verification:
-    checked: int  # tensors
-    problems: list[Problem]
-    types: dict[str, str]  # GGUF name -> stored type
-    lossy: bool  # whether rounding changed any weight that the encoder reads
-    stored: Checkpoint  # the checkpoint's values, rounded as the file stores them
-
 
 def verify(arch: str, checkpoint: Checkpoint, gguf_path: str | os.PathLike[str]) -> Verification:
-    file = GgufFile(gguf_path)
-    planned = plan(arch, checkpoint)
-    _require_architecture(file, planned.arch)
-    problems: list[Problem] = []
-    rounded: dict[str, LazyTensor] = {}
-    lossy = False
-    for tensor in planned.tensors:
-        if message := _misfit(tensor, file):
-            problems.append(Problem(tensor.name, message))
-        record = file.tensors.get(tensor.name)
-        if message or record is None:
-            continue
-        first = 0
-        for source, values in planned.parts(tensor):
-            span = slice(first, first := first + weight_types.stored_size(values.shape, record.type))
-            data = _part(file, tensor.name, span, values.shape)
-            if tensor.computed:
-                message, changed = compare_computed(values, data), False
-            else:
-                message, changed = compare_stored(values, data, record.type)
-            if message:
-                problems.append(
-                    Problem(tensor.name, message + (f" (from {source})" if tensor.sources else ""))
-                )
-            if not changed or not tensor.sources:
-                continue
-            if record.type in weight_types.FLOATS:
-                read = functools.partial(_rounded, checkpoint, source, record.type)
-            elif not message:
-                read = functools.partial(_dequantized, file, tensor.name, span, values.shape)
-            else:
-                continue
-            rounded[source] = LazyTensor(values.shape, "float32", read)
-            lossy |= tensor.encoder
-
-    if planned.naming.head in checkpoint.tensors and planned.naming.embedding in rounded:
-        rounded[planned.naming.head] = rounded[planned.naming.embedding]
-    expected = {tensor.name for tensor in planned.tensors}
-    problems += [
-        Problem(name, f"has no place in {planned.arch}") for name in file.tensors if name not in expected
-    ]
-    problems += _metadata_problems(planned, file)
-    types = {name: record.type for name, record in file.tensors.items()}
-    return Verification(len(types), problems, types, lossy, checkpoint.with_tensors(rounded))
+    """Check a model file of any format."""
+    arch, path = recognise(arch, checkpoint)[0], Path(gguf_path)
+    return registry.of_file(arch, path).verify(arch, checkpoint, path)
 
 
 def verify_table(checkpoint: Checkpoint, path: str | os.PathLike[str]) -> list[Problem]:
     """Check an embed_tokens.bin, value for value, against a Qwen3-Embedding checkpoint."""
-    message = embedding_table.fault(checkpoint, Path(path))
-    return [Problem(Path(path).name, message)] if message else []
-
-
-def _require_architecture(file: GgufFile, arch: str) -> None:
-    found = file.metadata.get("general.architecture")
-    if found != REGISTRY[arch].gguf_name:
-        known = next((name for name, spec in REGISTRY.items() if spec.gguf_name == found), None)
-        fix = f"Use --arch {known}, or pass" if known else "Pass"
-        raise ConvertError(
-            f"{file.path} holds a {known or found!r:.60} model, not {arch}. {fix} a {arch} file."
-        )
-
-
-def _misfit(tensor: PlannedTensor, file: GgufFile) -> str | None:
-    record = file.tensors.get(tensor.name)
-    if record is None:
-        return None if tensor.optional else "is missing"
-    if record.shape != tensor.shape:
-        return f"has shape {list(record.shape)}, not {list(tensor.shape)}"
-    allowed = {"matrix": weight_types.TYPES, "conv": ("f32", "f16"), "f32": ("f32",)}[tensor.kind]
-    if record.type not in allowed:
-        return f"is stored as {record.type}, but must be {' or '.join(allowed)}"
-    return None
-
-
-def _rounded(checkpoint: Checkpoint, source: str, type: str) -> Array:
-    return weight_types.decode(weight_types.encode(checkpoint.tensor(source), type), type)
-
-
-def _part(file: GgufFile, name: str, span: slice, shape: tuple[int, ...]) -> Array:
-    """The stored rows of one of the source tensors that `name` joins."""
-    return file.rows(name).reshape(-1)[span].reshape(math.prod(shape[:-1]), -1)
-
-
-def _dequantized(file: GgufFile, name: str, span: slice, shape: tuple[int, ...]) -> Array:
-    return weight_types.decode(_part(file, name, span, shape), file.tensors[name].type)
-
-
-def _metadata_problems(planned: Plan, file: GgufFile) -> Iterator[Problem]:
-    for key, expected in planned.metadata.items():
-        if key not in file.metadata:
-            if expected != [] and key not in planned.optional:
-                yield Problem(key, "is missing")
-        elif message := _contradiction(key, expected, file.metadata[key], file.value_types[key]):
-            yield Problem(key, message)
-    labels = {**{number: name for name, number in weight_types.FILE_TYPES.items()}, **_K_MIXES}
-    number = file.metadata.get("general.file_type")
-    label = labels.get(number) if isinstance(number, int) else None
-    if label and all(record.type != label for record in file.tensors.values()):
-        yield Problem("general.file_type", f"says {label}, but no tensor is of that type")
-
-
-def _contradiction(key: str, expected: Value, found: Any, found_type: str) -> str | None:
-    if isinstance(expected, bool | int | float | str):
-        if found_type != _TYPE_NAMES[type(expected)]:
-            return f"is of type {found_type}, not {_TYPE_NAMES[type(expected)]}"
-        if found == (float(np.float32(expected)) if isinstance(expected, float) else expected):
-            return None
-        shown = f"{found:.7g}" if isinstance(found, float) else f"{found!r:.80}"
-        return f"is {shown}, but the checkpoint has {expected!r}"
-
-    item = _TYPE_NAMES[type(expected[0])].removeprefix("u") if expected else found_type.removesuffix("[]")
-    if found_type != f"{item}[]":
-        return f"is of type {found_type}, not {item}[]"
-    if len(found) != len(expected):
-        return f"has {len(found)} entries, but the checkpoint has {len(expected)}"
-    wanted: list[Any] = np.float32(expected).tolist() if item == "float32" else list(expected)  # type: ignore[arg-type,assignment]
-    if key in _UNORDERED:
-        found, wanted = sorted(found), sorted(wanted)
-    for index, (ours, theirs) in enumerate(zip(wanted, found, strict=True)):
-        # Converters differ in how they spell a row with no text, and Whisper's no-speech token.
-        if ours != theirs and {ours, theirs} not in (
-            {"", f"<|unused_{index}|>"},
-            {"<|nospeech|>", "<|nocaptions|>"},
-        ):
-            return f"entry {index} is {theirs!r:.80}, but the checkpoint has {ours!r}"
-    return None
+    return embedding_table.verify(checkpoint, Path(path))

@@ -1,7 +1,7 @@
-"""The front ends as one spec that runs in float64.
+"""Our own front end: one function of many settings, which runs in float64.
 
-Upstream's front ends run in float32 only and stay the judge. This spec gives their floor, and each of
-its fields is something that a port can get wrong.
+Upstream's front ends run in float32 only and stay the judge. Ours gives their floor, and each of its
+settings is something that a port can get wrong.
 """
 
 from dataclasses import dataclass, field

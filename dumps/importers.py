@@ -6,8 +6,10 @@ import os
 import re
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -28,11 +30,40 @@ def load(path: str | os.PathLike[str]) -> Dump:
         raise DumpError(f"{error.filename or path}: {error.strerror or error}.\nPass {_FORMATS}.") from error
     if not dump.tensors and not dump.promised:
         raise DumpError(f"{path} holds no tensors.\nPass {_FORMATS}.")
-    for name, value in dump.tensors.items():
-        if value.dtype.kind not in "fiub" and value.dtype.name != "bfloat16":
-            raise DumpError(f"{path}: {name} holds {value.dtype}, not real numbers.\nWrite it as float32.")
-        dump.tensors[name] = value.astype(np.float64 if value.itemsize == 8 else np.float32, copy=False)
-    return dump
+    return Dump(
+        {name: _real(value, f"{path}: {name}") for name, value in dump.tensors.items()}, dump.manifest
+    )
+
+
+def from_arrays(arrays: Mapping[str, Any], label: str) -> Dump:
+    """A dump of NumPy arrays or torch tensors in memory."""
+    if not arrays or not all(isinstance(name, str) for name in arrays):
+        raise DumpError(f"{label} holds no named tensors.\nPass a mapping from each tap's name to its array.")
+    return Dump(
+        {
+            name: _real(as_array(value, f"{label}: {name}"), f"{label}: {name}")
+            for name, value in arrays.items()
+        }
+    )
+
+
+def as_array(value: Any, what: str) -> Array:
+    """A torch tensor of any type and device, or whatever NumPy takes."""
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DumpError(
+            f"{what} is not an array ({error}).\nPass a NumPy array or a torch tensor."
+        ) from error
+
+
+def _real(value: Array, what: str) -> Array:
+    if value.dtype.kind not in "fiub" and value.dtype.name != "bfloat16":
+        raise DumpError(f"{what} holds {value.dtype}, not real numbers.\nWrite it as float32.")
+    return value.astype(np.float64 if value.itemsize == 8 else np.float32, copy=False)
 
 
 def _natural(name: str) -> list[str]:

@@ -19,6 +19,8 @@ class Tap:
     aliases: Mapping[str, float] = field(default_factory=dict)  # other names, and how far up the stack
     constant: bool = False  # read from the weights: it joins the stream and does not carry it
     transcribe_transposed: bool = False
+    axes: int = 2
+    block: bool = False  # it ends a block although it is of no numbered stack
 
 
 def _block(pattern: str, name: str) -> int | None:
@@ -42,6 +44,14 @@ class TapTable:
             if name in tap.aliases:
                 return index, int(tap.aliases[name] * 10**6)
         return None
+
+    def axes(self, name: str) -> int:
+        place = self._place(name)
+        return self._taps[place[0]].axes if place else 2
+
+    def ends_block(self, name: str) -> bool:
+        place = self._place(name)
+        return place is not None and (self._taps[place[0]].block or "{n}" in self._taps[place[0]].name)
 
     def ordered(self, names: Iterable[str]) -> list[str]:
         """The names that this table knows, in execution order."""

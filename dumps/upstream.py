@@ -5,10 +5,7 @@ Nothing here imports torch, so that tap tables stay cheap to read.
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import io
-import logging
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -27,13 +24,38 @@ if TYPE_CHECKING:
     from convert.checkpoint import Checkpoint
 
 
-@dataclass(frozen=True)
-class Options:
-    """Choices that both sides must make alike."""
+Options = Mapping[str, Any]  # the value chosen for each option of an architecture
 
-    attention: str = "full"
-    language: str = "auto"
-    itn: bool = False
+
+@dataclass(frozen=True)
+class Option:
+    """A choice that both sides must make alike. It is a flag of `parity run`, and a fault that is looked for."""
+
+    name: str
+    values: tuple[Any, ...]  # the default first
+    help: str
+    subject: str  # as in "the language prefix is zh"
+    spelled: Mapping[Any, str] = field(default_factory=dict)  # for values that do not read well as they are
+
+
+@dataclass(frozen=True)
+class AudioInput:
+    """Samples: 16 kHz, mono, float32."""
+
+    boundaries: tuple[int, ...]  # lengths at which the count of frames, rows, chunks or windows changes
+    shortest: int = 1
+    window: int | None = None  # longer input is run in pieces of this length
+
+
+@dataclass(frozen=True)
+class TextInput:
+    """Token ids, as int64."""
+
+    boundaries: tuple[int, ...]
+    tokenize: Callable[[Checkpoint, str], Array]
+    vocabulary: Callable[[Checkpoint], int]
+    shortest: int = 1
+    window: int | None = None
 
 
 @dataclass(frozen=True)
@@ -70,28 +92,28 @@ class Architecture:
     name: str
     taps: TapTable
     load: Callable[[Checkpoint], Upstream]
-    boundaries: tuple[int, ...]  # input lengths at which the count of frames, rows, chunks or windows changes
-    shortest: int = 1
-    window: int | None = None  # longer input is run in pieces of this length
-    options: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # the values that each may take
-    tokenize: Callable[[Checkpoint, str], Array] | None = None  # for a text encoder
+    input: AudioInput | TextInput
+    options: tuple[Option, ...] = ()
+    scores: bool = False  # each row of the output scores tokens, and the largest is the one taken
     # Lines for the report, from upstream's output tap and the engine's.
     remarks: Callable[[Checkpoint, Array, Array], Mapping[str, str]] | None = None
+
+    @property
+    def defaults(self) -> Options:
+        return {option.name: option.values[0] for option in self.options}
 
 
 def require(module: str, package: str) -> Any:
     """Import an optional reference, whose notices must not reach stdout."""
-    # funasr configures logging as it is imported, unless the root logger already has a handler.
-    logging.root.addHandler(placeholder := logging.NullHandler())
+    from convert.system.imports import quiet_import
+
     try:
-        with contextlib.redirect_stdout(io.StringIO()):
+        with quiet_import():
             return importlib.import_module(module)
     except ImportError as error:
         raise DumpError(
             f"this needs a package that is not installed ({error}).\nInstall it with: pip install {package}"
         ) from error
-    finally:
-        logging.root.removeHandler(placeholder)
 
 
 def present(config: Mapping[str, Any] | None, *keys: str) -> dict[str, Any]:

@@ -10,6 +10,7 @@ class Encoder:
     taps: list[str]
     precision: str
     device: str
+    on_cpu: bool
     kernels: str
     flash: bool
     window_samples: int

@@ -1,7 +1,7 @@
 """The Python face of the engine: argument checks, Whisper's windows, and results by name."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +19,8 @@ _INPUTS = {
     "features": (2, "f", np.float32, "a [time, channels] matrix of floats"),
     "tokens": (1, "iu", np.int64, "a vector of integer ids"),
 }
+# Any architecture takes these values, and an option that is off, as saying nothing.
+_DEFAULTS = {"attention": "full", "language": "auto"}
 
 
 class Operation(NamedTuple):
@@ -57,6 +59,7 @@ class Encoder:
         #: The coarsest rounding applied to activations: "f32", "f16", "bf16" or "q8".
         self.precision = engine.precision
         self.device = engine.device
+        self.on_cpu = engine.on_cpu
         self.kernels = engine.kernels
         #: False if flash attention was turned off, or the device does not support it for this model.
         self.flash = engine.flash
@@ -81,17 +84,15 @@ class Encoder:
         features: ArrayLike | None = None,
         tokens: ArrayLike | None = None,
         taps: Iterable[str] | None = None,
-        attention: str = "full",
-        language: str = "auto",
-        itn: bool = False,
+        **options: object,
     ) -> Taps:
         """Run one input, given as 16 kHz mono `samples`, as ready `features`, or as `tokens`.
 
-        Returns the `taps` asked for, or the output alone. `attention` ("full" or "windowed") is Qwen3-ASR's;
-        `language` and `itn` are SenseVoice's.
+        Returns the `taps` asked for, or the output alone. `options` are the architecture's, such as Qwen3-ASR's
+        `attention` and SenseVoice's `language` and `itn`.
         """
         kind, value = _given(samples=samples, features=features, tokens=tokens)
-        return self._run(kind, [value], taps, _options(attention, language, itn))[0]
+        return self._run(kind, [value], taps, _options(options))[0]
 
     def run_batch(
         self,
@@ -100,13 +101,11 @@ class Encoder:
         features: Iterable[ArrayLike] | None = None,
         tokens: Iterable[ArrayLike] | None = None,
         taps: Iterable[str] | None = None,
-        attention: str = "full",
-        language: str = "auto",
-        itn: bool = False,
+        **options: object,
     ) -> list[Taps]:
         """Run inputs of any lengths in one graph. Returns what `run` would for each."""
         kind, values = _given(samples=samples, features=features, tokens=tokens)
-        return self._run(kind, values, taps, _options(attention, language, itn))
+        return self._run(kind, values, taps, _options(options))
 
     def profile(
         self,
@@ -115,16 +114,14 @@ class Encoder:
         features: ArrayLike | None = None,
         tokens: ArrayLike | None = None,
         taps: Iterable[str] | None = None,
-        attention: str = "full",
-        language: str = "auto",
-        itn: bool = False,
+        **options: object,
     ) -> list[Operation]:
         """Run as `run` does, one node at a time. Returns the time by operation, longest first."""
         kind, value = _given(samples=samples, features=features, tokens=tokens)
-        names, options = self._names(taps), _options(attention, language, itn)
+        names, chosen = self._names(taps), _options(options)
         totals: dict[str, Operation] = {}
         for _, inputs in self._windows(kind, [value]):
-            for name, seconds, flops in self._engine.profile(inputs, names, options):
+            for name, seconds, flops in self._engine.profile(inputs, names, chosen):
                 before = totals.get(name, Operation(name, 0, 0))
                 totals[name] = Operation(name, before.seconds + seconds, before.flops + flops)
         return sorted(totals.values(), key=lambda total: -total.seconds)
@@ -189,7 +186,7 @@ def _array(kind: str, value: ArrayLike) -> NDArray[Any]:
     return array
 
 
-def _options(attention: str, language: str, itn: bool) -> dict[str, str]:
-    """The options that differ from their defaults."""
-    options = {"attention": str(attention), "language": str(language), "itn": "true" if itn else "false"}
-    return dict(options.items() - {("attention", "full"), ("language", "auto"), ("itn", "false")})
+def _options(options: Mapping[str, object]) -> dict[str, str]:
+    """The options that differ from their defaults, as the engine spells them."""
+    chosen = {name: value for name, value in options.items() if value and value != _DEFAULTS.get(name)}
+    return {name: "true" if value == 1 else str(value) for name, value in chosen.items()}

@@ -1,1 +1,9 @@
-"""Compare an engine with upstream, tap by tap. The interface is the `parity` command."""
+"""Compare an engine with upstream, tap by tap.
+
+pytest imports this package in every project, so it imports next to nothing until a function is called.
+"""
+
+from parity.api import Report, compare, gate, run
+from parity.errors import ParityError
+
+__all__ = ["ParityError", "Report", "compare", "gate", "run"]

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from convert.system.cache_folder import cache_dir
+from convert.system.files import file_digest
 from parity.errors import ParityError
 
 SIZE_VARIABLE = "GGML_PARITY_CACHE_GB"
@@ -49,11 +50,6 @@ def key(packages: tuple[str, ...], *parts: object) -> str:
     """Hash `parts` with the source of our `packages` and the version of every library behind them."""
     everything = [parts, [_source_digest(package) for package in packages], library_versions()]
     return hashlib.sha256(json.dumps(everything, sort_keys=True).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def capacity() -> float:
@@ -126,13 +122,13 @@ class Cache(contextlib.ExitStack):
     def folder(self, name: str, fill: Callable[[Path], object], sound: Callable[[Path], bool]) -> Path:
         """The entry `name`. `fill` makes it if it is absent, or if `sound` finds it damaged."""
         entry = self._root / name
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as locks:
             with _locked(self._root, fcntl.LOCK_SH):
                 if found := entry.is_dir():
-                    held.enter_context(_locked(entry, fcntl.LOCK_SH))
+                    locks.enter_context(_locked(entry, fcntl.LOCK_SH))
                     entry.touch()
             if found and sound(entry):
-                self.push(held.pop_all())
+                self.push(locks.pop_all())
                 return entry
         with _locked(self._root, fcntl.LOCK_EX):
             _remove_if_unused(entry)

@@ -9,10 +9,10 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from convert import ConvertError
-from dumps import DumpError
+from parity import progress
 from parity.errors import EngineCrash, ParityError
 from parity.reports.format import printable
+from parity.shadowing import require_ours
 
 # Each is a module of parity.commands with `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = {
@@ -55,12 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    arguments = _parser(argv).parse_args(argv)
     try:
-        status = int(arguments.handler(arguments))
-        sys.stdout.flush()
-        return status
-    except (ParityError, ConvertError, DumpError) as error:
+        require_ours("convert", "dumps")
+        return _run(argv)
+    except ParityError as error:
         _refuse(error)
     except EngineCrash as crash:
         _refuse(f"the engine {crash}")
@@ -70,15 +68,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except OSError as error:
-        _refuse(
-            f"{error.filename or 'input or output'}: {error.strerror or error}.\nCheck the path, its rights and the free space."
-        )
-    except MemoryError:
-        _refuse("out of memory.\nUse a shorter input or a smaller model.")
-    except Exception:  # Python's own status, 1, would read as a verdict
-        traceback.print_exc()
-        _refuse(
-            "this is a bug in ggml-parity, and nothing was judged.\nPlease report it with the lines above."
-        )
     return 2
+
+
+def _run(argv: Sequence[str]) -> int:
+    from parity.refusals import Bug, as_parity_error
+
+    try:
+        with as_parity_error(), progress.on_stderr():  # Python's own status, 1, would read as a verdict
+            arguments = _parser(argv).parse_args(argv)
+            status = int(arguments.handler(arguments))
+            sys.stdout.flush()
+            return status
+    except Bug as bug:
+        traceback.print_exception(bug.__cause__)
+        raise

@@ -1,3 +1,6 @@
+"""The two ways in which a run ends without a table of taps."""
+
+
 class ParityError(Exception):
     """Nothing could be judged. The message gives the cause and, on its next line, the fix."""
 

@@ -10,24 +10,26 @@ from parity.cache import Cache
 from parity.gates import golden
 from parity.gates.config import Entry
 from parity.gates.freeze import freeze
-from parity.gates.golden_judge import FrozenFindings
+from parity.gates.golden_judge import GoldenJudge
 from parity.jobs.job import Job
-from parity.models.model import Model
 from parity.selftest import Selftest
+from parity.verdict.align import Reading
 
 SPEECH_ENCODERS = ["whisper", "qwen3-asr", "sensevoice", "funasr-nano"]
 
 
 def measure(job: Job, layers: int) -> None:
     with Cache() as store, tempfile.TemporaryDirectory() as folder:
-        selftest = Selftest(Model(job, store))
-        entry = Entry(Path(folder, "parity.toml"), "case", selftest.clip.job, None)
+        reference = job.reference()
+        job = job.or_signal(reference.inputs.typical)
+        selftest = Selftest(reference, job.needed_file(reference, store), job.clips(reference)[0])
+        entry = Entry(Path(folder, "parity.toml"), "case", job, None)
         freeze([entry])
         (window,) = golden.read(entry.golden).inputs[0].windows
-        findings = FrozenFindings(job, {selftest.clip.digest: window}, "f32")
+        judge = GoldenJudge(job.architecture.taps, {selftest.clip.digest: window}, selftest.precision)
         total, located, missed = 0, 0, defaultdict(list)
         for planted in selftest.planted(layers):
-            case = findings.case(selftest.clip, Dump(planted.taps))
+            case = judge.case(selftest.clip, Dump(planted.taps), Reading(complete=True))
             total += 1
             if case.first_bad:
                 located += case.first_bad.name == planted.layer
@@ -36,7 +38,7 @@ def measure(job: Job, layers: int) -> None:
                 missed[planted.hypothesis.fault.name].append(f"{planted.layer} ({share:.2f}x its limit)")
     caught = total - sum(map(len, missed.values()))
     print(
-        f"{job.arch}, {job.model}: {caught} of {total} caught ({caught / total:.1%}), {located} at their tap"
+        f"{job['arch']}, {job['model']}: {caught} of {total} caught ({caught / total:.1%}), {located} at their tap"
     )
     for fault, places in missed.items():
         print(f"  missed: {fault} in {', '.join(places)}")
@@ -49,4 +51,4 @@ if __name__ == "__main__":
     parser.add_argument("--layers", type=int, default=3, help="how many layers each fault is planted in")
     arguments = parser.parse_args()
     for arch in arguments.arch:
-        measure(Job(arch, arguments.model), arguments.layers)
+        measure(Job.of({"arch": arch, "model": arguments.model}), arguments.layers)

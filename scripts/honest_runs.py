@@ -5,19 +5,22 @@ The table in docs/selftest.md is this script's output.
 """
 
 from collections import defaultdict
-from dataclasses import replace
 from itertools import product
 
 from tqdm import tqdm
 
-from parity import inputs
+from convert.formats import registry
+from dumps.architectures import ARCHITECTURES
 from parity.cache import Cache
-from parity.engines import open_engine
-from parity.jobs.job import Job
-from parity.models.model import Model
+from parity.engines.ggml import Native
+from parity.models.file import ConvertedFile
+from parity.models.reference import Reference
 from parity.replay.baseline import Baseline
-from parity.verdict.limits import Precision, limit_of, too_coarse
-from parity.verdict.rows import Aligned
+from parity.replay.replay import Replay
+from parity.runs.live import task_of
+from parity.verdict.align import Aligned
+from parity.verdict.limits import limit_of, too_coarse
+from parity.verdict.precision import Precision
 
 AUDIO = ("speech:150320", "speech:4800", "silence:37000", "clipping:37000", "quiet:37000", "noise:37000")
 TYPES = ("f32", "f16", "bf16", "q8_0")
@@ -36,17 +39,18 @@ def main() -> None:
     coarse = 0
     for arch, source, weights, signals in tqdm(STUDIES, disable=None):
         with Cache() as store:
-            model = Model(Job(arch, source, type=weights, signal=signals), store)
+            reference = Reference(ARCHITECTURES[arch], source)
+            file = ConvertedFile(registry.holding(arch)[0], reference, weights, store)
             judges = [
-                Baseline(model.reference, clip.source, model.job.options)
-                for clip in inputs.clips(model.job, model)
+                Baseline(reference.hooked(file), clip.source, {})
+                for clip in reference.inputs.clips((), signals)
             ]
             for kernels, flash in (("tuned", True), ("stock", True), ("stock", False)):
-                with open_engine(replace(model.job, kernels=kernels, flash=flash), model) as engine:
-                    precision = Precision(engine.info.precision or "f32")
+                with Native(kernels=kernels, flash=flash).started(task_of(reference, file)) as engine:
+                    precision = Precision(engine.info.declared.name or "f32")
                     for judge in judges:
                         taps = engine.run([judge.request.source])[0].tensors
-                        rows = judge.replay(Aligned(taps, set(judge.truth)), precision).rows
+                        rows = Replay(judge, Aligned(taps, set(judge.truth)), precision).rows
                         floors = list(judge.accumulated_floors(precision).items())
                         coarse += any(too_coarse(floor) for _, floor in floors)
                         floors = [(tap, floor) for tap, floor in floors if not too_coarse(floor)]

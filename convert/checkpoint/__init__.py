@@ -1,4 +1,7 @@
-"""A checkpoint: named tensors and side files, whatever holds them. It knows no architecture."""
+"""Reading checkpoints: named tensors and side files, as transformers, funasr and others save them.
+
+Nothing in this folder knows a model's tensor names, so the references may read through it too.
+"""
 
 import copy
 import dataclasses
@@ -11,10 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from convert.checkpoint.containers import Array, LazyTensor, unreadable
+from convert.checkpoint.containers import Array, LazyTensor
 from convert.checkpoint.folders import open_weights
-from convert.checkpoint.side_files import SEEDED_MARKER, SideFiles, file_digest, read_json, read_yaml
+from convert.checkpoint.side_files import SEEDED_MARKER, SideFiles, read_json, read_yaml
 from convert.errors import ConvertError
+from convert.system.files import file_digest, unreadable
 
 __all__ = ["Checkpoint", "ConvertError"]
 

@@ -19,6 +19,7 @@ import numpy.typing as npt
 
 from convert.checkpoint import bounds
 from convert.errors import ConvertError
+from convert.system.files import refuse_placeholder, unreadable
 
 Array = npt.NDArray[Any]
 
@@ -56,10 +57,6 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
-def unreadable(path: Path, error: OSError) -> ConvertError:
-    return ConvertError(f"cannot read {path}: {error.strerror}. Check the path and its rights.")
-
-
 def map_file(path: Path) -> mmap.mmap:
     try:
         if path.exists() and not path.is_file():
@@ -86,14 +83,6 @@ def _release(mapping: mmap.mmap, start: int, end: int) -> None:
     start, end = max(0, start - start % huge - huge), end - end % huge + 2 * huge
     with contextlib.suppress(OSError):
         mapping.madvise(mmap.MADV_DONTNEED, start, min(end, len(mapping)) - start)
-
-
-def refuse_placeholder(path: Path, head: bytes) -> None:
-    """Name the things that failed downloads leave in place of a file."""
-    if head.startswith(b"version https://git-lfs"):
-        raise ConvertError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
-    if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-        raise ConvertError(f"{path} is a web page, not the file itself. Download the raw file.")
 
 
 def open_container(path: Path) -> Container:

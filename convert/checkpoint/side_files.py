@@ -1,7 +1,5 @@
 """The small files around the weights: where they are, and how their text is read."""
 
-import codecs
-import hashlib
 import json
 import os
 from collections.abc import Iterable
@@ -9,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from convert.checkpoint import bounds
-from convert.checkpoint.containers import AGAIN, refuse_placeholder, unreadable
+from convert.checkpoint.containers import AGAIN
 from convert.errors import ConvertError
+from convert.system.files import refuse_placeholder, unreadable
 
 SEEDED_MARKER = "seeded.json"
 # Every side file that a converter or a reference may read. They are fetched, and they enter the digest.
@@ -33,14 +32,6 @@ PATTERNS = (
 )
 
 
-def file_digest(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise unreadable(path, error) from error
-
-
 def read_bytes(path: Path, limit: int = bounds.SIDE_FILE_BYTES) -> bytes:
     try:
         with path.open("rb") as file:
@@ -56,9 +47,8 @@ def read_bytes(path: Path, limit: int = bounds.SIDE_FILE_BYTES) -> bytes:
 def read_text(path: Path, limit: int = bounds.SIDE_FILE_BYTES) -> str:
     """UTF-8 whatever the locale, or UTF-16 where a byte order mark says so, with LF line ends."""
     data = read_bytes(path, limit)
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise ConvertError(
             f"{path} is not UTF-8 at byte {error.start:,}; it may have been saved in a Windows code page. "

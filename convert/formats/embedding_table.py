@@ -8,6 +8,7 @@ from convert.checkpoint import Checkpoint
 from convert.checkpoint.containers import map_file, mapped_bytes
 from convert.errors import ConvertError
 from convert.formats.gguf_writer import encoded_chunks
+from convert.formats.stored import Mismatch
 from convert.formats.weight_check import compare_stored
 from convert.models.qwen3_embedding import EMBEDDING
 from convert.spec import Plan
@@ -22,7 +23,12 @@ def write(plan: Plan, file: BinaryIO) -> None:
     file.writelines(chunk.data for chunk in encoded_chunks(plan, tensor, "f32"))
 
 
-def fault(checkpoint: Checkpoint, path: Path) -> str | None:
+def verify(checkpoint: Checkpoint, path: Path) -> list[Mismatch]:
+    message = _fault(checkpoint, path)
+    return [Mismatch(path.name, message)] if message else []
+
+
+def _fault(checkpoint: Checkpoint, path: Path) -> str | None:
     """Why the file is not this checkpoint's table, or None if it is."""
     rows, width = checkpoint.shape(EMBEDDING)
     try:

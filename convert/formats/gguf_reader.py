@@ -1,66 +1,34 @@
 """Reads a GGUF file: quickly, within stated limits, and with a clear error for each way it can be wrong."""
 
-import math
 import os
 import struct
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import gguf
 
 from convert.checkpoint import bounds
-from convert.checkpoint.containers import Array, map_file, mapped_bytes, refuse_placeholder
+from convert.checkpoint.containers import Array, map_file, mapped_bytes
 from convert.errors import ConvertError
 from convert.formats import weight_types
+from convert.formats.stored import AGAIN, StoredModel, TensorRecord
+from convert.system.files import refuse_placeholder
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
-_AGAIN = "Convert or download it again."
 
 
-@dataclass(frozen=True)
-class TensorRecord:
-    shape: tuple[int, ...]  # PyTorch order
-    type: str  # "f32", "q4_k", ...
-    nbytes: int
-    offset: int  # from the start of the file
-
-
-class GgufFile:
-    """`metadata` holds plain Python values, `value_types` their GGUF types, `tensors` a record for each name."""
-
+class GgufFile(StoredModel):
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self.metadata: dict[str, Any] = {}
-        self.value_types: dict[str, str] = {}  # "uint32", "string", "int32[]", ...
-        self.tensors: dict[str, TensorRecord] = {}
+        super().__init__(Path(path))
         self._map = map_file(self.path)
         self._at = 0
         self._items_left = 4 * bounds.TOKENS
         self._read_header()
 
-    def raw(self, name: str) -> memoryview:
-        """The tensor's stored bytes, as a view of the file."""
-        return self.rows(name).reshape(-1).data
-
-    def rows(self, name: str) -> Array:
-        """The tensor's stored bytes as [rows, bytes in a row]."""
-        if name not in self.tensors:
-            raise ConvertError(f"{self.path} has no tensor {name}. {_AGAIN}")
-        record = self.tensors[name]
-        return mapped_bytes(self._map, record.offset, record.nbytes).reshape(math.prod(record.shape[:-1]), -1)
-
-    def values(self, name: str) -> Array:
-        """The tensor as float32, dequantized."""
-        rows, record = self.rows(name), self.tensors[name]
-        try:
-            return weight_types.decode(rows, record.type).reshape(record.shape)
-        except NotImplementedError:
-            raise ConvertError(
-                f"{self.path}: {name} is of type {record.type}, which holds no weights."
-            ) from None
+    def stored_bytes(self, record: TensorRecord) -> Array:
+        return mapped_bytes(self._map, record.offset, record.nbytes)
 
     def _read_header(self) -> None:
         head = self._map[:64]
@@ -98,7 +66,7 @@ class GgufFile:
             )
             end = record.offset + record.nbytes
             if end > len(self._map):
-                raise ConvertError(f"{self.path} is truncated: it ends before the end of {name!r}. {_AGAIN}")
+                raise ConvertError(f"{self.path} is truncated: it ends before the end of {name!r}. {AGAIN}")
             self.tensors[name] = record
 
     def _tensor_entry(self) -> tuple[str, tuple[int, ...], str, int]:
@@ -151,11 +119,11 @@ class GgufFile:
         self._at += size
         self._within(self._at, bounds.GGUF_HEADER_BYTES, "bytes of header")
         if self._at > len(self._map):
-            raise ConvertError(f"{self.path} is truncated: it ends inside its header. {_AGAIN}")
+            raise ConvertError(f"{self.path} is truncated: it ends inside its header. {AGAIN}")
 
     def _within(self, count: int, limit: int, what: str) -> None:
         if count > limit:
             raise self._damaged(f"it claims {count:,} {what}, and the limit is {limit:,}")
 
     def _damaged(self, reason: str) -> ConvertError:
-        return ConvertError(f"{self.path} is damaged: {reason}. {_AGAIN}")
+        return ConvertError(f"{self.path} is damaged: {reason}. {AGAIN}")

@@ -67,7 +67,7 @@ class _Floats:
 
 
 class _Blocks:
-    """Quantized values that are not the bytes we would write are held to the error that ours have."""
+    """Quantized values that are not the bytes we would write are judged by the error that ours have."""
 
     def __init__(self, block: int) -> None:
         self.block = block

@@ -88,15 +88,7 @@ def choose_types(plan: Plan, type: str | None, keep: Sequence[tuple[str, str]] =
                 "use * for any part."
             )
         wanted.update(dict.fromkeys(matches, known_type(kept)))
-    types = {tensor.name: type_for(tensor, wanted[tensor.name]) for tensor in plan.tensors}
-    for name in types:
-        twin = name.replace(".ffn.gate.", ".ffn.up.")
-        if types[name] != types[twin]:
-            raise ConvertError(
-                f"{name} would be {types[name]} and {twin} {types[twin]}, but transcribe.cpp joins the two. "
-                "Give both the same type."
-            )
-    return types
+    return {tensor.name: type_for(tensor, wanted[tensor.name]) for tensor in plan.tensors}
 
 
 # Casts warn of overflow and of signalling NaNs, both of which the callers find and name themselves.

@@ -9,6 +9,7 @@ from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
 from convert.models import qwen3, random_weights, sanm
 from convert.spec import Converter, Naming, Plan
+from convert.system.imports import quiet_import
 
 FUNASR = Naming(
     "funasr",
@@ -136,11 +137,11 @@ def transformers_audio(plan: Plan, config: Settings) -> Settings:
 
 def adaptor(plan: Plan, linear: str, blocks: str, names: Mapping[str, str], inputs: int) -> dict[str, int]:
     """Add two linear layers and the attention blocks after them. Returns their sizes."""
-    wide, joined = plan.shape(f"{linear}1.weight", 2)
+    hidden, joined = plan.shape(f"{linear}1.weight", 2)
     width, depth, rate = plan.shape(plan.naming.embedding, 2)[1], plan.depth(blocks), max(joined // inputs, 1)
     inner = plan.shape(f"{blocks}.0.{names['ffn.fc1']}.weight", 2)[0] if depth else width // 4
-    plan.module("adaptor.linear1", f"{linear}1", wide, inputs * rate)
-    plan.module("adaptor.linear2", f"{linear}2", width, wide)
+    plan.module("adaptor.linear1", f"{linear}1", hidden, inputs * rate)
+    plan.module("adaptor.linear2", f"{linear}2", width, hidden)
     for index in range(depth):
         ours, theirs = f"adaptor.blocks.{index}", f"{blocks}.{index}"
         plan.module(f"{ours}.norm_attn", f"{theirs}.{names['norm_attn']}", width)
@@ -149,7 +150,7 @@ def adaptor(plan: Plan, linear: str, blocks: str, names: Mapping[str, str], inpu
         sanm.feed_forward(plan, ours, theirs, names, (inner, width))
     plan.put(ADAPTOR, layer_norm_eps=1e-12, activation="relu")
     sizes = {"n_blocks": depth, "encoder_dim": inputs, "llm_dim": width, "downsample_rate": rate}
-    return sizes | {"pre_ffn_dim": wide, "block_ffn_dim": inner}
+    return sizes | {"pre_ffn_dim": hidden, "block_ffn_dim": inner}
 
 
 def llm_folder(plan: Plan) -> str:
@@ -163,7 +164,7 @@ def tokenizer(plan: Plan) -> None:
 
 
 def seed(folder: Path, full: bool) -> None:
-    with sanm.quiet_import():
+    with quiet_import():
         from funasr.models.llm_asr.adaptor import Transformer
         from funasr.models.sense_voice.model import SenseVoiceEncoderSmall
 

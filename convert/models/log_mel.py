@@ -40,8 +40,8 @@ def describe(plan: Plan, mels: int, normalize: str, *, optional: bool) -> None:
     plan.put("stt.frontend", pad_mode="reflect", mel_norm="slaney", f_min=0.0, f_max=RATE / 2)
     plan.put("stt.frontend", dither=0.0, pre_emphasis=0.0)
     window = 0.5 - 0.5 * np.cos(2 * np.pi * np.arange(FFT) / FFT)
-    plan.give("frontend.mel_filterbank", filterbank(mels), computed=True, optional=optional)
-    plan.give("frontend.window", window, computed=True, optional=optional)
+    plan.give("frontend.mel_filterbank", filterbank(mels), optional=optional)
+    plan.give("frontend.window", window, optional=optional)
 
 
 def put_span(plan: Plan, frames: int) -> None:

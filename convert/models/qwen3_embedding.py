@@ -81,4 +81,6 @@ def seed(folder: Path, full: bool) -> None:
     random_weights.save_json(folder / "1_Pooling" / "config.json", pooling)
 
 
-CONVERTER = Converter("qwen3", "Qwen/Qwen3-Embedding-0.6B", (TRANSFORMERS,), model, tokenizer, seed)
+CONVERTER = Converter(
+    "qwen3", "Qwen/Qwen3-Embedding-0.6B", (TRANSFORMERS,), model, tokenizer, seed, format="llama-cpp"
+)

@@ -1,9 +1,6 @@
 """The SAN-M encoder and its Kaldi front end, which SenseVoice and Fun-ASR-Nano share."""
 
-import contextlib
-import io
-import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -102,17 +99,6 @@ def put_frontend(
     plan.put("stt.frontend", normalize=normalize, num_mels=mels, sample_rate=RATE, lfr_m=lfr[0], lfr_n=lfr[1])
     plan.put("stt.frontend", n_fft=window, win_length=window, hop_length=hop)
     plan.put("stt.frontend", dither=0.0, upscale_samples=True, snip_edges=True)
-
-
-@contextlib.contextmanager
-def quiet_import() -> Iterator[None]:
-    """Importing funasr prints notices on stdout, which belongs to results, and turns on every library's log."""
-    root = logging.getLogger()
-    level, handlers = root.level, list(root.handlers)
-    with contextlib.redirect_stdout(io.StringIO()):
-        yield
-    root.setLevel(level)
-    root.handlers[:] = handlers
 
 
 def seed_config(full: bool) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from convert.checkpoint.side_files import read_bytes, read_text
 from convert.errors import ConvertError
 from convert.models import bpe, random_weights, sanm
 from convert.spec import Converter, Naming, Plan
+from convert.system.imports import quiet_import
 
 FUNASR = Naming("funasr", "", ("encoder.encoders0", "encoder.tp_norm"))
 TOKENIZER = "chn_jpn_yue_eng_ko_spectok.bpe.model"
@@ -104,7 +105,7 @@ def tokenizer(plan: Plan) -> None:
 
 
 def seed(folder: Path, full: bool) -> None:
-    with sanm.quiet_import():
+    with quiet_import():
         from funasr.models.sense_voice.model import SenseVoiceSmall
 
     classes, encoder = 25055 if full else 331, sanm.seed_config(full)

@@ -65,6 +65,12 @@ def describe(plan: Plan) -> None:
         elif suppress is None:
             checkpoint.note("no list of suppressed tokens was found, so none is written; --base supplies one")
     plan.put("stt.whisper", suppress_tokens=suppress or [], begin_suppress_tokens=begin or [])
+    plan.unordered |= {
+        "general.languages",
+        "stt.whisper.suppress_tokens",
+        "stt.whisper.begin_suppress_tokens",
+    }
+    plan.synonyms.append({"<|nospeech|>", "<|nocaptions|>"})
 
 
 @functools.cache

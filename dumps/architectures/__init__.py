@@ -17,6 +17,8 @@ ARCHITECTURES = {
     )
 }
 
+OPTIONS = {option.name: option for each in ARCHITECTURES.values() for option in each.options}
+
 
 def recognise(tensors: Iterable[tuple[str, Array]]) -> Architecture | None:
     """The architecture that knows the most of these names, if no other knows as many."""

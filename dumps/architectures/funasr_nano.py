@@ -109,4 +109,4 @@ def load(checkpoint: Checkpoint) -> Upstream:
     return Upstream("funasr", nn.ModuleDict(modules), _forward, sites, front_end, spec, ("embed_out", 1))
 
 
-ARCHITECTURE = Architecture("funasr-nano", TAPS, load, sanm.BOUNDARIES, sanm.SHORTEST)
+ARCHITECTURE = Architecture("funasr-nano", TAPS, load, sanm.INPUT)

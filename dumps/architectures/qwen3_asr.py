@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.taps import LAST, Tap, TapTable
-from dumps.upstream import Architecture, Options, Site, Upstream, Weights, present
+from dumps.upstream import Architecture, AudioInput, Option, Options, Site, Upstream, Weights, present
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,7 +18,7 @@ HEAD_SIZE = 64
 
 TAPS = TapTable(
     Tap("mel_in", "enc.mel.in", transcribe_transposed=True),
-    Tap("subsample_out", "enc.subsample.out"),
+    Tap("subsample_out", "enc.subsample.out", axes=3),
     Tap("pos_add_out", "enc.pos_add.out"),
     Tap("block_{n}_out", "enc.block.{n}.out", {"block_last_out": LAST}),
     Tap("ln_post_out", "enc.ln_post.out"),
@@ -30,7 +30,7 @@ def _forward(model: Any, mel: Tensor, options: Options) -> object:
     import torch
 
     tower = model.audio_tower
-    tower.n_window_infer = tower.config.n_window_infer if options.attention == "windowed" else 10**9
+    tower.n_window_infer = tower.config.n_window_infer if options["attention"] == "windowed" else 10**9
     to_whole_chunks = (0, -mel.shape[1] % (2 * tower.n_window))
     features = torch.nn.functional.pad(mel.transpose(1, 2), to_whole_chunks)
     mask = torch.nn.functional.pad(torch.ones_like(mel[..., 0], dtype=torch.long), to_whole_chunks)
@@ -90,6 +90,8 @@ ARCHITECTURE = Architecture(
     TAPS,
     load,
     # The shortest unpadded clip; a frame; a row; one and two chunks; one and two attention windows.
-    boundaries=(8000, 8160, 9120, 16000, 16160, 32000, 32160, 128000, 128160, 256160),
-    options={"attention": ("full", "windowed")},
+    AudioInput((8000, 8160, 9120, 16000, 16160, 32000, 32160, 128000, 128160, 256160)),
+    options=(
+        Option("attention", ("full", "windowed"), "attend to the whole clip or in windows", "attention"),
+    ),
 )

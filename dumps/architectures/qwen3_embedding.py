@@ -9,7 +9,7 @@ import numpy as np
 from dumps.errors import DumpError
 from dumps.format import Array
 from dumps.taps import Tap, TapTable
-from dumps.upstream import Architecture, Site, Upstream, Weights, present
+from dumps.upstream import Architecture, Site, TextInput, Upstream, Weights, present
 
 if TYPE_CHECKING:
     from convert.checkpoint import Checkpoint
@@ -65,7 +65,11 @@ def tokenize(checkpoint: Checkpoint, text: str) -> Array:
     return np.array(tokenizer.encode(text).ids, np.int64)
 
 
+def vocabulary(checkpoint: Checkpoint) -> int:
+    return next(checkpoint.shape(name)[0] for name in checkpoint.names if "embed_tokens" in name)
+
+
 # Kernels tile the sequence in powers of two.
 ARCHITECTURE = Architecture(
-    "qwen3-embedding", TAPS, load, (2, 8, 16, 32, 64, 128, 256, 512, 2047), tokenize=tokenize
+    "qwen3-embedding", TAPS, load, TextInput((2, 8, 16, 32, 64, 128, 256, 512, 2047), tokenize, vocabulary)
 )

@@ -7,11 +7,10 @@ from typing import Any
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.taps import FIRST, LAST, MIDDLE, Tap
-from dumps.upstream import Site, Weights, present, require
+from dumps.upstream import AudioInput, Site, Weights, present, require
 
-SHORTEST = 400
-# One frame; two; the second and third stacked rows; the first row whose FSMN taps are all real.
-BOUNDARIES = (400, 560, 1200, 1360, 2320, 10000)
+# One frame; two; the second and third stacked rows; the first row whose FSMN kernel covers only real rows.
+INPUT = AudioInput((400, 560, 1200, 1360, 2320, 10000), shortest=400)
 FRONT_END = Tap("frontend_out", "frontend.fbank.lfr.cmvn.out")
 
 _PUBLISHED_FRONT_END = {"window": "hamming", "n_mels": 80, "lfr_m": 7, "lfr_n": 6}
@@ -34,7 +33,7 @@ def taps(*output_aliases: str) -> tuple[Tap, ...]:
 
     return (
         Tap("embed_out", "enc.embed.out"),
-        Tap("encoders0_0_out", "enc.encoders0.0.out"),
+        Tap("encoders0_0_out", "enc.encoders0.0.out", block=True),
         stack("encoders"),
         Tap("after_norm_out", "enc.after_norm.out"),
         stack("tp_encoders"),

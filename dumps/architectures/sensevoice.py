@@ -9,7 +9,7 @@ from dumps.architectures import sanm
 from dumps.errors import DumpError
 from dumps.format import Array
 from dumps.taps import Tap, TapTable
-from dumps.upstream import Architecture, Options, Site, Upstream, Weights, require
+from dumps.upstream import Architecture, Option, Options, Site, Upstream, Weights, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,7 +39,7 @@ def _forward(model: Any, features: Tensor, options: Options) -> object:
         raise _Scored(type(model.ctc).log_softmax(model.ctc, hidden))
 
     model.ctc.log_softmax = stop
-    prefix = {"language": options.language, "use_itn": options.itn}
+    prefix = {"language": options["language"], "use_itn": options["itn"]}
     try:
         return model.inference(
             features, sanm.lengths(features), data_type="fbank", device=features.device, **prefix
@@ -98,8 +98,22 @@ ARCHITECTURE = Architecture(
     "sensevoice",
     TAPS,
     load,
-    sanm.BOUNDARIES,
-    sanm.SHORTEST,
-    options={"language": ("auto", "zh", "en", "yue", "ja", "ko", "nospeech"), "itn": (False, True)},
+    sanm.INPUT,
+    options=(
+        Option(
+            "language",
+            ("auto", "zh", "en", "yue", "ja", "ko", "nospeech"),
+            "the language prefix",
+            "the language prefix",
+        ),
+        Option(
+            "itn",
+            (False, True),
+            "the text-normalisation prefix",
+            "the text-normalisation prefix",
+            {True: "withitn (--itn)", False: "woitn (no --itn)"},
+        ),
+    ),
+    scores=True,
     remarks=remarks,
 )

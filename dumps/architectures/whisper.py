@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.taps import FIRST, LAST, Tap, TapTable
-from dumps.upstream import Architecture, Options, Site, Upstream, Weights, present, require
+from dumps.upstream import Architecture, AudioInput, Options, Site, Upstream, Weights, present, require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -109,5 +109,5 @@ def load(checkpoint: Checkpoint) -> Upstream:
 
 
 ARCHITECTURE = Architecture(
-    "whisper", TAPS, load, boundaries=(160, 320, 400, WINDOW - 200, WINDOW), window=WINDOW
+    "whisper", TAPS, load, AudioInput((160, 320, 400, WINDOW - 200, WINDOW), window=WINDOW)
 )

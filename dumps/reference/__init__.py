@@ -23,8 +23,8 @@ class Pass:
     """What to compute."""
 
     source: Array  # samples or token ids
-    options: Options = field(default_factory=Options)
-    float64: bool = True  # float64; else float32, from the float64 spec's features
+    options: Options = field(default_factory=dict)  # those left out have their defaults
+    float64: bool = True  # else float32, starting from our float64 front end
     given: Mapping[str, Array] = field(default_factory=dict)  # these replace taps once they are recorded
     edits: Sequence[Edit] = ()
     only: str | None = None  # compute this tap alone, from the given taps before it
@@ -52,7 +52,7 @@ class HookedModel:
         self.taps = architecture.taps.ordered(self._order)
 
     def features(self, samples: Array, upstream: bool = True) -> Array:
-        """The first tap, from upstream's front end or from the float64 spec."""
+        """The first tap, from upstream's front end or from ours in float64."""
         assert self.upstream.front_end and self.upstream.spec
         if self._features is None or self._features[0] is not samples:
             self._features = (
@@ -77,24 +77,25 @@ class HookedModel:
         recorded = self._run(request, None)
         return {name: recorded[name] for name in self.taps if name in recorded}
 
-    def survey(self, request: Pass) -> dict[Place, Op]:
+    def operations(self, request: Pass) -> dict[Place, Op]:
         """The operations that a pass performs."""
         found: dict[Place, Op] = {}
         self._run(request, found)
         span = self.span(request.only, request.given) if request.only else self._order
         return {place: op for place, op in found.items() if place[0] in span or isinstance(op, Choice)}
 
-    def _run(self, request: Pass, survey: dict[Place, Op] | None) -> dict[str, Array]:
+    def _run(self, request: Pass, seen: dict[Place, Op] | None) -> dict[str, Array]:
         hooked = self._hooked[request.float64]
-        context = Context(hooked.parameters, self.architecture.options, self.upstream.rope_base)
+        context = Context(hooked.parameters, self.upstream.rope_base)
         steps = Steps(self._order, context, request.edits)
-        steps.given, steps.survey = request.given, survey
+        steps.given, steps.seen = request.given, seen
         if request.only:
             steps.wanted = [request.only]
             steps.skipped = set(self._order) - set(self.span(request.only, request.given))
         hooked.begin(steps)
         with torch.no_grad(), contextlib.suppress(Finished):
-            options = steps.perform(Choice("", context, request.options), lambda: request.options)
+            chosen = {**self.architecture.defaults, **request.options}
+            options = steps.perform(Choice("", context, chosen), lambda: chosen)
             x = self._start(request, steps)
             steps.context = replace(steps.context, frames=len(x))
             with Calls(steps, self.upstream, request.float64):

@@ -4,6 +4,7 @@ An operation that no edit selects is computed by upstream's own call. `run` here
 hypothesis, or for an engine's declared rounding.
 """
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,6 @@ class Context:
     """What surrounds an operation."""
 
     parameters: Mapping[str, Tensor]
-    choices: Mapping[str, tuple[Any, ...]]
     rope_base: float | None
     frames: int = 0
     step_input: Tensor | None = None
@@ -33,6 +33,12 @@ class Context:
 class Op:
     name: str  # the module's path, where there is one
     context: Context
+
+    @property
+    def in_stack(self) -> tuple[str, int, str] | None:
+        """For a module of a numbered block: the stack's path, the block's number and the path within it."""
+        found = re.fullmatch(r"(.+?)\.(\d+)\.(.+)", self.name)
+        return (found[1], int(found[2]), found[3]) if found else None
 
     def run(self) -> Any:
         raise NotImplementedError

@@ -52,7 +52,7 @@ def _summed(order: Callable[[Tensor], Tensor]) -> Edit:
     return Edit(Linear, lambda op, run: run(replace(op, x=order(op.x), weight=order(op.weight))))
 
 
-# The same sums in other orders. An edit of the front end makes it the spec's float32 form.
+# The same sums in other orders. An edit of the front end makes it ours, in float32.
 REORDERINGS: tuple[tuple[Edit, ...], ...] = (
     (),
     (_summed(lambda x: x.flip(-1)), Edit(FrontEnd, lambda op, run: run(op))),

@@ -25,7 +25,7 @@ class Steps:
         self.given: Mapping[str, Array] = {}
         self.wanted: Collection[str] = order
         self.skipped: Collection[str] = ()
-        self.survey: dict[Place, Op] | None = None
+        self.seen: dict[Place, Op] | None = None
         self.recorded: dict[str, Array] = {}
         self.busy = False  # our own tensor work is going on, which is not upstream's
         self._index = 0
@@ -38,15 +38,15 @@ class Steps:
 
     @property
     def watching(self) -> bool:
-        return (bool(self.edits) or self.survey is not None) and self.current not in self.skipped
+        return (bool(self.edits) or self.seen is not None) and self.current not in self.skipped
 
     def perform(self, op: Op, upstream: Callable[[], Any]) -> Any:
         """The result of `op`: upstream's own, unless an edit selects it."""
         kind = type(op)
         place = (self.current, kind, self._counts[kind])
         self._counts[kind] += 1
-        if self.survey is not None:
-            self.survey[place] = op
+        if self.seen is not None:
+            self.seen[place] = op
         edits = [e for e in self.edits if isinstance(op, e.kind) and (e.places is None or place in e.places)]
         result = self.apply(op, edits) if edits else upstream()
         if any(edit.reshapes for edit in edits):

@@ -1,4 +1,4 @@
-// The Python module native._engine. native/encoder.py is its only caller.
+// The Python module native._engine, which only the package `native` itself calls.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
@@ -104,6 +104,7 @@ NB_MODULE(_engine, m) {
         .def_prop_ro("arch", &Encoder::arch)
         .def_prop_ro("taps", &Encoder::taps)
         .def_prop_ro("precision", [](const Encoder& e) { return precision_name(e.kernels().precision()); })
+        .def_prop_ro("on_cpu", [](const Encoder& e) { return e.device().is_cpu(); })
         .def_prop_ro(
             "device",
             [](const Encoder& e) { return text(e.device().name(), " (", e.device().description(), ")"); })

@@ -141,7 +141,8 @@ Tensor Kernels::attention(Scope m, Tensor q, Tensor k, Tensor v, const Attention
 
 Tensor Kernels::fsmn(Scope m, Tensor v, const Memory& shape, Tensor residual) {
     const int64_t width = v->ne[0];
-    Tensor filter = ggml_reshape_4d(m, m.floats("weight", {width, 1, shape.taps}), shape.taps, 1, 1, width);
+    Tensor filter =
+        ggml_reshape_4d(m, m.floats("weight", {width, 1, shape.kernel_size}), shape.kernel_size, 1, 1, width);
     Tensor y = by_runs(m, shape.segments, [&](int64_t first, int64_t length, int64_t count) {
         // ggml pads both ends alike. `left` is the larger pad, so the surplus is at the end and is cut off.
         Tensor series = channels_first(m, v, first, length, 1, count);

@@ -52,10 +52,10 @@ struct Attention {
     bool causal = false;
 };
 
-// FSMN memory: each channel is filtered along time, and tap `left` lies on the current row.
+// FSMN memory: each channel is filtered along time, and coefficient `left` lies on the current row.
 struct Memory {
     Segments segments;
-    int64_t taps;
+    int64_t kernel_size;
     int64_t left;
 };
 

@@ -6,33 +6,21 @@ import importlib.util
 import re
 import sys
 import time
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dumps.format import Array
+from parity.bench.export import exported, require
+from parity.bench.work import Work
+from parity.cache import Cache
 from parity.engines import transcribe
-from parity.engines.ggml import refusals
+from parity.engines.child import Child, native_package
 from parity.errors import ParityError
-from parity.jobs.job import Job
-
-
-@dataclass(frozen=True)
-class Work:
-    job: Job
-    start: Array  # features, or token ids
-    batch: int
-
-    @property
-    def batched(self) -> Array:
-        return np.stack([self.start] * self.batch)
-
-
-def require(package: str) -> None:
-    if importlib.util.find_spec(package.replace("-", "_")) is None:
-        raise ParityError("it is not installed")
+from parity.runs.live import task_of
+from parity.verdict.align import our_names
+from parity.verdict.precision import called_for
 
 
 def _memory(field: str) -> int | None:
@@ -43,8 +31,23 @@ def _memory(field: str) -> int | None:
 
 
 class Peer:
+    """Built in its own process, from the work and what `prepare` gives."""
+
+    name: str
     package: str
     _baseline: int | None = None
+
+    @classmethod
+    def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
+        """A ParityError says why it cannot do this work."""
+        if not work.on_cpu:
+            raise ParityError("it is timed on the CPU only")
+        require(cls.package)
+        return ()
+
+    @classmethod
+    def result(cls, work: Work, running: Child) -> Array:
+        return np.asarray(running.call("output"))
 
     def output(self) -> Array | None:
         """Run once, and give the first utterance's output."""
@@ -68,69 +71,62 @@ class Peer:
 
 
 class Ours(Peer):
-    package = "ggml-parity"
+    name = package = "ggml-parity"
 
-    def __init__(self, work: Work, gguf: Path) -> None:
-        job = self._job = work.job
-        with refusals() as native:
+    def __init__(self, work: Work) -> None:
+        with native_package() as native:
             self.count_memory_from_here()
-            self._encoder = native.load(gguf, job.device, job.threads, flash=job.flash, kernels=job.kernels)
-        self._kind, self._work = "tokens" if job.architecture.tokenize else "features", work
+            self._encoder = native.load(work.file.path, **work.settings)
+        self._kind, self._work = "tokens" if work.of_tokens else "features", work
 
     def facts(self) -> dict[str, str]:
         return {name: getattr(self._encoder, name) for name in ("device", "kernels", "precision")}
 
     def output(self) -> Array:
-        with refusals():
+        with native_package():
             batch = {self._kind: [self._work.start] * self._work.batch}
             return np.asarray(
-                self._encoder.run_batch(**batch, **asdict(self._job.options))[0][self._encoder.taps[-1]]
+                self._encoder.run_batch(**batch, **self._work.reference.options)[0][self._encoder.taps[-1]]
             )
 
     def profile(self) -> list[tuple[str, float, float]]:
-        with refusals():
+        with native_package():
             return [
                 tuple(row)
                 for row in self._encoder.profile(
-                    **{self._kind: self._work.start}, **asdict(self._job.options)
+                    **{self._kind: self._work.start}, **self._work.reference.options
                 )
             ]
 
     def fma_peak(self) -> float:
         from native.measure import fma_peak
 
-        return fma_peak(self._job.threads) if self._encoder.device.lower().startswith("cpu") else 0.0
-
-
-def upstream_model(job: Job, gguf: Path) -> Any:
-    """Upstream's own model, unhooked, with the weights that the GGUF holds."""
-    import convert
-    from convert.verify import verify
-
-    checkpoint = convert.open_source(job.arch, job.model, base=job.base)
-    upstream = job.architecture.load(verify(job.arch, checkpoint, gguf).stored)
-    upstream.model.eval().requires_grad_(False)
-    return upstream
+        return fma_peak(self._work.threads) if self._encoder.on_cpu else 0.0
 
 
 class PyTorch(Peer):
-    package = "torch"
+    name, package = "pytorch", "torch"
 
-    def __init__(self, work: Work, gguf: Path) -> None:
+    @classmethod
+    def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
+        return ()
+
+    def __init__(self, work: Work) -> None:
         import torch
 
-        job = work.job
-        self._device = "cpu" if job.device == "cpu" else "cuda"
+        self._device = "cpu" if work.on_cpu else "cuda"
         if self._device == "cuda" and not torch.cuda.is_available():
             raise ParityError("this PyTorch has no CUDA device")
         # On a GPU people run eager half precision; on a CPU that is slower than float32.
-        half = {"f32": torch.float32, "bf16": torch.bfloat16}.get(job.type or "f32", torch.float16)
+        half = {"f32": torch.float32, "bf16": torch.bfloat16}.get(
+            called_for(work.file.encoder_types), torch.float16
+        )
         dtype = half if self._device == "cuda" else torch.float32
-        torch.set_num_threads(job.threads or 1)
-        self._upstream, self._work = upstream_model(job, gguf), work
+        torch.set_num_threads(work.threads)
+        self._upstream, self._work = work.upstream(), work
         weights = sum(value.nbytes for value in self._upstream.model.state_dict().values())
         self._upstream.model.to(self._device, dtype)
-        self._dtype = torch.int64 if job.architecture.tokenize else dtype
+        self._dtype = torch.int64 if work.of_tokens else dtype
         # Loading imports a great deal and reads the whole checkpoint, so count from the weights alone.
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
@@ -141,7 +137,7 @@ class PyTorch(Peer):
 
         with torch.inference_mode():
             x = torch.from_numpy(self._work.batched).to(self._device, self._dtype)
-            y = self._upstream.forward(self._upstream.model, x, self._work.job.options).float().cpu()
+            y = self._upstream.forward(self._upstream.model, x, self._work.reference.options).float().cpu()
         return first_of(y.numpy(), self._work.batch)
 
 
@@ -150,15 +146,21 @@ def first_of(output: Array, batch: int) -> Array:
     return np.asarray(output.reshape(batch, -1, output.shape[-1])[0])
 
 
-class OnnxRuntime(Peer):
-    package = "onnxruntime"
+class _OnnxPeer(Peer):
+    @classmethod
+    def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
+        return *super().prepare(work, store), exported(work, store)
+
+
+class OnnxRuntime(_OnnxPeer):
+    name = package = "onnxruntime"
 
     def __init__(self, work: Work, path: Path) -> None:
         import onnxruntime
 
         self.count_memory_from_here()
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = work.job.threads
+        options.intra_op_num_threads = work.threads
         self._session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         self._feed, self._batch = {self._session.get_inputs()[0].name: work.batched}, work.batch
 
@@ -166,8 +168,8 @@ class OnnxRuntime(Peer):
         return first_of(self._session.run(None, self._feed)[0], self._batch)
 
 
-class OpenVino(Peer):
-    package = "openvino"
+class OpenVino(_OnnxPeer):
+    name = package = "openvino"
 
     def __init__(self, work: Work, path: Path) -> None:
         sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # a benchmark phones nobody
@@ -175,7 +177,7 @@ class OpenVino(Peer):
 
         self.count_memory_from_here()
         settings = {
-            "INFERENCE_NUM_THREADS": work.job.threads,
+            "INFERENCE_NUM_THREADS": work.threads,
             "INFERENCE_PRECISION_HINT": "f32",
             "PERFORMANCE_HINT": "LATENCY",
         }
@@ -189,17 +191,35 @@ class OpenVino(Peer):
 class TranscribeCpp(Peer):
     """It takes samples only and also decodes, so its time is the one that it reports for its encoder."""
 
-    package = "transcribe-cpp"
+    name = package = "transcribe-cpp"
 
-    def __init__(self, work: Work, gguf: Path, samples: Array) -> None:
+    @classmethod
+    def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
+        arguments = super().prepare(work, store)
+        if work.batch > 1 or work.of_tokens:
+            raise ParityError("it is timed on one recording only")
+        return arguments
+
+    @classmethod
+    def result(cls, work: Work, running: Child) -> Array:
+        """Writing dumps slows transcribe.cpp, so its output comes from a process of its own."""
+        running.call("output")
+        table, engine = work.reference.architecture.taps, transcribe.TranscribeCpp(threads=work.threads)
+        with engine.started(task_of(work.reference, work.file)):
+            return dict(our_names(engine.run([work.clip.source])[0], table))[table.output]
+
+    def __init__(self, work: Work) -> None:
         import transcribe_cpp  # noqa: F401
 
         self.count_memory_from_here()
-        self._host = transcribe.Host(gguf, work.job.threads or 1)
-        self._arguments = samples, transcribe.run_options(work.job)
+        self._host = transcribe.Host(work.file.path, work.threads)
+        self._arguments = work.clip.source, transcribe.run_options(work.reference.options)
 
     def output(self) -> None:
         self.time()
 
     def time(self) -> float:
         return self._host.run(*self._arguments)
+
+
+PEERS = {peer.name: peer for peer in (PyTorch, OnnxRuntime, OpenVino, TranscribeCpp)}

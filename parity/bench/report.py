@@ -4,7 +4,7 @@ import json
 import statistics
 from dataclasses import asdict
 
-from parity.bench import Benchmark
+from parity.bench.timing import Benchmark
 from parity.reports.format import heading, number, table, times
 
 VERSION = 1

@@ -1,51 +1,52 @@
 import argparse
 from pathlib import Path
 
-from parity.bench import PEERS, Bench, report
+from parity.bench import report
+from parity.bench.peers import PEERS
+from parity.bench.timing import benchmark
+from parity.bench.work import Work
 from parity.cache import Cache
-from parity.commands import output
-from parity.jobs import job
+from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
+from parity.engines.ggml import Native
+from parity.errors import ParityError
+from parity.flags import Flag
+from parity.inputs.kinds import kind_of
+from parity.jobs.settings import file_flags, input_flags, option_flags
+from parity.reports.files import check_writable, save
 
-_FLAGS = (
-    "arch",
-    "model",
-    "base",
-    "gguf",
-    "type",
-    "audio",
-    "text",
-    "signal",
-    "device",
-    "threads",
-    "flash",
-    "kernels",
-    "attention",
-)
+BATCH = Flag("batch", "copies of the input in one call", int, 1, "N", bounds=(1, 4096))
+REPEATS = Flag("repeats", "interleaved rounds (default: 5)", int, 5, "N", bounds=(1, 4096))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    audio = {"help": "a recording (default: 30 s of speech, or 512 tokens)"}
-    job.add_flags(parser, _FLAGS, arch={"required": False, "help": "default: whisper"}, audio=audio)
-    parser.add_argument(
-        "--batch", type=job.positive, default=1, metavar="N", help="copies of the input in one call"
+    flags = [*file_flags(), *input_flags(), *option_flags(), *Native.flags]
+    add_job_flags(
+        parser,
+        ["arch", "model", "base", "type", *(flag.name for flag in flags)],
+        arch="default: whisper",
+        audio="a recording (default: 30 s of speech, or 512 tokens)",
     )
+    add_flags(parser, [BATCH, REPEATS])
     parser.add_argument(
-        "--repeats", type=job.positive, default=5, metavar="N", help="interleaved rounds (default: 5)"
-    )
-    parser.add_argument(
-        "--peers", nargs="*", choices=PEERS, default=PEERS, help="default: all that are installed"
+        "--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all that are installed"
     )
     parser.add_argument("--profile", action="store_true", help="also show our time by operation")
     parser.add_argument("--json", type=Path, metavar="F", help="also write the result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    asked = job.from_arguments(arguments, arch=arguments.arch or "whisper")
-    asked = asked.or_signal("tokens:512" if asked.architecture.tokenize else "speech:480000")
-    output.check_writable([arguments.json], asked.input_files())
+    job = job_from(arguments, {"arch": "whisper", "engine": Native.name})
+    batch, repeats = (value_of(arguments, flag) for flag in (BATCH, REPEATS))
+    check_writable([arguments.json], job.input_files())
     with Cache() as store:
-        result = Bench(asked, store, arguments.batch).run(list(arguments.peers), arguments.repeats)
+        reference = job.reference()
+        file = job.needed_file(reference, store)
+        clip, *more = job.or_signal(kind_of(job.architecture).full).clips(reference)
+        if more:
+            raise ParityError("bench times one input, and several were given.\nUse --batch to time a batch.")
+        work = Work.of(reference, file, job.engine().settings, clip, batch)
+        result = benchmark(reference, file, work, [PEERS[name] for name in arguments.peers], repeats, store)
     if arguments.json:
-        output.save(arguments.json, report.as_json(result))
+        save(arguments.json, report.as_json(result))
     print(report.as_text(result, arguments.profile), end="")
     return 0

@@ -1,13 +1,12 @@
 import argparse
 
-from parity.engines.child import Child
-from parity.engines.ggml import refusals
+from parity.engines.child import Child, native_package
 from parity.reports.format import table
 
 
 class _Host:
     def rows(self) -> list[tuple[str, ...]]:
-        with refusals() as native:
+        with native_package() as native:
             return [
                 (d.name, d.kind, f"{d.free_bytes / 2**30:.1f}", f"{d.total_bytes / 2**30:.1f}", d.description)
                 for d in native.devices()

@@ -1,7 +1,6 @@
 import argparse
 
-from parity.commands.gate import add_selection
-from parity.gates import config
+from parity.commands.gate import add_selection, selection_from
 from parity.reports.format import printable
 
 
@@ -10,7 +9,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    entries = config.load(arguments.file, arguments.case)
+    entries = selection_from(arguments).entries
     from parity.gates.freeze import WrongFile, freeze
 
     try:

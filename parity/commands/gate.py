@@ -1,43 +1,38 @@
 import argparse
-import shlex
-from pathlib import Path
 
-from parity.commands import output
+from parity.commands.arguments import add_flags, given
+from parity.commands.publish import publish, report_files, summarise
 from parity.errors import ParityError
-from parity.gates import config
+from parity.gates import check, config
 from parity.gates.document import FILE_NAME
+from parity.refusals import as_parity_error
 from parity.reports import markdown
-
-
-def _file(text: str) -> Path:
-    return Path(text, FILE_NAME) if Path(text).is_dir() else Path(text)
+from parity.reports.files import REPORT_FLAGS
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", nargs="?", type=_file, default=FILE_NAME, help=f"the list of cases (default: {FILE_NAME})"
+        "file", nargs="?", default=FILE_NAME, help=f"the list of cases (default: {FILE_NAME})"
     )
-    parser.add_argument(
-        "--case", action="append", default=[], metavar="NAME", help="only this case; repeatable"
-    )
+    add_flags(parser, [config.CASE])
+
+
+def selection_from(arguments: argparse.Namespace) -> config.Selection:
+    return config.select(arguments.file, given(arguments, [config.CASE.name]))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
-    output.add_flags(parser)
+    add_flags(parser, REPORT_FLAGS.values())
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from parity.gates.check import gate
-
-    file = arguments.file
     try:
-        entries = config.load(file, arguments.case)
-        inputs = [file.parent / path for entry in entries for path in entry.job.input_files() if path]
-        output.check(arguments, [file, *inputs, *(entry.golden for entry in entries)])
-        report = gate(entries)
+        with as_parity_error():
+            selection, files = selection_from(arguments), report_files(arguments)
+            files.check(selection.input_files())
+            judgement = check.gate(selection)
     except ParityError as error:
-        output.summarise(markdown.refusal(str(error)))
+        summarise(markdown.refusal(str(error)))
         raise
-    report.command = shlex.join(["parity", "gate", str(file), *(f"--case={name}" for name in arguments.case)])
-    return output.publish(report, arguments)
+    return publish(judgement, files)

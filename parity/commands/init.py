@@ -5,10 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from parity.commands import output
+from parity.commands.arguments import add_job_flags, given
 from parity.errors import ParityError
 from parity.gates.document import FILE_NAME
-from parity.jobs import job
+from parity.inputs.kinds import kind_of
+from parity.jobs.job import Job
+from parity.jobs.settings import run_flags
+from parity.reports.files import save
 
 _HEADER = """\
 # Each [[case]] is one check. Its keys are the flags of `parity run`, and paths are relative to this file.
@@ -18,36 +21,36 @@ _HEADER = """\
 """
 _HINTS = {
     "model": "the checkpoint: a folder, a file or a hub id (default: the published model)",
-    "gguf": "the file that you ship; with it, the gate needs no checkpoint and no network",
+    "file": "the model file that you ship; with it, the gate needs no checkpoint and no network",
     "audio": "a list of recordings (default: 10 s of bundled speech)",
     "text": "a list of texts (default: a bundled one)",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="?", type=Path, default=FILE_NAME, help=f"default: {FILE_NAME}")
+    parser.add_argument(
+        "toml", metavar="file", nargs="?", type=Path, default=FILE_NAME, help=f"default: {FILE_NAME}"
+    )
     parser.add_argument("--name", help="the case's name (default: from the model)")
-    arch = {"required": False, "help": "the architecture (default: whisper)"}
-    job.add_flags(parser, job.DEFAULTS.keys() - {"sweep"}, arch=arch)
+    add_job_flags(parser, without=["sweep"], arch="the architecture (default: whisper)")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    file: Path = arguments.file
+    file: Path = arguments.toml
     if os.path.lexists(file):
         raise ParityError(f"{file} already exists.\nAdd a [[case]] to it, or name another file.")
-    asked = job.from_arguments(arguments, arch=arguments.arch or "whisper")
-    name = arguments.name or Path(asked.gguf.stem if asked.gguf else asked.model or "").name or asked.arch
-    values = {key: value for key in job.DEFAULTS if (value := getattr(asked, key)) != job.DEFAULTS[key]}
+    job = Job.of({"arch": "whisper"} | given(arguments, run_flags()))
+    name = arguments.name or Path(job.path.stem if job.path else job["model"] or "").name or job["arch"]
+    values = dict(job.settings)
     for key in values.keys() & {"model", "base"}:
         values[key] = Path(values[key]) if os.path.lexists(values[key]) else values[key]
 
     lines = [f"{key} = {_toml(value, file.parent)}" for key, value in ({"name": name} | values).items()]
-    offered = ["model", "text" if asked.architecture.tokenize else "audio"]
-    offered += ["gguf"] * (asked.engine_name != "onnxruntime")
+    offered = ["model", kind_of(job.architecture).flag.name, *["file"] * (not job.path)]
     lines += [f"# {key}: {hint}" for key, hint in _HINTS.items() if key in offered and key not in values]
-    output.save(file, _HEADER + "\n".join(lines) + "\n")
-    given = "" if file == Path(FILE_NAME) else f" {file}"
-    print(f"wrote {file}\nnext: parity freeze{given}, then parity gate{given}")
+    save(file, _HEADER + "\n".join(lines) + "\n")
+    named = "" if file == Path(FILE_NAME) else f" {file}"
+    print(f"wrote {file}\nnext: parity freeze{named}, then parity gate{named}")
     return 0
 
 

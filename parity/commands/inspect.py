@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import dumps
-from convert.formats.gguf_reader import GgufFile
-from convert.models import REGISTRY
+from convert.formats.registry import FORMATS
+from convert.formats.stored import StoredModel
+from convert.system.files import head_of
 from dumps.architectures import recognise
 from parity.reports.format import number, printable, table
 
@@ -20,17 +21,15 @@ _GGML_CONTAINERS = (b"fmgg", b"tjgg", b"algg")  # llama.cpp's, before GGUF
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, metavar="FILE", help="a GGUF, or a dump in any form that compare reads"
+        "file", type=Path, metavar="FILE", help="a model file, or a dump in any form that compare reads"
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path, head = arguments.file, b""
-    if path.is_file():
-        with path.open("rb") as file:
-            head = file.read(48)
-    if head.startswith(b"GGUF"):
-        kind, lines = _gguf(GgufFile(path))
+    path, head = arguments.file, head_of(arguments.file)
+    if format := next((each for each in FORMATS if each.recognises(path)), None):
+        file = format.open(path)
+        kind, lines = format.describe(file), _model(file)
     elif head.startswith(b"lmgg") or head[:4] in _GGML_CONTAINERS:
         kind, lines = _older_ggml(head), []
     else:
@@ -56,27 +55,13 @@ def _shape(shape: tuple[int, ...]) -> str:
     return "x".join(map(str, shape))
 
 
-def _gguf(file: GgufFile) -> tuple[str, list[str]]:
-    found = file.metadata.get("general.architecture")
-    ours = next((name for name, spec in REGISTRY.items() if spec.gguf_name == found), None)
-    speech = any(key.startswith("stt.") for key in file.metadata)
-    if ours and (speech or f"{found}.pooling_type" in file.metadata):
-        kind = f"a GGUF of {ours}, in {'transcribe' if speech else 'llama'}.cpp's layout"
-    elif speech:
-        kind = f"a transcribe.cpp GGUF of {_short(found)}, which ggml-parity does not run"
-    elif found == "clip" or f"{found}.block_count" in file.metadata:
-        what = "multimodal projector" if found == "clip" else f"{_short(found)} model"
-        kind = f"a llama.cpp GGUF: a {what}, not one of ggml-parity's encoders"
-    else:
-        kind = (
-            f"a GGUF of another runtime (architecture: {_short(found)}); convert the checkpoint to get ours"
-        )
+def _model(file: StoredModel) -> list[str]:
     records = file.tensors
     types = ", ".join(
         f"{count} {name}" for name, count in Counter(r.type for r in records.values()).most_common()
     )
     values, size = sum(math.prod(r.shape) for r in records.values()), sum(r.nbytes for r in records.values())
-    return kind, [
+    return [
         f"{len(records)} tensors ({types}), {values:,} values, {size / 1e6:,.1f} MB",
         "",
         *table([(key, file.value_types[key], _short(value)) for key, value in file.metadata.items()], "<<<"),
@@ -87,8 +72,8 @@ def _gguf(file: GgufFile) -> tuple[str, list[str]]:
 
 def _older_ggml(head: bytes) -> str:
     advice = "ggml-parity reads GGUF: run `convert` on the checkpoint that it came from"
-    if head.startswith(b"lmgg") and len(head) == 48:
-        vocabulary, positions, width, _, blocks, *_, mels, _ = struct.unpack("<11i", head[4:])
+    if head.startswith(b"lmgg") and len(head) >= 48:
+        vocabulary, positions, width, _, blocks, *_, mels, _ = struct.unpack("<11i", head[4:48])
         if positions == 1500:
             sizes = f"width {width}, {blocks} encoder blocks, {mels} mel bins, {vocabulary} tokens"
             return f"a Whisper model in whisper.cpp's own format ({sizes}). {advice}"

@@ -1,48 +1,36 @@
 import argparse
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from convert import TYPES
 from convert.formats.recipe import Recipe
-from dumps.architectures import ARCHITECTURES
 from dumps.format import Array
-from parity import inputs
-from parity.cache import Cache
-from parity.commands import output
+from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
 from parity.errors import ParityError
-from parity.jobs import job
-from parity.models.model import Model
+from parity.flags import Flag
+from parity.inputs.kinds import Recordings, kind_of
+from parity.jobs.job import Job
+from parity.jobs.settings import option_flags
+from parity.models.facts import model_facts, model_notes
+from parity.models.reference import Reference
 from parity.progress import log
 from parity.quant import report
 from parity.quant.search import search
 from parity.quant.trials import Trials
+from parity.reports.files import check_writable, save
 
-_FLAGS = (
-    "arch",
-    "model",
-    "base",
-    "type",
-    "audio",
-    "device",
-    "threads",
-    "kernels",
-    "attention",
-    "language",
-    "itn",
-)
+_FLAGS = ("arch", "model", "base", "type", "audio", "device", "threads", "kernels")
 _PLOTS = (".png", ".svg", ".pdf")
+MAX_ERROR = Flag("max_error", "search for the smallest recipe under E", float, metavar="E")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    speech = {"choices": [name for name, architecture in ARCHITECTURES.items() if not architecture.tokenize]}
-    job.add_flags(
-        parser, _FLAGS, arch=speech, type={"help": "the recipe's type for the decoder (default: q8_0)"}
+    names = [*_FLAGS, *(flag.name for flag in option_flags())]
+    add_job_flags(
+        parser, names, arch="a speech model", type="the recipe's type for the decoder (default: q8_0)"
     )
     parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES, metavar="T", help="default: all")
-    parser.add_argument(
-        "--max-error", type=job.relative_error, metavar="E", help="search for the smallest recipe under E"
-    )
+    add_flags(parser, [MAX_ERROR])
     parser.add_argument(
         "--check-audio",
         type=Path,
@@ -60,12 +48,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="F", help="also write the result as JSON")
 
 
-def _split(model: Model, arguments: argparse.Namespace) -> tuple[list[Array], list[Array], str]:
+def _split(
+    job: Job, reference: Reference, arguments: argparse.Namespace
+) -> tuple[list[Array], list[Array], str]:
     """Inputs for the search, inputs for its check, and how they were told apart."""
-    clips = inputs.clips(model.job, model)
+    clips = job.clips(reference)
     sources, names = [clip.source for clip in clips], ", ".join(clip.name for clip in clips)
     if arguments.check_audio:
-        unseen = inputs.clips(replace(model.job, audio=tuple(arguments.check_audio)), model)
+        unseen = reference.inputs.clips(arguments.check_audio)
     elif arguments.max_error is None:
         return sources, [], names
     elif len(clips) == 1:
@@ -80,37 +70,40 @@ def _split(model: Model, arguments: argparse.Namespace) -> tuple[list[Array], li
 
 
 def run(arguments: argparse.Namespace) -> int:
-    asked, searching = job.from_arguments(arguments), arguments.max_error is not None
+    job, searching = job_from(arguments), value_of(arguments, MAX_ERROR) is not None
+    if kind_of(job.architecture) is not Recordings:
+        raise ParityError(
+            f"parity quant measures on audio, which {job['arch']} does not take.\nName a speech model."
+        )
     if arguments.recipe and not searching:
         raise ParityError("--recipe is written by a search.\nAdd --max-error.")
     if arguments.plot and arguments.plot.suffix.lower() not in _PLOTS:
         raise ParityError(f"cannot draw {arguments.plot}.\nEnd its name in one of {', '.join(_PLOTS)}.")
     recipe_path = (arguments.recipe or Path("recipe.json")) if searching else None
-    output.check_writable(
-        [arguments.json, arguments.plot, recipe_path], [*asked.input_files(), *arguments.check_audio]
+    check_writable(
+        [arguments.json, arguments.plot, recipe_path], [*job.input_files(), *arguments.check_audio]
     )
 
-    with Cache() as store, tempfile.TemporaryDirectory(prefix="parity-") as folder:
-        model = Model(asked, store)
-        seen, unseen, told = _split(model, arguments)
-        trials = Trials(model, Path(folder), seen, unseen)
+    with tempfile.TemporaryDirectory(prefix="parity-") as folder:
+        reference = job.reference()
+        seen, unseen, told = _split(job, reference, arguments)
+        trials = Trials(reference, job.engine(), Path(folder), seen, unseen)
         uniform = []
         for name in arguments.types:
             log(f"measuring {name}")
-            uniform.append(trials.measure(name, Recipe(asked.arch, name), timed=True))
+            uniform.append(trials.measure(name, Recipe(job["arch"], name), timed=True))
         damage = trials.damage()
-        found = search(trials, damage, arguments.max_error, asked.type or "q8_0") if searching else None
-        facts = {
-            "model": f"{asked.arch}, {model.checkpoint.label}",
+        found = search(trials, damage, arguments.max_error, job["type"] or "q8_0") if searching else None
+        facts = model_facts(reference) | {
             "input": told,
-            "error": f"relative L2 of {asked.architecture.taps.output} on our engine, against its f32 run",
+            "error": f"relative L2 of {job.architecture.taps.output} on our engine, against its f32 run",
         }
-        study = report.Study(facts, model.notes(), uniform, damage, arguments.max_error, found)
+        study = report.Study(facts, model_notes(reference), uniform, damage, arguments.max_error, found)
 
     if arguments.json:
-        output.save(arguments.json, report.as_json(study))
+        save(arguments.json, report.as_json(study))
     if arguments.plot:
-        output.save(arguments.plot, report.as_plot(study, arguments.plot.suffix))
+        save(arguments.plot, report.as_plot(study, arguments.plot.suffix))
     print(report.as_text(study), end="")
     if recipe_path and found and found.recipe and study.holds:
         found.recipe.write(recipe_path)

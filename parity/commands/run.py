@@ -1,17 +1,17 @@
 import argparse
 
-from parity.commands import output
-from parity.jobs import job
+from parity.commands.arguments import add_flags, add_job_flags, job_from
+from parity.commands.publish import publish, report_files
+from parity.jobs import work
+from parity.reports.files import REPORT_FLAGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    job.add_flags(parser)
-    output.add_flags(parser)
+    add_job_flags(parser)
+    add_flags(parser, REPORT_FLAGS.values())
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from parity.runs.live import run
-
-    asked = job.from_arguments(arguments)
-    output.check(arguments, asked.input_files())
-    return output.publish(run(asked, keep_tensors=bool(getattr(arguments, "html", None))), arguments)
+    job, files = job_from(arguments), report_files(arguments)
+    files.check(job.input_files())
+    return publish(work.run(job, files.draws), files)

@@ -3,55 +3,55 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from parity.commands import output
-from parity.jobs import job
+from parity.cache import Cache
+from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
+from parity.flags import Flag
+from parity.inputs.kinds import kind_of
+from parity.jobs.settings import input_flags, option_flags
+from parity.models.facts import model_facts, model_notes
+from parity.reports.files import check_writable, save
 
-_FLAGS = (
-    "arch",
-    "model",
-    "base",
-    "type",
-    "precision",
-    "audio",
-    "text",
-    "signal",
-    "attention",
-    "language",
-    "itn",
-)
+LAYERS = Flag("layers", "layers to plant each fault in (default: 3)", int, 3, "N", bounds=(1, 4096))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    precision = {"help": "the rounding that planted engines use (default: ggml's for --type)"}
-    job.add_flags(parser, _FLAGS, arch={"required": False, "help": "default: whisper"}, precision=precision)
-    parser.add_argument(
-        "--layers",
-        type=job.positive,
-        default=3,
-        metavar="N",
-        help="layers to plant each fault in (default: 3)",
+    add_job_flags(
+        parser,
+        [
+            "arch",
+            "model",
+            "base",
+            "type",
+            "precision",
+            *(flag.name for flag in input_flags() + option_flags()),
+        ],
+        arch="default: whisper",
+        precision="the rounding that planted engines use (default: ggml's for --type)",
     )
+    add_flags(parser, [LAYERS])
     parser.add_argument("--json", type=Path, metavar="F", help="also write the result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from parity.cache import Cache
-    from parity.models.model import Model
+    job, layers = job_from(arguments, {"arch": "whisper"}), value_of(arguments, LAYERS)
+    check_writable([arguments.json], job.input_files())
     from parity.selftest import Selftest
     from parity.selftest.honest import honest_runs
     from parity.selftest.state import state_faults
     from parity.selftest.summary import Summary
 
-    asked = job.from_arguments(arguments, arch=arguments.arch or "whisper")
-    output.check_writable([arguments.json], asked.input_files())
     with Cache() as store:
-        model = Model(asked, store)
-        test = Selftest(model)
-        planted = tqdm(test.planted(arguments.layers), "planting", unit=" faults", disable=None)
-        plantings = [*map(test.judged, planted), *state_faults(test, arguments.layers)]
-        facts = model.facts() | {"input": test.clip.name, "precision": test.precision.name}
-        summary = Summary(facts, model.notes(), test.precision.name, plantings, list(honest_runs(test)))
+        reference = job.reference()
+        file = job.needed_file(reference, store)
+        clip, *_ = job.or_signal(kind_of(job.architecture).typical).clips(reference)
+        test = Selftest(reference, file, clip, job["precision"], store)
+        planted = tqdm(test.planted(layers), "planting", unit=" faults", disable=None)
+        plantings = [*map(test.judged, planted), *state_faults(test, layers)]
+        facts = model_facts(reference, file) | {"input": test.clip.name, "precision": test.precision.name}
+        summary = Summary(
+            facts, model_notes(reference, file), test.precision.name, plantings, list(honest_runs(test))
+        )
     if arguments.json:
-        output.save(arguments.json, summary.as_json())
+        save(arguments.json, summary.as_json())
     print(summary.as_text(), end="")
     return 1 if summary.failures else 0

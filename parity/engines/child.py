@@ -7,10 +7,23 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 from parity.errors import EngineCrash, ParityError
+from parity.shadowing import require_ours
+
+
+@contextlib.contextmanager
+def native_package() -> Iterator[Any]:
+    """The `native` package, with its errors turned into ours. It loads our ggml, so only a child uses it."""
+    require_ours("native")
+    import native
+
+    try:
+        yield native
+    except native.EngineError as error:
+        raise ParityError(str(error)) from None
 
 
 def how_it_ended(status: int, log: bytes) -> str:
@@ -78,16 +91,16 @@ def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # engines print
-    held = None
+    hosted = None
     with contextlib.suppress(EOFError):
         while True:
             target, arguments = pickle.load(sys.stdin.buffer)
             answer, error = None, None
             try:
-                if held is None:
-                    held = target(*arguments)
+                if hosted is None:
+                    hosted = target(*arguments)
                 else:
-                    answer = getattr(held, target)(*arguments)
+                    answer = getattr(hosted, target)(*arguments)
             except (ParityError, EngineCrash) as refusal:
                 error = refusal
             pickle.dump((answer, error), answers, pickle.HIGHEST_PROTOCOL)

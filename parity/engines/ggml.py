@@ -1,59 +1,40 @@
 """Our own engine."""
 
-from __future__ import annotations
-
-import contextlib
-import os
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dumps import Dump
-from parity.engines import Engine, EngineInfo
-from parity.engines.child import Child
+from dumps.format import Array
+from parity.engines.base import FLASH, THREADS, Engine, EngineInfo, all_cores
+from parity.engines.child import Child, native_package
 from parity.errors import ParityError
+from parity.flags import Flag
+from parity.verdict.align import Reading
+from parity.verdict.precision import Declared
 
-if TYPE_CHECKING:
-    from dumps.format import Array
-    from parity.jobs.job import Job
-    from parity.models.model import Model
-
-
-def all_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@contextlib.contextmanager
-def refusals() -> Iterator[Any]:
-    """The `native` package, with its errors turned into ours."""
-    import native
-
-    try:
-        yield native
-    except native.EngineError as error:
-        raise ParityError(str(error)) from None
+DEVICE = Flag("device", "cpu, auto, cuda, vulkan, metal or a name from `parity devices`", str, "cpu", "D")
+KERNELS = Flag("kernels", "tuned (default on CPU) or plain ggml", choices=("tuned", "stock"))
 
 
 class _Host:
-    def __init__(self, path: Path, arch: str, settings: dict[str, Any]) -> None:
-        with refusals() as native:
+    def __init__(self, path: Path, arch: str, settings: Mapping[str, Any]) -> None:
+        with native_package() as native:
             self._encoder = encoder = native.load(path, **settings)
         if encoder.arch != arch:
             raise ParityError(f"{path} holds {encoder.arch}, not {arch}.\nPass --arch {encoder.arch}.")
-        self._on_cpu = on_cpu = encoder.device.lower().startswith("cpu")
         self._info = EngineInfo(
-            "native",
+            Native.name,
             encoder.device,
-            encoder.precision,
+            Declared(encoder.precision, encoder.on_cpu, never_rounds_f32=encoder.on_cpu),
+            Reading(complete=True),
             {"kernels": f"{encoder.kernels}, {'flash' if encoder.flash else 'manual'} attention"},
             {"ggml": native.ggml_version()},
-            complete=True,
             batches=True,
             selects_taps=True,
             threads=settings["threads"] or all_cores(),
-            exact=on_cpu,
-            exact_batches=on_cpu and not encoder.flash,
+            exact=encoder.on_cpu,
+            exact_batches=encoder.on_cpu and not encoder.flash,
         )
 
     def info(self) -> EngineInfo:
@@ -61,7 +42,7 @@ class _Host:
 
     def run(self, sources: list[Array], tapped: bool, options: dict[str, Any]) -> list[dict[str, Array]]:
         kind = "tokens" if sources[0].dtype.kind == "i" else "samples"
-        with refusals():
+        with native_package():
             return list(
                 self._encoder.run_batch(
                     **{kind: sources}, taps=self._encoder.taps if tapped else None, **options
@@ -69,7 +50,7 @@ class _Host:
             )
 
     def notes(self) -> list[str]:
-        if self._on_cpu:
+        if self._encoder.on_cpu:
             return []
         left = self._encoder.cpu_fallbacks
         names = ", ".join(f"{name} x{count}" for name, count in left.items())
@@ -77,14 +58,17 @@ class _Host:
 
 
 class Native(Engine):
-    def __init__(self, job: Job, model: Model) -> None:
-        settings = {"device": job.device, "threads": job.threads, "flash": job.flash, "kernels": job.kernels}
-        self._options = asdict(job.options)
-        self._child = Child(_Host, model.gguf, job.arch, settings)
-        self.info = self._child.call("info")
+    name, flags = "native", (DEVICE, THREADS, FLASH, KERNELS)
+    formats = ("transcribe-cpp", "llama-cpp")
+
+    def open(self) -> EngineInfo:
+        self._child = Child(_Host, self.task.path, self.task.architecture.name, self.settings)
+        info: EngineInfo = self._child.call("info")
+        return info
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
-        return [Dump(taps) for taps in self._child.call("run", list(sources), tapped, self._options)]
+        options = dict(self.task.options.items() - self.task.architecture.defaults.items())
+        return [Dump(taps) for taps in self._child.call("run", list(sources), tapped, options)]
 
     def notes(self) -> list[str]:
         return list(self._child.call("notes"))

@@ -1,25 +1,25 @@
 """A text encoder on ONNX Runtime."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dumps import Dump
-from parity.engines import Engine, EngineInfo
-from parity.engines.child import Child
-from parity.engines.ggml import refusals
+from dumps.format import Array
+from parity.engines.base import THREADS, Engine, EngineInfo
+from parity.engines.child import Child, native_package
+from parity.flags import Flag
+from parity.verdict.precision import Declared
 
-if TYPE_CHECKING:
-    from dumps.format import Array
-    from parity.jobs.job import Job
-    from parity.models.model import Model
+PROVIDER = Flag(
+    "provider", "ONNX Runtime's provider (default: the best)", choices=("tensorrt", "cuda", "cpu")
+)
+DEVICE_ID = Flag("device_id", "which GPU ONNX Runtime uses", int, 0, "N")
 
 
 class _Host:
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        with refusals():
+    def __init__(self, path: Path, settings: Mapping[str, Any]) -> None:
+        with native_package():
             import native.onnx
 
             self._encoder = native.onnx.load(path, **settings)
@@ -28,21 +28,21 @@ class _Host:
     def info(self) -> EngineInfo:
         import onnxruntime
 
-        # TensorRT's products use TF32, which has f16's precision. For CUDA it is turned off.
-        precision = "f16" if self._encoder.provider.lower().startswith("tensorrt") else "f32"
-        versions = {"onnxruntime": onnxruntime.__version__}
+        from native.onnx_providers import CPU, TENSORRT
+
+        provider = self._encoder.provider
         return EngineInfo(
-            "onnxruntime",
-            self._encoder.provider,
-            precision,
-            {},
-            versions,
+            OnnxRuntime.name,
+            provider,
+            # TensorRT's products use TF32, which has f16's precision. For CUDA it is turned off.
+            Declared("f16" if provider == TENSORRT else "f32", provider == CPU),
+            versions={"onnxruntime": onnxruntime.__version__},
             selects_taps=True,
             threads=self._threads,
         )
 
     def run(self, ids: Array, tapped: bool) -> dict[str, Array]:
-        with refusals():
+        with native_package():
             if tapped:
                 return dict(self._encoder.run(ids, self._encoder.taps))
             return {self._encoder.taps[-1]: self._encoder.forward(ids)}
@@ -53,11 +53,15 @@ class _Host:
         return notes + ([" ".join(problem.split())] if problem else [])
 
 
-class Onnx(Engine):
-    def __init__(self, job: Job, model: Model) -> None:
-        settings = {"provider": job.provider, "device_id": job.device_id, "threads": job.threads or 1}
-        self._child = Child(_Host, model.onnx, settings)
-        self.info = self._child.call("info")
+class OnnxRuntime(Engine):
+    name, flags, formats = "onnxruntime", (PROVIDER, DEVICE_ID, THREADS), ("onnx",)
+
+    def open(self) -> EngineInfo:
+        self._child = Child(
+            _Host, self.task.path, {**self.settings, "threads": self.settings["threads"] or 1}
+        )
+        info: EngineInfo = self._child.call("info")
+        return info
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
         (ids,) = sources

@@ -1,26 +1,21 @@
 """transcribe.cpp, through its Python package and the dumps that it writes."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dumps
-from parity.engines import Engine, EngineInfo
+from dumps.format import Array
+from dumps.upstream import Options
+from parity.engines.base import FLASH, THREADS, Engine, EngineInfo, all_cores
 from parity.engines.child import Child
-from parity.engines.external import written_by_engine
-from parity.engines.ggml import all_cores
+from parity.engines.command import written_by_engine
 from parity.errors import EngineCrash, ParityError
-from parity.verdict.limits import allowed_by
-
-if TYPE_CHECKING:
-    from dumps.format import Array
-    from parity.jobs.job import Job
-    from parity.models.model import Model
+from parity.models.file import weight_types
+from parity.verdict.precision import Declared, called_for
 
 
 class Host:
@@ -48,32 +43,33 @@ class Host:
         return float(result.timings.encode_ms) / 1000
 
 
-def run_options(job: Job) -> dict[str, Any]:
-    if "itn" not in job.architecture.options:
-        return {}
-    return {"itn": "on" if job.itn else "off", "language": None if job.language == "auto" else job.language}
+def run_options(options: Options) -> dict[str, Any]:
+    """The options that transcribe.cpp has, as it spells them."""
+    spelled: dict[str, dict[Any, Any]] = {"itn": {True: "on", False: "off"}, "language": {"auto": None}}
+    return {name: spelled[name].get(value, value) for name, value in options.items() if name in spelled}
 
 
-class Transcribe(Engine):
-    def __init__(self, job: Job, model: Model) -> None:
-        self._options = run_options(job)
-        threads = job.threads or all_cores()
+class TranscribeCpp(Engine):
+    name, flags, formats = "transcribe-cpp", (THREADS, FLASH), ("transcribe-cpp",)
+
+    def open(self) -> EngineInfo:
+        threads = self.settings["threads"] or all_cores()
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
             environment = {"TRANSCRIBE_DUMP_DIR": str(self._folder)} | (
-                {} if job.flash else {"TRANSCRIBE_NO_FLASH": "1"}
+                {} if self.settings["flash"] else {"TRANSCRIBE_NO_FLASH": "1"}
             )
-            self._child = stack.enter_context(Child(Host, model.gguf, threads, environment=environment))
-            precision = allowed_by(model.encoder_types)
-            versions = {"transcribe-cpp": importlib.metadata.version("transcribe-cpp")}
-            self.info = EngineInfo("transcribe-cpp", "CPU", precision, versions=versions, threads=threads)
+            self._child = stack.enter_context(Child(Host, self.task.path, threads, environment=environment))
             self._resources = stack.pop_all()
+        declared = Declared(called_for(weight_types(self.task.file)), on_cpu=True)
+        versions = {self.name: importlib.metadata.version(self.name)}
+        return EngineInfo(self.name, "CPU", declared, versions=versions, threads=threads)
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[dumps.Dump]:
         (samples,) = sources
         for stale in self._folder.iterdir():
             stale.unlink()
-        self._child.call("run", samples, self._options)
+        self._child.call("run", samples, run_options(self.task.options))
         for of_the_decoder in self._folder.glob("dec.*"):
             of_the_decoder.unlink()
         return [written_by_engine(self._folder)]

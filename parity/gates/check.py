@@ -1,4 +1,4 @@
-"""`parity gate`: from cases and their goldens to a report. With a model file, no reference is imported."""
+"""`parity gate`: from cases and their goldens to a judgement. With a model file, no reference is imported."""
 
 import shlex
 from collections.abc import Sequence
@@ -6,45 +6,46 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from convert.formats.stored import Fingerprint
 from parity.cache import Cache, library_versions
 from parity.errors import EngineCrash, ParityError
+from parity.gates import file_hashes, staleness
 from parity.gates import golden as golden_file
-from parity.gates import precision, staleness
-from parity.gates.config import Entry
-from parity.gates.file_hashes import Held, held
+from parity.gates.config import Entry, Selection
 from parity.gates.golden import Golden
-from parity.gates.golden_judge import FrozenFindings
-from parity.inputs import Clip
-from parity.models.model import Model
-from parity.runs.live import engine_facts, judge_clips
+from parity.gates.golden_judge import GoldenJudge
+from parity.gates.parts import Parts
+from parity.inputs.clip import Clip
+from parity.models.facts import file_problems
+from parity.runs.live import engine_facts, task_of
 from parity.runs.session import Session
-from parity.verdict.result import Case, Judgement, Problem
+from parity.verdict.precision import allowed
+from parity.verdict.result import Case, Judgement, Problem, crashed
 
 FROM_GOLDENS = "judged against goldens: errors are accumulated and estimated, and no cause is searched for"
 
 
 @dataclass(frozen=True)
 class _Ready:
-    entry: Entry
-    model: Model
+    parts: Parts
     golden: Golden
     clips: list[Clip]
 
 
-def gate(entries: Sequence[Entry]) -> Judgement:
-    report = Judgement([], {"gate": str(entries[0].file)}, provenance=dict(library_versions()))
+def gate(selection: Selection) -> Judgement:
+    found = Judgement([], {"gate": str(selection.file)}, [], dict(library_versions()), selection.command)
     noted: dict[str, list[str]] = {}
     with Cache() as store:
-        for ready in _all_ready(entries, store):
-            entry = ready.entry
-            with entry.at_home():
-                cases = _judged(ready, report.provenance)
-            _label(entry, cases, alone=len(entries) == 1)
-            report.cases += cases
+        for ready in _all_ready(selection.entries, store):
+            entry = ready.parts.entry
+            with entry.blamed():
+                cases = _judged(ready, found.provenance)
+            _label(entry, cases, alone=len(selection.entries) == 1)
+            found.cases += cases
             for note in ready.golden.notes:
                 noted.setdefault(note, []).append(entry.name)
-    report.notes = [FROM_GOLDENS, *(f"{', '.join(names)}: {note}" for note, names in noted.items())]
-    return report
+    found.notes = [FROM_GOLDENS, *(f"{', '.join(names)}: {note}" for note, names in noted.items())]
+    return found
 
 
 def _all_ready(entries: Sequence[Entry], store: Cache) -> list[_Ready]:
@@ -52,9 +53,9 @@ def _all_ready(entries: Sequence[Entry], store: Cache) -> list[_Ready]:
     ready, refusals = [], []
     for entry in entries:
         try:
-            golden, model = golden_file.read(entry.golden), Model(entry.job, store)
-            with entry.at_home():
-                ready.append(_Ready(entry, model, golden, staleness.fresh_clips(entry, model, golden)))
+            with entry.blamed():
+                golden, parts = golden_file.read(entry.golden), Parts.of(entry, store)
+                ready.append(_Ready(parts, golden, staleness.fresh_clips(parts, golden)))
         except ParityError as error:
             refusals.append(str(error))
     if refusals:
@@ -63,55 +64,49 @@ def _all_ready(entries: Sequence[Entry], store: Cache) -> list[_Ready]:
 
 
 def _judged(ready: _Ready, provenance: dict[str, str]) -> list[Case]:
-    model, golden, name = ready.model, ready.golden, ready.entry.name
-    facts, cases = dict(golden.facts), list[Case]()
-    if staleness.converts(model):  # here, so that the two threads below do not both convert
-        _ = model.onnx if model.job.engine_name == "onnxruntime" else model.gguf
+    file, golden, name = ready.parts.file, ready.golden, ready.parts.entry.name
+    facts = dict(golden.facts)
+    _ = file and file.path  # here, so that the two threads below do not both convert
     with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(lambda: (held(model), model.gguf_digest))
+        hashing = pool.submit(lambda: (file_hashes.fingerprint(file), file and file.digest))
         try:
-            _run_engine(ready, cases, facts, provenance)
+            cases = _run_engine(ready, facts, provenance)
         except (EngineCrash, ParityError) as error:
             if isinstance(error, ParityError) and not _file_problems(ready, hashing.result()[0]):
                 raise
-            cases.append(
-                Case("loading the model", problems=[Problem("engine", " ".join(str(error).split()))])
-            )
-        found, digest = hashing.result()
-    cases[0].problems += _file_problems(ready, found)
+            cases = [crashed("loading the model", error)]
+        fingerprint, digest = hashing.result()
+    cases[0].problems += _file_problems(ready, fingerprint)
     cases[0].facts = facts | cases[0].facts
-    hashes = {"checkpoint": golden.checkpoint, "gguf": digest} | {c.name: c.digest for c in ready.clips}
-    provenance |= {f"{name}: {what} sha256": value for what, value in hashes.items() if value}
+    hashes = {"checkpoint": golden.checkpoint} | ({file.format.kind.lower(): digest} if file else {})
+    hashes |= {clip.name: clip.digest for clip in ready.clips}
+    provenance |= {f"{name}: {what} sha256": str(value) for what, value in hashes.items()}
     provenance[f"{name}: frozen with"] = ", ".join(map(" ".join, golden.versions.items()))
     return cases
 
 
-def _run_engine(ready: _Ready, cases: list[Case], facts: dict[str, str], provenance: dict[str, str]) -> None:
-    job, golden = ready.entry.job, ready.golden
+def _run_engine(ready: _Ready, facts: dict[str, str], provenance: dict[str, str]) -> list[Case]:
+    parts, golden, job = ready.parts, ready.golden, ready.parts.entry.job
     windows = {
         window.digest: taps
         for clip, frozen in zip(ready.clips, golden.inputs, strict=True)
         for window, taps in zip(clip.windows(job.architecture), frozen.windows, strict=True)
     }
-    with Session(ready.model) as session:
-        info = session.info
-        allowed = precision.to_judge_at(job, info, golden)
-        session.findings = FrozenFindings(job, windows, allowed.name, golden.own_precision, info.complete)
-        facts |= engine_facts(job, info, allowed)
-        if allowed != session.precision:
-            facts["precision"] = f"{allowed.name}, the most that the frozen weights allow; "
-            facts["precision"] += f"the engine declares {info.precision}"
-        provenance |= info.versions
-        judge_clips(session, ready.clips, cases)
+    with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
+        precision, why = allowed(job["precision"], engine.info.declared, golden.allowed, frozen=True)
+        facts |= engine_facts(engine.info, engine.task, precision, why)
+        provenance |= engine.info.versions
+        judge = GoldenJudge(job.architecture.taps, windows, precision, golden.own_precision)
+        return Session(engine, judge, job.command_line).check(ready.clips)
 
 
-def _file_problems(ready: _Ready, found: Held) -> list[Problem]:
-    frozen = ready.golden.held
-    changed = frozen.changed(found)
-    if changed and staleness.converts(ready.model):
+def _file_problems(ready: _Ready, found: Fingerprint) -> list[Problem]:
+    frozen, parts = ready.golden.fingerprint, ready.parts
+    changed = file_hashes.changed(frozen, found)
+    if changed and parts.converts:
         # The converter may write other bytes here, and the checkpoint is at hand to say whether they are right.
-        changed = ready.model.problems()
-    return frozen.retyped(found) + changed
+        changed = file_problems(parts.reference, parts.file)
+    return file_hashes.retyped(frozen, found) + changed
 
 
 def _label(entry: Entry, cases: list[Case], alone: bool) -> None:

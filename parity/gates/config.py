@@ -1,27 +1,28 @@
-"""The cases of a parity.toml: each is a `Job`, a name, and perhaps an accepted deviation."""
+"""The cases of a parity.toml: each is a job, a name, and perhaps an accepted deviation."""
 
-import argparse
 import contextlib
 import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import Field, dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from convert import ConvertError
 from dumps import DumpError
+from parity import flags
 from parity.errors import ParityError
-from parity.gates.document import read_tables, unknown_key
+from parity.flags import Flag, Spelling, as_flag, unknown_key
+from parity.gates.document import FILE_NAME, read_tables
 from parity.jobs.job import Job
+from parity.jobs.settings import run_flags
 
-_FIELDS = {item.name: item for item in fields(Job)}
-_KINDS = {str: "text in quotes", bool: "true or false", int: "a whole number"}
+CASE = Flag("case", "only this case; repeatable", metavar="NAME", many=True)
 
 
 @dataclass(frozen=True)
 class Accepted:
-    """A known deviation from upstream. From `tap` on, the engine is held to its own frozen output."""
+    """A known deviation from upstream. From `tap` on, the engine is judged against its own frozen output."""
 
     tap: str
     reason: str
@@ -44,11 +45,24 @@ class Entry:
             plain += "+" + hashlib.sha256(self.name.encode()).hexdigest()[:8]
         return self.file.with_suffix(".goldens") / f"{plain}.safetensors"
 
-    @contextlib.contextmanager
-    def at_home(self) -> Iterator[None]:
-        """Work in the file's folder, so that a `command` and a `model` are relative to it like any path."""
-        with _blaming(self.file, self.name), contextlib.chdir(self.file.parent):
-            yield
+    def blamed(self) -> contextlib.AbstractContextManager[None]:
+        """Refusals in this context name the case."""
+        return _blaming(self.file, self.name)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The cases that a command was asked for."""
+
+    file: Path
+    entries: list[Entry]
+    command: str
+
+    def input_files(self) -> list[Path]:
+        return [
+            self.file,
+            *(path for entry in self.entries for path in (entry.golden, *entry.job.input_files())),
+        ]
 
 
 @contextlib.contextmanager
@@ -59,9 +73,21 @@ def _blaming(file: Path, name: str) -> Iterator[None]:
         raise ParityError(f"{file}, case {name!r}: {error}") from error
 
 
+def select(file: Any, given: Mapping[str, Any], spell: Spelling = as_flag) -> Selection:
+    """`file` is a parity.toml, or the folder of one."""
+    known = {CASE.name: CASE}
+    settings, path = flags.checked(known, given, spell), Flag("file", "", Path).checked(file, str)
+    path = path / FILE_NAME if path.is_dir() else path
+    command = flags.command_line(["gate", str(path)], known, settings)
+    return Selection(path, load(path, settings.get(CASE.name, ())), command)
+
+
 def load(file: Path, names: Collection[str] = ()) -> list[Entry]:
     """The cases in `names`, or all. Every case is validated either way."""
-    entries = [_entry(file, name, table) for name, table in read_tables(file).items()]
+    entries = []
+    for name, table in read_tables(file).items():
+        with _blaming(file, name):
+            entries.append(_entry(file, name, table))
     known = [entry.name for entry in entries]
     for name in names:
         if name not in known:
@@ -70,63 +96,35 @@ def load(file: Path, names: Collection[str] = ()) -> list[Entry]:
 
 
 def _entry(file: Path, name: str, table: Mapping[str, Any]) -> Entry:
-    where = f"{file}, case {name!r}"
     values: dict[str, Any] = {}
+    valid = ["name", *run_flags(), "accept"]
     for spelled, value in table.items():
         key = spelled.replace("-", "_")
-        if key not in (*_FIELDS, "accept"):
-            raise unknown_key(where, spelled, ["name", *_FIELDS, "accept"])
+        if key not in valid:
+            raise unknown_key(spelled, valid)
         if key in values:
-            raise ParityError(f"{where}: {key} is given twice, in two spellings.\nRemove one.")
-        values[key] = _accepted(where, value) if key == "accept" else _setting(where, _FIELDS[key], value)
-    if "arch" not in values:
+            raise ParityError(f"{key} is given twice, in two spellings.\nRemove one.")
+        if isinstance(value, dict) and key != "accept":
+            raise ParityError(f"{key} is a table, which is of the wrong type.\nWrite one value.")
+        values[key] = value
+    accept = _accepted(values.pop("accept")) if "accept" in values else None
+    job = Job.of(values, file.parent, spell=str)
+    if job["sweep"]:
         raise ParityError(
-            f"{where} has no arch.\nAdd one of {', '.join(_FIELDS['arch'].metadata['choices'])}."
-        )
-    if values.get("sweep"):
-        raise ParityError(
-            f"{where}: a sweep cannot be frozen, as it searches for its inputs while it runs.\n"
+            "a sweep cannot be frozen, as it searches for its inputs while it runs.\n"
             'List the ones to keep, as in signal = ["speech:401"], or run parity run --sweep beside the gate.'
         )
-    accept = values.pop("accept", None)
-    with _blaming(file, name):
-        return Entry(file, name, Job(**values), accept)
+    return Entry(file, name, job, accept)
 
 
-def _setting(where: str, item: Field[Any], value: Any) -> Any:
-    if item.default != ():
-        return _single(where, item, value)
-    if value == []:  # which would quietly gate the bundled input instead
-        raise ParityError(f"{where}: {item.name} is an empty list.\nFill it in, or leave the key out.")
-    return tuple(_single(where, item, each) for each in (value if isinstance(value, list) else [value]))
-
-
-def _single(where: str, item: Field[Any], value: Any) -> Any:
-    parse, choices = item.metadata.get("type"), item.metadata.get("choices")
-    kind = bool if isinstance(item.default, bool) else str if parse in (None, Path) else int
-    if type(value) is not kind:
-        wanted = _KINDS[kind] + (", or a list of such" if item.default == () else "")
-        raise ParityError(
-            f"{where}: {item.name} is {value!r:.80}, which is of the wrong type.\nWrite {wanted}."
-        )
-    if kind is str and (not value or "\0" in str(value)):
-        raise ParityError(f"{where}: {item.name} is {value!r:.80}.\nFill it in, or leave the key out.")
-    if choices and value not in choices:
-        raise ParityError(f"{where}: {item.name} is {value!r:.80}.\nWrite one of {', '.join(choices)}.")
-    try:
-        return parse(str(value)) if parse else value
-    except argparse.ArgumentTypeError as error:
-        raise ParityError(f"{where}: {item.name}: {error}.\nCorrect it, or leave the key out.") from None
-
-
-def _accepted(where: str, value: Any) -> Accepted:
+def _accepted(value: Any) -> Accepted:
     for key in value if isinstance(value, dict) else ():
         if key not in ("tap", "reason"):
-            raise unknown_key(f"{where}, accept", key, ("tap", "reason"))
+            raise unknown_key(key, ("tap", "reason"), "accept")
     match value:
         case {"tap": str(tap), "reason": str(reason)} if tap and reason.strip():
             return Accepted(tap, " ".join(reason.split()))
     raise ParityError(
-        f"{where}: accept needs one tap and a written reason.\n"
-        'For example: accept = { tap = "conv1_out", reason = "GELU is the tanh form, for speed" }'
+        "accept needs one tap and a written reason.\n"
+        'For example: accept = { tap = "NAME", reason = "GELU is the tanh form, for speed" }'
     )

@@ -1,24 +1,16 @@
 """parity.toml as a list of named tables. The pytest plugin imports this, so it imports nothing heavy."""
 
-import codecs
-import difflib
+import json
 import re
 import tomllib
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from parity.errors import ParityError
+from parity.flags import unknown_key
 
 FILE_NAME = "parity.toml"
 VERSION = 1
-
-
-def unknown_key(where: str, key: str, valid: Collection[str]) -> ParityError:
-    (nearest,) = difflib.get_close_matches(key.lower(), valid, n=1, cutoff=0)
-    return ParityError(
-        f"{where}: unknown key {key!r}; the nearest valid key is {nearest!r}.\nThe keys are {', '.join(valid)}."
-    )
 
 
 def read_tables(path: Path) -> dict[str, dict[str, Any]]:
@@ -26,7 +18,7 @@ def read_tables(path: Path) -> dict[str, dict[str, Any]]:
     document = _parsed(path)
     for key in document:
         if key not in ("case", "version"):
-            raise unknown_key(f"{path}, outside any [[case]]", key, ("case", "version"))
+            raise unknown_key(key, ("case", "version"), f"{path}, outside any [[case]]")
     version = document.get("version", VERSION)
     if type(version) is not int or version != VERSION:
         raise ParityError(
@@ -58,8 +50,7 @@ def read_tables(path: Path) -> dict[str, dict[str, Any]]:
 def _parsed(path: Path) -> dict[str, Any]:
     try:
         data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as Windows PowerShell saves text
-        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except FileNotFoundError:
         raise ParityError(f"{path} does not exist.\nWrite one with: parity init") from None
     except OSError as error:

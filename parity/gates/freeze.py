@@ -7,24 +7,26 @@ import numpy as np
 
 from convert.system.atomic import atomic_output
 from dumps import Dump
-from parity import inputs
 from parity.cache import Cache, library_versions
 from parity.errors import EngineCrash, ParityError
-from parity.gates import precision, staleness
+from parity.gates import file_hashes, staleness
 from parity.gates.config import Accepted, Entry
-from parity.gates.file_hashes import held
 from parity.gates.golden import FrozenInput, FrozenTap, Golden, Window
-from parity.gates.sketch import sketch
-from parity.inputs import Clip
-from parity.models.model import Model
+from parity.gates.parts import Parts
+from parity.inputs.clip import Clip
+from parity.models.facts import file_problems, model_facts, model_notes
+from parity.models.file import weight_types
 from parity.progress import log
 from parity.replay.baseline import Baseline
 from parity.reports.format import printable
+from parity.runs.live import task_of
+from parity.runs.replay_judge import ReplayJudge
 from parity.runs.session import Session
+from parity.verdict.align import align
 from parity.verdict.describe import unusable
-from parity.verdict.limits import Precision, allowed_by
+from parity.verdict.precision import Precision, allowed, called_for, to_store
 from parity.verdict.result import Problem
-from parity.verdict.rows import align
+from parity.verdict.sketch import sketch
 
 _MOST_NAMED = 5
 
@@ -45,87 +47,90 @@ def freeze(entries: Sequence[Entry]) -> None:
     made = {}
     for entry in entries:
         log(f"freezing {entry.name}")
-        with Cache() as store, entry.at_home():
-            made[entry.golden] = _golden(entry, Model(entry.job, store)).to_bytes()
+        with Cache() as store, entry.blamed():
+            made[entry.golden] = _golden(Parts.of(entry, store), store).to_bytes()
     for path, data in made.items():
         path.parent.mkdir(exist_ok=True)
         with atomic_output(path) as temporary:
             temporary.write_bytes(data)
 
 
-def _golden(entry: Entry, model: Model) -> Golden:
-    job = entry.job
-    clips = inputs.clips(job, model)
-    if problems := model.problems():
+def _golden(parts: Parts, store: Cache) -> Golden:
+    entry, job, reference, file = parts.entry, parts.entry.job, parts.reference, parts.file
+    clips = job.clips(reference)
+    if problems := file_problems(reference, file):
         raise WrongFile(entry, problems)
-    allowed = allowed_by(model.encoder_types if model.uses_gguf else ())
-    precisions = precision.to_freeze(job, allowed)
+    model, precisions = (
+        reference.hooked(file),
+        to_store(job["precision"], weight_types(file), any_device=True),
+    )
     frozen = [
         FrozenInput(
             clip.digest,
-            staleness.file_digest(clip),
-            clip.source.tolist() if job.architecture.tokenize else None,
+            staleness.input_file_digest(clip),
+            clip.source.tolist() if reference.inputs.from_checkpoint else None,
             [
-                frozen_window(Baseline(model.reference, window.source, job.options), precisions)
+                frozen_window(Baseline(model, window.source, reference.options), precisions)
                 for window in clip.windows(job.architecture)
             ],
         )
         for clip in clips
     ]
     golden = Golden(
-        origin=staleness.settings(entry, model),
-        checkpoint=model.checkpoint.digest(),
-        held=held(model),
+        origin=staleness.settings(parts),
+        checkpoint=reference.checkpoint.digest(),
+        fingerprint=file_hashes.fingerprint(file),
         inputs=frozen,
-        allowed=allowed,
+        allowed=called_for(weight_types(file)),
         own_precision=None,
-        facts={"model": model.facts()["model"], "reference": f"{model.reference.upstream.library}, float64"},
-        notes=model.notes(),
+        facts=model_facts(reference) | {"reference": f"{model.upstream.library}, float64"},
+        notes=model_notes(reference, file),
         versions=library_versions(),
     )
-    return _accepting(entry.accept, model, clips, golden) if entry.accept else golden
+    return _accepting(entry.accept, parts, clips, golden, store) if entry.accept else golden
 
 
-def frozen_window(judge: Baseline, precisions: Sequence[Precision]) -> Window:
-    floors = {each.name: judge.accumulated_floors(each) for each in precisions}
+def frozen_window(baseline: Baseline, precisions: Sequence[Precision]) -> Window:
+    floors = {each.name: baseline.accumulated_floors(each) for each in precisions}
     return {
         name: FrozenTap(
             sketch(name, value),
             {each: by_tap[name] for each, by_tap in floors.items()},
             float(np.abs(value).max()),
         )
-        for name, value in judge.truth.items()
+        for name, value in baseline.truth.items()
     }
 
 
-def _accepting(accept: Accepted, model: Model, clips: Sequence[Clip], golden: Golden) -> Golden:
+def _accepting(accept: Accepted, parts: Parts, clips: Sequence[Clip], golden: Golden, store: Cache) -> Golden:
     """The golden with the engine's own output from the accepted tap on, and a note of what that lets in."""
-    job, taps = model.job, model.reference.taps
+    job, taps = parts.entry.job, parts.reference.hooked(parts.file).taps
     first = job.architecture.taps.aliases(taps).get(accept.tap, accept.tap)
     if first not in taps:
         raise ParityError(f"accept names {accept.tap!r}, which is no tap.\nThe taps are {', '.join(taps)}.")
     deviating: set[str] = set()
     frozen = []
-    with Session(model) as session:
+    with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
+        precision, _ = allowed(job["precision"], engine.info.declared, golden.allowed, frozen=True)
+        session = Session(engine, ReplayJudge(parts.reference, parts.file, precision, store))
         for clip, truth in zip(clips, golden.inputs, strict=True):
             cases, dumps = session.single(clip, causes=False)
-            if crash := next((p for case in cases for p in case.problems if p.name == "engine"), None):
+            if crash := next((p for case in cases for p in case.problems if p.crash), None):
                 raise EngineCrash(crash.message)
             deviating |= {row.name for case in cases for row in case.failures}
-            windows = [_own(model, first, *pair) for pair in zip(dumps, truth.windows, strict=True)]
+            windows = [_own(parts, first, *pair) for pair in zip(dumps, truth.windows, strict=True)]
             frozen.append(replace(truth, windows=windows))
-        declared = precision.to_judge_at(job, session.info, golden).name
     steps = [name for name in taps[taps.index(first) :] if name in deviating]
     found = f"deviated in {', '.join(steps)}" if steps else "did not deviate from there on, so accept can go"
     note = f"accepted from {first} on: {accept.reason} (when frozen, the engine {found})"
     log(printable(note))
-    return replace(golden, inputs=frozen, own_precision=declared, notes=[*golden.notes, note])
+    return replace(golden, inputs=frozen, own_precision=precision.name, notes=[*golden.notes, note])
 
 
-def _own(model: Model, first: str, dump: Dump, truth: Window) -> Window:
-    job, names = model.job, list(truth)
+def _own(parts: Parts, first: str, dump: Dump, truth: Window) -> Window:
+    names = list(truth)
     shapes = {name: tap.sketch.shape for name, tap in truth.items()}
-    engine = align(dump, shapes, job.architecture.taps, job.map, "the engine's dump")
+    engine = align(dump, shapes, parts.reference.architecture.taps, parts.engine.info.reading)
     window = dict(truth)  # absent taps stay, as aliases such as encoders_mid count on the whole stack
     for name in names[names.index(first) :]:
         value = engine.tensors.get(name)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from convert.formats.stored import Fingerprint
+from convert.system.files import refuse_placeholder
 from dumps.format import Array
 from parity.errors import ParityError
-from parity.gates.file_hashes import Held
-from parity.gates.sketch import Sketch, sketch_shapes
 from parity.verdict.limits import Floor
+from parity.verdict.sketch import Sketch, sketch_shapes
 
 VERSION = 1
 _KEY = "ggml_parity_golden"
@@ -47,7 +48,7 @@ class FrozenInput:
 class Golden:
     origin: dict[str, Any]  # the settings that it was made from; any change makes it stale
     checkpoint: str  # digest
-    held: Held
+    fingerprint: Fingerprint
     inputs: list[FrozenInput]
     allowed: str  # the coarsest precision that the frozen weights call for
     own_precision: str | None  # what the engine declared when its own output was frozen
@@ -71,8 +72,11 @@ class Golden:
             ]
 
         inputs = [vars(each) | {"windows": windows(number, each)} for number, each in enumerate(self.inputs)]
-        manifest = {"version": VERSION, "sha256": _BLANK, **vars(self)}
-        manifest |= {"held": asdict(self.held), "inputs": inputs}
+        manifest: dict[str, Any] = {"version": VERSION, "sha256": _BLANK, **vars(self)}
+        hashes = {
+            name: " ".join(entry).strip() for name, entry in manifest.pop("fingerprint").tensors.items()
+        }
+        manifest |= {"held": {"tensors": hashes, "metadata": self.fingerprint.metadata}, "inputs": inputs}
         text = json.dumps(manifest, allow_nan=False, separators=(",", ":"))
         data = safetensors.numpy.save(tensors, {_KEY: text})
         return data.replace(_BLANK.encode(), hashlib.sha256(data).hexdigest().encode(), 1)
@@ -83,8 +87,7 @@ def read(path: Path) -> Golden:
         data = path.read_bytes()
     except FileNotFoundError:
         raise ParityError(f"{path} does not exist.\nRun parity freeze, and commit what it writes.") from None
-    if data.startswith(b"version https://git-lfs"):
-        raise ParityError(f"{path} is a Git LFS pointer, not the golden itself.\nRun git lfs pull.")
+    refuse_placeholder(path, data[:64])
     try:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         manifest = json.loads(header["__metadata__"][_KEY])
@@ -120,4 +123,6 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
         return FrozenInput(stored["digest"], stored["file"], stored["tokens"], windows)
 
     inputs = [frozen(*item) for item in enumerate(manifest.pop("inputs"))]
-    return Golden(held=Held(**manifest.pop("held")), inputs=inputs, **manifest)
+    hashes = manifest.pop("held")
+    typed = {name: entry.rpartition(" ")[::2] for name, entry in hashes["tensors"].items()}
+    return Golden(fingerprint=Fingerprint(typed, hashes["metadata"]), inputs=inputs, **manifest)

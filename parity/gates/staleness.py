@@ -1,66 +1,56 @@
 """What a golden was made from, and whether a case still asks for the same."""
 
-import os
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from parity import cache, inputs
+from convert.system.files import file_digest
 from parity.errors import ParityError
-from parity.gates.config import Entry
 from parity.gates.golden import Golden
-from parity.inputs import Clip, audio
-from parity.models.model import Model
+from parity.gates.parts import Parts
+from parity.inputs.clip import Clip
 
 
-def settings(entry: Entry, model: Model) -> dict[str, Any]:
+def settings(parts: Parts) -> dict[str, Any]:
     """Everything in a case that the truth or the limits depend on. How the engine is run is not among it."""
-    job, gguf = entry.job, "GGUF" if model.uses_gguf else None
+    job, accept = parts.entry.job, parts.entry.accept
     return {
-        **{name: getattr(job, name) for name in ("arch", "model", "base", "precision")},
-        **asdict(job.options),
-        "type": job.type or "f32",
-        "text": list(job.text),
-        "signal": list(job.signal),
-        "the number of audio files": len(job.audio),
-        "the kind of model file": "ONNX" if job.engine_name == "onnxruntime" else gguf,
-        "accept": entry.accept and asdict(entry.accept),
+        **{name: job[name] for name in ("arch", "model", "base", "precision")},
+        **parts.reference.options,
+        "type": job["type"] or "f32",
+        "text": list(job["text"]),
+        "signal": list(job["signal"]),
+        "the number of audio files": len(job["audio"]),
+        "the kind of model file": parts.file and parts.file.format.kind,
+        "accept": accept and asdict(accept),
     }
 
 
-def file_digest(clip: Clip) -> str | None:
-    if clip.job.signal or clip.job.architecture.tokenize:
-        return None
-    return cache.file_digest(clip.job.audio[0] if clip.job.audio else audio.SPEECH)
-
-
-def converts(model: Model) -> bool:
-    """Whether the file under test is made from the checkpoint on every run."""
-    job = model.job
-    return not (job.gguf or job.onnx) and (model.uses_gguf or job.engine_name == "onnxruntime")
+def input_file_digest(clip: Clip) -> str | None:
+    return file_digest(clip.file) if clip.file else None
 
 
 def _stale(why: str) -> ParityError:
     return ParityError(f"the golden is stale: run parity freeze.\nSince it was frozen, {why}.")
 
 
-def fresh_clips(entry: Entry, model: Model, golden: Golden) -> list[Clip]:
+def fresh_clips(parts: Parts, golden: Golden) -> list[Clip]:
     """The case's inputs, in the golden's order, once nothing is found to have changed."""
-    job = entry.job
-    for name, value in settings(entry, model).items():
+    job, reference = parts.entry.job, parts.reference
+    for name, value in settings(parts).items():
         if value != (frozen := golden.origin.get(name)):
             raise _stale(f"{name} has changed from {_shown(frozen)} to {_shown(value)}")
-    local = any(os.path.lexists(os.path.expanduser(path)) for path in (job.model, job.base) if path)  # noqa: PTH111
-    at_hand = converts(model) or (local and not (job.gguf or job.onnx))
-    if at_hand and model.checkpoint.digest() != golden.checkpoint:
-        raise _stale(f"the checkpoint {model.checkpoint.label} has changed")
-    if job.architecture.tokenize:
-        return _token_clips(entry, golden)
-    clips = inputs.clips(job, model)
+    at_hand = parts.converts or (reference.is_local and not job.path)
+    if at_hand and reference.checkpoint.digest() != golden.checkpoint:
+        raise _stale(f"the checkpoint {reference.checkpoint.label} has changed")
+    if reference.inputs.from_checkpoint:
+        named = zip(reference.inputs.named(*job.inputs), golden.inputs, strict=True)
+        return [Clip(each.name, np.array(frozen.tokens, np.int64), each.settings) for each, frozen in named]
+    clips = job.clips(reference)
     for clip, frozen_input in zip(clips, golden.inputs, strict=True):
         # The same file may decode to other last bits on another processor. That is judged, not stale.
-        same_file = frozen_input.file is not None and frozen_input.file == file_digest(clip)
+        same_file = frozen_input.file is not None and frozen_input.file == input_file_digest(clip)
         windows = len(clip.windows(job.architecture))
         if clip.digest != frozen_input.digest and not (same_file and windows == len(frozen_input.windows)):
             raise _stale(f"the audio of {clip.name} has changed")
@@ -69,15 +59,3 @@ def fresh_clips(entry: Entry, model: Model, golden: Golden) -> list[Clip]:
 
 def _shown(value: object) -> str:
     return f"{value!r:.200}" if value or value == 0 else "none"
-
-
-def _token_clips(entry: Entry, golden: Golden) -> list[Clip]:
-    job, alone = entry.job, entry.job.without_inputs()
-    named = [
-        (text if len(text) <= 40 else text[:37] + "...", replace(alone, text=(text,))) for text in job.text
-    ]
-    named += [(name, replace(alone, signal=(name,))) for name in job.signal]
-    return [
-        Clip(name, np.array(frozen.tokens, np.int64), single)
-        for (name, single), frozen in zip(named or [("bundled text", alone)], golden.inputs, strict=True)
-    ]

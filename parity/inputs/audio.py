@@ -26,10 +26,24 @@ def decode(path: Path) -> Array:
         raise ParityError(
             f"{path} cannot be decoded as audio: {error.error_string}\nPass a whole WAV, FLAC, MP3 or Ogg file."
         ) from error
+    return _checked(samples, str(path))
+
+
+def from_array(samples: Array, name: str) -> Array:
+    if samples.dtype.kind != "f" or sum(size != 1 for size in samples.shape) > 1:
+        raise ParityError(
+            f"{name} is {samples.dtype} of shape {list(samples.shape)}.\n"
+            "Pass a vector of floats: mono, 16 kHz, full scale at 1."
+        )
+    with np.errstate(over="ignore"):
+        return _checked(samples.astype(np.float32).reshape(-1), name)
+
+
+def _checked(samples: Array, name: str) -> Array:
     if not len(samples):
-        raise ParityError(f"{path} holds no samples.\nPass a recording that is not empty.")
+        raise ParityError(f"{name} holds no samples.\nPass a recording that is not empty.")
     if not np.isfinite(samples).all():
-        raise ParityError(f"{path} holds samples that are NaN or infinite.\nExport the recording again.")
+        raise ParityError(f"{name} holds samples that are NaN or infinite.\nExport the recording again.")
     return samples
 
 

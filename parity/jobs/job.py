@@ -1,198 +1,173 @@
-"""A job: everything that `parity run` is told. Each field is a flag, and a key of `parity.toml`."""
+"""A job: the settings of one run, checked, from which its reference, file, engine and inputs are built."""
 
-import argparse
-import contextlib
-import dataclasses
-import math
-import shlex
-from collections.abc import Collection
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import convert
+from convert.formats import registry
+from convert.formats.base import Format
 from dumps.architectures import ARCHITECTURES
-from dumps.upstream import Architecture, Options
+from dumps.upstream import Architecture
+from parity import flags
+from parity.cache import Cache
+from parity.engines.base import Engine
+from parity.engines.registry import ENGINES
 from parity.errors import ParityError
-from parity.verdict.limits import PRECISIONS
-
-ENGINES = ("native", "transcribe-cpp", "onnxruntime")
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) <= 4096:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 4096")
-    return int(text)
-
-
-def relative_error(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a relative error, such as 1e-3")
-
-
-def _flag(default: Any, text: str, **argparse_options: Any) -> Any:
-    return field(default=default, metadata={"help": text, **argparse_options})
-
-
-def _choices(option: str) -> list[Any]:
-    return list(
-        dict.fromkeys(value for arch in ARCHITECTURES.values() for value in arch.options.get(option, ()))
-    )
+from parity.flags import Flag, Spelling, as_flag
+from parity.inputs.clip import Clip
+from parity.inputs.kinds import SIGNAL, kind_of
+from parity.jobs.settings import engine_flags, file_flags, input_flags, option_flags, run_flags
+from parity.models.file import ConvertedFile, ModelFile
+from parity.models.reference import Reference
 
 
 @dataclass(frozen=True)
 class Job:
-    arch: str = field(metadata={"help": "the architecture", "choices": list(ARCHITECTURES), "required": True})
-    model: str | None = _flag(
-        None,
-        "a folder, a file, a hub id, seeded or seeded-full (default: the published model)",
-        metavar="SOURCE",
-    )
-    base: str | None = _flag(None, "the model that a fine-tune or an adapter started from", metavar="SOURCE")
-    gguf: Path | None = _flag(
-        None, "check this file against --model, weight by weight too", type=Path, metavar="FILE"
-    )
-    onnx: Path | None = _flag(None, "check this ONNX export against --model", type=Path, metavar="FILE")
-    type: str | None = _flag(None, "how weights are stored (default: f32)", choices=list(convert.TYPES))
-    audio: tuple[Path, ...] = _flag(
-        (), "a recording (default: bundled speech); repeatable", type=Path, metavar="FILE"
-    )
-    text: tuple[str, ...] = _flag((), "input for a text encoder; repeatable")
-    signal: tuple[str, ...] = _flag(
-        (), "one of the sweep's made-up inputs; repeatable", metavar="KIND:LENGTH"
-    )
-    engine: str | None = _flag(None, "what to judge (default: native)", choices=ENGINES)
-    dump: Path | None = _flag(None, "judge what another engine already dumped", type=Path, metavar="PATH")
-    command: str | None = _flag(
-        None, "judge a program; {gguf}, {audio} and {out} are filled in", metavar="TEMPLATE"
-    )
-    map: tuple[str, ...] = _flag(
-        (), "rename a tensor; {n} is a block number; repeatable", metavar="THEIRS=OURS"
-    )
-    precision: str | None = _flag(
-        None, "rounding allowed in activations (default: as declared)", choices=PRECISIONS
-    )
-    device: str = _flag("cpu", "cpu, auto, cuda, vulkan, metal or a name from `parity devices`", metavar="D")
-    provider: str | None = _flag(
-        None, "ONNX Runtime's provider (default: the best)", choices=["tensorrt", "cuda", "cpu"]
-    )
-    device_id: int = _flag(0, "which GPU ONNX Runtime uses", type=int, metavar="N")
-    threads: int | None = _flag(
-        None, "engine threads (default: all cores; ONNX Runtime: 1)", type=positive, metavar="N"
-    )
-    flash: bool = _flag(True, "flash attention (default) or manual", action=argparse.BooleanOptionalAction)
-    kernels: str | None = _flag(None, "tuned (default on CPU) or plain ggml", choices=["tuned", "stock"])
-    attention: str = _flag(
-        "full", "qwen3-asr: attend to the whole clip or in windows", choices=_choices("attention")
-    )
-    language: str = _flag("auto", "sensevoice: the language prefix", choices=_choices("language"))
-    itn: bool = _flag(
-        False, "sensevoice: the text-normalisation prefix", action=argparse.BooleanOptionalAction
-    )
-    sweep: bool = _flag(
-        False, "add boundary lengths, hard signals and invariance checks", action="store_true"
-    )
+    settings: Mapping[str, Any]  # those that differ from their defaults
+    folder: Path = Path()  # relative paths start here
 
-    def __post_init__(self) -> None:
-        text = self.architecture.tokenize is not None
-        for name in ("model", "base", "command"):  # an unset shell variable must not select the default
-            if getattr(self, name) is not None and not getattr(self, name).strip():
-                raise ParityError(f"--{name} is empty.\nGive it a value, or leave it out.")
-        engines = [f"--{name}" for name in ("engine", "dump", "command") if getattr(self, name)]
-        if len(engines) > 1:
-            raise ParityError(f"{' and '.join(engines)} each name something to judge.\nPass one of them.")
-        inputs = len(self.audio) + len(self.text) + len(self.signal)
-        native, onnx = self.engine_name == "native", self.engine_name == "onnxruntime"
-        applies = {
-            **{
-                option.name: (option.name in self.architecture.options, self.arch)
-                for option in fields(Options)
-            },
-            "audio": (not text, self.arch),
-            "text": (text, self.arch),
-            "type": (
-                not self.gguf and (not onnx or self.type == "f32"),
-                "ONNX, or a --gguf file, which has its own",
-            ),
-            "sweep": (not self.dump, "--dump, which holds one input"),
-            "map": (bool(self.dump or self.command), "a built-in engine"),
-            **dict.fromkeys(("kernels", "device"), (native, "any engine but native")),
-            **dict.fromkeys(("onnx", "provider", "device_id"), (onnx, "any engine but onnxruntime")),
-            "flash": (self.engine_name in ("native", "transcribe-cpp", "reference"), "this engine"),
-            "threads": (not self.dump, "--dump"),
-            "gguf": (not onnx, "onnxruntime"),
-        }
-        for name, (valid, what) in applies.items():
-            if not valid and getattr(self, name) != DEFAULTS[name]:
-                raise ParityError(f"{_spelled(name)} does not apply to {what}.\nLeave it out.")
-        if self.engine_name == ("transcribe-cpp" if text else "onnxruntime"):
-            raise ParityError(f"{self.engine_name} does not run {self.arch}.\nUse --engine native.")
-        if self.dump and inputs > 1:
-            raise ParityError(
-                "--dump holds one input, and several were given.\nPass the one that it was made from."
-            )
+    @classmethod
+    def of(cls, given: Mapping[str, Any], folder: Path = Path(), spell: Spelling = as_flag) -> "Job":
+        """Check flags, keys or keywords: each alone, and then together."""
+        job = cls(flags.checked(run_flags(), given, spell), folder)
+        if "arch" not in job.settings:
+            raise ParityError(f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}.")
+        job._check(spell)
+        return job
+
+    def __getitem__(self, name: str) -> Any:
+        flag = run_flags()[name]
+        return self.settings.get(name, () if flag.many else flag.default)
+
+    # The objects
 
     @property
     def architecture(self) -> Architecture:
-        return ARCHITECTURES[self.arch]
+        return ARCHITECTURES[self.settings["arch"]]
+
+    def reference(self) -> Reference:
+        options = {flag.name: self.settings[flag.name] for flag in self._given(option_flags())}
+        return Reference(self.architecture, self["model"], self["base"], options, self.folder)
+
+    def file(self, reference: Reference, store: Cache, needed: bool) -> ModelFile | None:
+        """The file that was given, or a conversion if one is `needed` or says how the weights are rounded."""
+        return (
+            self.needed_file(reference, store)
+            if needed or self.path or self["type"] not in (None, "f32")
+            else None
+        )
+
+    def needed_file(self, reference: Reference, store: Cache) -> ModelFile:
+        if self.path:
+            return ModelFile(self.format, self.folder / self.path, str(self.path))
+        return ConvertedFile(self.format, reference, self["type"] or "f32", store)
+
+    def engine(self) -> Engine:
+        if isinstance(given := self["engine"], Engine):
+            return given
+        chosen = self._engine_class
+        return chosen(**{flag.name: self.settings[flag.name] for flag in self._given(chosen.flags)})
+
+    def clips(self, reference: Reference) -> list[Clip]:
+        return reference.inputs.clips(*self.inputs)
+
+    # What they are built from
 
     @property
-    def options(self) -> Options:
-        return Options(**{option.name: getattr(self, option.name) for option in fields(Options)})
+    def inputs(self) -> tuple[tuple[Any, ...], tuple[str, ...]]:
+        """The recordings or texts, and the made-up signals."""
+        return self[kind_of(self.architecture).flag.name], self[SIGNAL.name]
 
     @property
-    def engine_name(self) -> str:
-        given = self.engine or ("dump" if self.dump else "command" if self.command else None)
-        return given or ("onnxruntime" if self.onnx else "native")
+    def path(self) -> Path | None:
+        return next((self.settings[flag.name] for flag in self._given(file_flags())), None)
 
-    def input_files(self) -> list[Path | str | None]:
-        return [self.model, self.base, self.gguf, self.onnx, self.dump, *self.audio]
+    @cached_property
+    def format(self) -> Format:
+        return self._format_given or next(filter(self._read_by(self._engine_class), self._formats))
+
+    @property
+    def _formats(self) -> list[Format]:
+        return registry.holding(self.architecture.name)
+
+    @cached_property
+    def _format_given(self) -> Format | None:
+        if not self.path:
+            return None
+        flagged = (each for each in self._formats if each.flag in self.settings)
+        return next(flagged, registry.of_file(self.architecture.name, self.folder / self.path))
+
+    @cached_property
+    def _engine_class(self) -> type[Engine]:
+        if isinstance(given := self["engine"], Engine):
+            return type(given)
+        for engine in ENGINES:
+            if engine.chosen_by.name in self.settings if engine.chosen_by else engine.name == given:
+                return engine
+        format = self._format_given or self._formats[0]
+        return next((each for each in ENGINES if format.name in (each.formats or ())), ENGINES[0])
+
+    @staticmethod
+    def _read_by(engine: type[Engine]) -> Callable[[Format], bool]:
+        return lambda format: engine.formats is None or format.name in engine.formats
+
+    def _given(self, among: Iterable[Flag]) -> list[Flag]:
+        return [flag for flag in flags.by_name(among).values() if flag.name in self.settings]
+
+    def _check(self, spell: Spelling) -> None:
+        def refuse_others(among: Iterable[Flag], valid: Iterable[str | None], what: str) -> None:
+            if stray := [flag.name for flag in self._given(among) if flag.name not in list(valid)]:
+                raise ParityError(f"{spell(stray[0])} does not apply to {what}.\nLeave it out.")
+
+        arch, engine, every = self.architecture, self._engine_class, run_flags()
+        choosers = [every["engine"], *(each.chosen_by for each in ENGINES if each.chosen_by)]
+        for rivals, what in ((choosers, "something to judge"), (file_flags(), "a model file")):
+            if len(given := [spell(flag.name) for flag in self._given(rivals)]) > 1:
+                raise ParityError(f"{' and '.join(given)} each name {what}.\nPass one of them.")
+        refuse_others(option_flags(), arch.defaults, arch.name)
+        refuse_others(input_flags(), [kind_of(arch).flag.name, SIGNAL.name], arch.name)
+        refuse_others(file_flags(), ["file", *(each.flag for each in self._formats)], arch.name)
+        called = spell(engine.chosen_by.name) if engine.chosen_by else f"the engine {engine.name}"
+        if isinstance(self["engine"], Engine):
+            refuse_others(engine_flags(), [], "an engine that is already built")
+        refuse_others(engine_flags(), [flag.name for flag in engine.flags], called)
+        if self.path:
+            refuse_others([every["type"]], [], f"{self.path}, which has its own")
+        if not any(map(self._read_by(engine), self._formats)):
+            raise ParityError(f"{engine.name} does not run {arch.name}.\nLeave {spell('engine')} out.")
+        if not self._read_by(engine)(self.format):
+            raise ParityError(
+                f"{called} does not read {self.path}, which is {self.format.kind}.\n"
+                f"Choose an engine that does, or pass {spell('dump')} or {spell('command')}."
+            )
+        if engine.one_input:
+            refuse_others([every["sweep"]], [], f"{called}, which holds one input")
+            if sum(map(len, self.inputs)) > 1:
+                raise ParityError(
+                    f"{called} holds one input, and several were given.\nPass the one that it was made from."
+                )
+
+    # The job as a whole
 
     def or_signal(self, name: str) -> "Job":
         """This job, with a made-up input if it names none."""
-        return self if self.audio or self.text or self.signal else replace(self, signal=(name,))
+        return self if any(self.inputs) else replace(self, settings={**self.settings, SIGNAL.name: (name,)})
 
-    def without_inputs(self) -> "Job":
-        return replace(self, audio=(), text=(), signal=(), sweep=False)
+    def input_files(self) -> list[Path]:
+        values = [
+            each
+            for value in self.settings.values()
+            for each in (value if isinstance(value, tuple) else [value])
+        ]
+        named = [self["model"], self["base"], *(value for value in values if isinstance(value, Path))]
+        return [self.folder / path for path in named if path]
 
-    def command_line(self) -> str:
-        """The shell command that runs this job."""
-        words = ["parity", "run"]
-        for name, default in DEFAULTS.items():
-            value, flag = getattr(self, name), _spelled(name)
-            if value == default:
-                continue
-            if isinstance(value, bool):
-                words.append(flag if value else _spelled(f"no_{name}"))
-                continue
-            for item in [str(item) for item in value] if isinstance(value, tuple) else [str(value)]:
-                words += [f"{flag}={item}"] if item.startswith("-") else [flag, item]
-        return shlex.join(words)
-
-
-DEFAULTS = {item.name: None if item.default is dataclasses.MISSING else item.default for item in fields(Job)}
-
-
-def _spelled(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def add_flags(
-    parser: argparse.ArgumentParser, names: Collection[str] = DEFAULTS.keys(), **changes: Any
-) -> None:
-    """Add the named flags; `changes` gives other argparse options for some."""
-    for item in fields(Job):
-        if item.name in names:
-            repeatable = {"action": "append"} if item.default == () else {}
-            options = {**item.metadata, **repeatable, **changes.get(item.name, {})}
-            parser.add_argument(_spelled(item.name), default=None, **options)
-
-
-def from_arguments(arguments: argparse.Namespace, **changes: Any) -> Job:
-    given = {name: getattr(arguments, name, None) for name in DEFAULTS} | changes
-    values: dict[str, Any] = {
-        k: tuple(v) if isinstance(v, list) else v for k, v in given.items() if v is not None
-    }
-    return Job(**values)
+    def command_line(self, inputs: Mapping[str, Any] | None = None) -> str:
+        """The shell command that runs this job; with `inputs`, on those alone."""
+        settings = dict(self.settings)
+        if inputs is not None:
+            others = {"sweep", *(flag.name for flag in input_flags())}
+            settings = {name: value for name, value in settings.items() if name not in others} | dict(inputs)
+        return flags.command_line(["run"], run_flags(), settings)

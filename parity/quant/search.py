@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Option:
+class Choice:
     type: str
     size: int
     harm: float  # predicted squared output error
@@ -34,7 +34,7 @@ class Found:
     point: Point | None
 
 
-def _options(trials: Trials, tensor: PlannedTensor, damage: float) -> list[Option]:
+def _options(trials: Trials, tensor: PlannedTensor, damage: float) -> list[Choice]:
     values = trials.values(tensor)
     sample = values[:: max(1, len(values) // _SAMPLE_ROWS)]
     types = {weight_types.type_for(tensor, wanted) for wanted in TYPES if wanted != "bf16"}
@@ -43,7 +43,7 @@ def _options(trials: Trials, tensor: PlannedTensor, damage: float) -> list[Optio
     # A quantized product also rounds its activations to 8 bits, which costs about what q8_0 weights do.
     activations = {name: 0 if name in weight_types.FLOATS else noise.get("q8_0", 0) for name in types}
     return [
-        Option(
+        Choice(
             name,
             weight_types.stored_size(tensor.shape, name),
             sensitivity * (noise[name] + activations[name]),
@@ -52,7 +52,7 @@ def _options(trials: Trials, tensor: PlannedTensor, damage: float) -> list[Optio
     ]
 
 
-def ladder(options: Mapping[str, list[Option]]) -> list[dict[str, str]]:
+def ladder(options: Mapping[str, list[Choice]]) -> list[dict[str, str]]:
     """From the smallest recipe up: each rung upgrades the matrix that removes the most harm per byte."""
     chosen = {name: min(choices, key=lambda o: (o.size, o.harm)) for name, choices in options.items()}
     rungs = []
@@ -78,7 +78,7 @@ def search(trials: Trials, damage: Mapping[str, float], max_error: float, rest: 
     low, high = 0, len(rungs)
     while low < high:
         middle = (low + high) // 2
-        recipe = Recipe(trials.model.job.arch, rest, rungs[middle])
+        recipe = Recipe(trials.arch, rest, rungs[middle])
         point = trials.measure(f"recipe {middle}", recipe)
         log(f"{point.name} of {len(rungs)}: {point.encoder_bytes / 1e6:.1f} MB, error {point.error:.2g}")
         tried.append(point)

@@ -3,20 +3,22 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 import convert
-from convert.formats import weight_types
+from convert.formats import registry, weight_types
 from convert.formats.gguf_reader import GgufFile
 from convert.formats.recipe import Recipe
 from convert.spec import PlannedTensor
 from dumps.format import Array
-from parity.engines import open_engine
-from parity.models.model import Model
+from parity.engines.base import Engine
+from parity.models.file import ModelFile
+from parity.models.reference import Reference
+from parity.runs.live import task_of
 
 PROBE = "q4_0"  # the type in which each matrix's damage is measured
 
@@ -39,24 +41,26 @@ def _error(outputs: Sequence[Array], baseline: Sequence[Array]) -> float:
 
 
 class Trials:
-    def __init__(self, model: Model, folder: Path, search: list[Array], check: list[Array]) -> None:
-        self.model, self._job = model, model.job
+    def __init__(
+        self, reference: Reference, engine: Engine, folder: Path, search: list[Array], check: list[Array]
+    ) -> None:
+        self.arch, self._reference, self._engine = reference.architecture.name, reference, engine
         self._search, self._check = search, check
         self._scratch, self._exact = folder / "trial.gguf", folder / "f32.gguf"
         self._encoder = [
-            tensor for tensor in convert.plan(self._job.arch, model.checkpoint).tensors if tensor.encoder
+            tensor for tensor in convert.plan(self.arch, reference.checkpoint).tensors if tensor.encoder
         ]
         self.matrices = [tensor for tensor in self._encoder if tensor.kind == "matrix"]
         # The decoder is never run here, so it may be of any type.
         convert.convert(
-            self._job.arch, model.checkpoint, self._exact, keep={t.name: "f32" for t in self._encoder}
+            self.arch, reference.checkpoint, self._exact, keep={t.name: "f32" for t in self._encoder}
         )
         self._baseline = self._run(self._exact, [*search, *check])[0]
 
     def _run(self, path: Path, sources: Sequence[Array], timed: bool = False) -> tuple[list[Array], float]:
-        job = replace(self._job, gguf=path, type=None)
-        output, best = job.architecture.taps.output, math.inf
-        with open_engine(job, Model(job, self.model.store)) as engine:
+        file = ModelFile(registry.of_file(self.arch, path), path)
+        output, best = self._reference.architecture.taps.output, math.inf
+        with self._engine.started(task_of(self._reference, file)) as engine:
             for _ in range(3 if timed else 1):
                 started = time.perf_counter()
                 outputs = [engine.run([source], tapped=False)[0].tensors[output] for source in sources]
@@ -64,7 +68,7 @@ class Trials:
         return outputs, best
 
     def measure(self, name: str, recipe: Recipe, timed: bool = False) -> Point:
-        convert.convert(self._job.arch, self.model.checkpoint, self._scratch, recipe=recipe)
+        convert.convert(self.arch, self._reference.checkpoint, self._scratch, recipe=recipe)
         outputs, seconds = self._run(self._scratch, [*self._search, *self._check], timed)
         records, split = GgufFile(self._scratch).tensors, len(self._search)
         ours, theirs = (np.concatenate(values).argmax(axis=1) for values in (outputs, self._baseline))
@@ -75,7 +79,7 @@ class Trials:
             _error(outputs[:split], self._baseline[:split]),
             _error(outputs[split:], self._baseline[split:]) if self._check else None,
             seconds,
-            float((ours == theirs).mean()) if "ctc" in self._job.architecture.taps.output else None,
+            float((ours == theirs).mean()) if self._reference.architecture.scores else None,
         )
 
     def values(self, tensor: PlannedTensor) -> Array:

@@ -1,4 +1,5 @@
-"""The one catalogue of faults. Its entries are written against kinds of layer, never against a model.
+"""The one catalogue of faults. Its entries are written against kinds of layer, though some kinds, such as
+FSMN, occur in one family of models alone.
 
 Where two faults compute the same thing, the one that comes first is reported.
 """

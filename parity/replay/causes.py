@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from parity.replay.baseline import Replay
 from parity.replay.catalogue import CATALOGUE
 from parity.replay.fault import Change, Clues, Fault, Hypothesis, plain_exponents
+from parity.replay.replay import Replay
 from parity.replay.step import Memo, Step, finite_part
 from parity.verdict.limits import Distance, limit_of
-from parity.verdict.result import Row
+from parity.verdict.result import Cause, Row
 
 _FAR = Distance(math.inf, math.inf, math.inf)
 _SMALL_ERROR = 5e-3
@@ -237,11 +237,11 @@ def explain(replay: Replay, memo: Memo | None = None, rows: Sequence[Row] | None
         hints = {tuple(h.key for h in trial.hypotheses): trial for trial in causes.values()}
         if trial := search.find(list(hints.values())):
             causes[row.name] = trial
-            row.fault = " + ".join(hypothesis.fault.name for hypothesis in trial.hypotheses)
             said = "; or, equally, ".join(
                 [", and ".join(map(str, trial.hypotheses)), *map(str, trial.equals)]
             )
-            row.cause = f"{said} ({_change(search.before, trial)})"
+            faults = [hypothesis.fault.name for hypothesis in trial.hypotheses]
+            row.cause = Cause(said, _change(search.before, trial), faults)
         else:
             in_vain += 1
             row.description = "; ".join([row.description or "", *step.remarks()])

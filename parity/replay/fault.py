@@ -42,9 +42,9 @@ class Fault:
         values = self.values(op) if callable(self.values) else self.values
         return [value for value in values if not self.neutral or value != self.neutral(op)]
 
-    def groups(self, survey: Mapping[Place, Op]) -> Iterator[tuple[str, dict[Place, Op]]]:
+    def groups(self, seen: Mapping[Place, Op]) -> Iterator[tuple[str, dict[Place, Op]]]:
         """The sets of operations that this fault may have struck, widest first, each with a label."""
-        found = {place: op for place, op in survey.items() if isinstance(op, self.on) and self.when(op)}
+        found = {place: op for place, op in seen.items() if isinstance(op, self.on) and self.when(op)}
         if found and (self.scope != "one" or len(found) == 1):
             yield "", found
         if self.scope == "all" or len(found) <= 1:
@@ -61,10 +61,7 @@ class Fault:
 
 def _role(place: Place, op: Op) -> str:
     """An operation's name within its block."""
-    return (
-        re.sub(r"^.*?(layers|blocks|encoders0?)\.\d+\.", "", op.name)
-        or f"{place[1].__name__.lower()} {place[2] + 1}"
-    )
+    return op.in_stack[2] if op.in_stack else op.name or f"{place[1].__name__.lower()} {place[2] + 1}"
 
 
 @dataclass(frozen=True, eq=False)

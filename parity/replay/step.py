@@ -12,8 +12,8 @@ import torch
 from dumps.format import Array
 from dumps.reference import Pass
 from dumps.reference.ops import Attention, Edit, Linear, Op, Place, Result
-from parity.replay.baseline import Replay
 from parity.replay.fault import Hypothesis
+from parity.replay.replay import Replay
 from parity.verdict.limits import Distance, as_rows, distance
 from parity.verdict.result import F16_MAX
 
@@ -41,17 +41,17 @@ class Step:
         self.actual = replay.engine.tensors[tap]
         self.expected = replay.expected[tap]
         self._replay, self._memo = replay, memo
-        self._reference = replay.judge.reference
+        self._model = replay.baseline.model
         self._request = replace(replay.request, only=tap)
         self.floor = replay.floors[tap]
-        self.span = self._reference.span(tap, self._request.given)
+        self.span = self._model.span(tap, self._request.given)
         # What the step computes with no fault stands for its input.
         self._identity = (tap, tuple(self.span), hashlib.sha256(self.expected.tobytes()).digest())
 
     @cached_property
     def ops(self) -> dict[Place, Op]:
-        survey = self._reference.survey(self._request)
-        return {place: op for place, op in survey.items() if place[1] is not Result or place[0] == self.tap}
+        seen = self._model.operations(self._request)
+        return {place: op for place, op in seen.items() if place[1] is not Result or place[0] == self.tap}
 
     def _under(self, edits: Sequence[Edit]) -> Pass:
         return replace(self._request, edits=edits)
@@ -64,7 +64,7 @@ class Step:
             request = self._under([hypothesis.edit for hypothesis in inner])
             key = (self._identity, *(hypothesis.key for hypothesis in inner))
             # An edit that reshapes an earlier step of the span ends the pass there, with no result.
-            value = self._memo.get(key, lambda: self._reference.run(request).get(self.tap, np.zeros(0)))
+            value = self._memo.get(key, lambda: self._model.run(request).get(self.tap, np.zeros(0)))
         for hypothesis in hypotheses:
             if hypothesis.fault.on is Result and value.shape == self.expected.shape:
                 op = replace(hypothesis.op, value=torch.from_numpy(value))  # type: ignore[call-arg]
@@ -74,7 +74,7 @@ class Step:
     def floor_under(self, hypotheses: Sequence[Hypothesis]) -> Distance:
         """How far an honest implementation of the faulty step lands from `output`."""
         request = self._under([hypothesis.edit for hypothesis in hypotheses])
-        honest = self._replay.judge.honest(request, self._replay.precision)[self.tap]
+        honest = self._replay.baseline.honest(request, self._replay.precision)[self.tap]
         return distance(finite_part(honest), finite_part(self.output(hypotheses))).at_least(self.floor)
 
     def remarks(self) -> list[str]:

@@ -106,12 +106,9 @@ def _verdict(report: Judgement, cases: Sequence[Case]) -> _Markup:
 def _finding(case: Case, index: int, named: bool) -> _Markup:
     said: dict[str, str] = {"case": _tag("a", case.name, href=f"#case-{index}")} if named else {}
     if row := case.first_bad:
-        span = f", judged over the {len(row.covers) + 1} steps from {row.covers[0]}" if row.covers else ""
-        said["first bad tap"] = _tag("span", _tag("strong", _tag("code", row.name)), span)
-        if row.cause:
-            said["cause"] = _tag("strong", row.cause)
-        elif row.searched:
-            said["cause"] = "none found; no fault in the catalogue reproduces this error"
+        said["first bad tap"] = _tag("span", _tag("strong", _tag("code", row.name)), summary.span(row))
+        if why := summary.cause(row):
+            said["cause"] = _tag("strong", why) if row.cause else why
         said["error"] = row.description or ""
     if others := [row for row in case.failures if row is not case.first_bad]:
         lines = [row.name + (f": {row.cause}" if row.cause else "") for row in others]
@@ -145,14 +142,14 @@ def _case(case: Case, index: int) -> _Markup:
         parts += [_tag("div", class_="drawn"), _tag("h3", "Every tap"), table]
     if case.problems:
         parts += [_tag("h3", "Problems"), _some([f"{p.name}: {p.message}" for p in case.problems], 50)]
-    parts += [_pairs(case.facts), *_notes(summary.notes(case))]
+    parts += [_pairs(summary.facts(case)), *_notes(summary.notes(case))]
     if case.command:
         parts.append(_tag("pre", case.command))
     return _tag("details", *parts, id=f"case-{index}", class_="case", open=index == 0)
 
 
 def _table_row(row: Row) -> _Markup:
-    cells = [*summary.cells(row), "; ".join(filter(None, (row.cause, row.description)))]
+    cells = [*summary.cells(row), "; ".join(filter(None, (str(row.cause or ""), row.description)))]
     return _tag("tr", *(_tag("td", cell) for cell in cells), class_=row.status == "fail" and "fail")
 
 

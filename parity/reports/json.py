@@ -4,13 +4,18 @@ import json
 import math
 from typing import Any
 
+from parity.reports import summary
 from parity.verdict.result import Case, Judgement, Row, verdict
 
 VERSION = 1
 
 
 def render(report: Judgement) -> str:
-    document = {
+    return json.dumps(document(report), indent=1, allow_nan=False) + "\n"
+
+
+def document(report: Judgement) -> dict[str, Any]:
+    return {
         "version": VERSION,
         "verdict": verdict(report.passed),
         "command": report.command,
@@ -19,7 +24,6 @@ def render(report: Judgement) -> str:
         "provenance": report.provenance,
         "cases": [_case(case) for case in report.cases],
     }
-    return json.dumps(document, indent=1, allow_nan=False) + "\n"
 
 
 def _case(case: Case) -> dict[str, Any]:
@@ -31,7 +35,7 @@ def _case(case: Case) -> dict[str, Any]:
         "description": case.description,
         "problems": [{"name": problem.name, "message": problem.message} for problem in case.problems],
         "command": case.command,
-        "facts": case.facts,
+        "facts": summary.facts(case),
         "notes": case.notes,
         "tensors": [_row(row) for row in case.rows],
     }
@@ -54,10 +58,10 @@ def _row(row: Row) -> dict[str, Any]:
         "channel": measures("channel"),
         "accumulated": _finite(row.accumulated),
         "f16_headroom": _finite(row.headroom),
-        "shape": row.shape,
+        "shape": None if row.shape is None else list(row.shape),
         "aliases": row.aliases,
         "covers": row.covers,
         "follows": row.follows,
-        "cause": row.cause,
+        "cause": row.cause and str(row.cause),
         "description": row.description,
     }

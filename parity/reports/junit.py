@@ -5,7 +5,6 @@ from xml.etree import ElementTree
 
 from parity.reports import summary
 from parity.reports.format import printable, table
-from parity.reports.text import findings
 from parity.verdict.result import Case, Judgement
 
 
@@ -40,7 +39,7 @@ def render(report: Judgement) -> str:
                 test, "failure", message=printable(summary.one_line(case)), type="parity"
             )
             repeat = f"repeat it with: {case.command or report.command}"
-            failure.text = _text([*findings(case), repeat, *notes])
+            failure.text = _text([*summary.findings(case), repeat, *notes])
         rows = [summary.cells(row) for row in case.rows if row.status != "skipped"]
         taps = table([summary.COLUMNS, *rows], "<<>>>>>>") if rows else []
         ElementTree.SubElement(test, "system-out").text = _text([*notes, *summary.remarks(case), *taps])

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from parity.reports import summary
 from parity.reports.format import printable
-from parity.reports.text import findings
 from parity.verdict.result import Case, Judgement
 
 _MOST_CHARACTERS = 200_000  # GitHub drops a step's summary of over 1 MiB
@@ -58,7 +57,7 @@ def _line(case: Case) -> list[str]:
 
 def _details(case: Case) -> list[str]:
     lines = [f"### {_code(case.name)}", ""]
-    said = findings(case) + summary.remarks(case)
+    said = summary.findings(case) + summary.remarks(case)
     lines += _block(said) if said else []
     rows = [summary.cells(row) for row in case.rows if row.status != "skipped"]
     if rows:

@@ -1,12 +1,15 @@
-"""The words and cells that the JUnit, Markdown and HTML reports share."""
+"""The words and cells that all reports share."""
 
 import math
 
 from parity.reports.format import number, times
-from parity.reports.text import overflow_warning
 from parity.verdict.result import Case, Judgement, Row
 
 COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
+NO_CAUSE = "none found; no fault in the catalogue reproduces this error"
+SHORTEST = "shortest input found to show it"
+_MOST_PROBLEMS = 12
+_LITTLE_ROOM = 4
 
 
 def headline(report: Judgement) -> str:
@@ -29,13 +32,50 @@ def worst_share(case: Case) -> str:
     return times(max((row.share for row in case.rows if row.share is not None), default=None))
 
 
+def facts(case: Case) -> dict[str, str]:
+    more = {"against its single run": case.against_single, SHORTEST: case.shortest}
+    return case.facts | {name: value for name, value in more.items() if value}
+
+
 def notes(case: Case) -> list[str]:
-    return [*case.notes, *overflow_warning(case)]
+    rooms = {row.name: row.headroom for row in case.rows if row.headroom is not None}
+    name = min(rooms, key=rooms.__getitem__, default=None)
+    if name is None or rooms[name] >= _LITTLE_ROOM:
+        return case.notes
+    outcome = "overflows" if rooms[name] < 1 else f"is within {times(rooms[name])} of overflowing"
+    return [*case.notes, f"{name} {outcome} f16, which matters to any backend that keeps activations in it"]
 
 
 def remarks(case: Case) -> list[str]:
-    facts = [f"{name}: {value}" for name, value in case.facts.items()]
-    return facts + [f"note: {note}" for note in notes(case)]
+    return [f"{name}: {value}" for name, value in facts(case).items()] + [
+        f"note: {note}" for note in notes(case)
+    ]
+
+
+def span(row: Row) -> str:
+    return f", judged over the {len(row.covers) + 1} steps from {row.covers[0]}" if row.covers else ""
+
+
+def cause(row: Row) -> str | None:
+    return str(row.cause) if row.cause else NO_CAUSE if row.searched else None
+
+
+def findings(case: Case) -> list[str]:
+    """Why a case failed: the first bad tap, then every other independent finding."""
+    lines = [f"{problem.name}: {problem.message}" for problem in case.problems[:_MOST_PROBLEMS]]
+    if len(case.problems) > _MOST_PROBLEMS:
+        lines.append(f"and {len(case.problems) - _MOST_PROBLEMS} more, which --json lists")
+    alike: dict[str, list[Row]] = {}
+    for row in case.failures:
+        alike.setdefault(row.cause.text if row.cause else row.name, []).append(row)
+    for first, *others in alike.values():
+        lines.append(f"{'first bad tap' if first is case.first_bad else 'also'}: {first.name}{span(first)}")
+        lines.append(f"  error: {first.description}")
+        if why := cause(first):
+            lines.append(f"  cause: {why}")
+        if others:
+            lines.append(f"  the same cause in: {', '.join(row.name for row in others)}")
+    return lines
 
 
 def status(row: Row) -> str:
@@ -43,6 +83,8 @@ def status(row: Row) -> str:
 
 
 def cells(row: Row) -> list[str]:
+    """One for each of `COLUMNS`."""
+
     def share(part: str) -> str:
         if row.error is None or row.limit is None:
             return "-"

@@ -1,13 +1,13 @@
 """Ways of running an engine that must not change its result."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from dumps import Dump
 from dumps.format import Array
-from parity.engines import Engine
+from parity.engines.base import Engine
 
 TAPS = "the choice of taps"
 BATCH = "the batch's other members"
@@ -20,10 +20,11 @@ class Variant:
     factor: str  # what the result must not depend on
     dump: Dump
     exact: bool  # the engine promises the same bits; otherwise it need only pass again
+    tapped: bool = True  # else it holds the output alone
 
-    def first_difference(self, baseline: Dump) -> str | None:
-        ours, theirs = self.dump.tensors, baseline.tensors
-        for name in ours if self.factor == TAPS and ours else {**theirs, **ours}:
+    def first_difference(self, single: Dump) -> str | None:
+        ours, theirs = self.dump.tensors, single.tensors
+        for name in ours if not self.tapped and ours else {**theirs, **ours}:
             if (
                 name not in ours
                 or name not in theirs
@@ -36,7 +37,7 @@ class Variant:
 def untapped(engine: Engine, source: Array) -> Iterator[Variant]:
     """Taps can switch fusions off, and the graph that ships has none."""
     if engine.info.selects_taps:
-        yield Variant(TAPS, engine.run([source], tapped=False)[0], engine.info.exact)
+        yield Variant(TAPS, engine.run([source], tapped=False)[0], engine.info.exact, tapped=False)
 
 
 def batched(engine: Engine, sources: Sequence[Array]) -> list[Variant]:
@@ -44,12 +45,12 @@ def batched(engine: Engine, sources: Sequence[Array]) -> list[Variant]:
     return [Variant(BATCH, dump, engine.info.exact_batches) for dump in dumps]
 
 
-def swept(engine: Engine, source: Array, other: Array, reopen: Callable[[int], Engine]) -> Iterator[Variant]:
-    """`other` is a different, longer input; `reopen` gives the same engine on another thread count."""
+def swept(engine: Engine, source: Array, other: Array) -> Iterator[Variant]:
+    """`other` is a different, longer input."""
     info = engine.info
     engine.run([other])
     yield Variant(PREVIOUS_CALL, engine.run([source])[0], info.exact)
     yield from batched(engine, [other, source])[1:]
     if info.threads:
-        with reopen(1 if info.threads > 1 else 2) as again:
+        with engine.twin(threads=1 if info.threads > 1 else 2).started(engine.task) as again:
             yield Variant(THREADS, again.run([source])[0], info.exact)

@@ -1,67 +1,71 @@
-"""`parity run`: from a job to its report."""
+"""`parity run`: a reference, a file and an engine meet, and give a judgement."""
 
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from parity import inputs
 from parity.cache import Cache
-from parity.engines import EngineInfo
+from parity.engines.base import Engine, EngineInfo, Task
 from parity.errors import EngineCrash
-from parity.jobs.job import Job
-from parity.models.model import Model
-from parity.runs.session import Session
+from parity.inputs.clip import Clip
+from parity.models.facts import file_problems, model_facts, model_notes, model_provenance
+from parity.models.file import ModelFile, weight_types
+from parity.models.reference import Reference
+from parity.runs.replay_judge import ReplayJudge
+from parity.runs.session import Repeat, Session
 from parity.runs.sweep import sweep
-from parity.verdict.limits import Precision
-from parity.verdict.result import Case, Judgement, Problem
+from parity.verdict.precision import Precision, allowed, called_for
+from parity.verdict.result import Judgement, crashed
 
 
-def run(job: Job, keep_tensors: bool = False) -> Judgement:
-    with Cache() as store:
-        model = Model(job, store)
-        clips = inputs.clips(job, model)
-        problems = model.problems()
-        report = Judgement([], model.facts(), model.notes(), model.provenance(), job.command_line())
-        try:
-            with Session(model, keep_tensors) as session:
-                report.facts |= engine_facts(job, session.info, session.precision)
-                report.provenance |= session.info.versions
-                report.provenance |= {f"{clip.name} sha256": clip.digest for clip in clips}
-                judge_clips(session, clips, report.cases)
-        except EngineCrash as crash:
-            report.cases.append(Case("loading the model", problems=[Problem("engine", str(crash))]))
-        for case in report.cases:
-            if library := case.facts.pop("reference", None):
-                report.facts["reference"] = library
-        report.cases[0].problems += problems
-        return report
+@dataclass(frozen=True)
+class Wishes:
+    """How a run is to be judged and reported."""
+
+    precision: str | None = None
+    sweep: bool = False
+    keep_tensors: bool = False  # for reports that draw them
+    repeat: Repeat = lambda settings: None
 
 
-def judge_clips(session: Session, clips: list[inputs.Clip], cases: list[Case]) -> None:
-    members, singles = [], []
-    for clip in clips:
-        found, dumps = session.single(clip)
-        cases += found
-        if len(clips) > 1:
-            members += clip.windows(session.job.architecture)
-            singles += dumps
-    if session.info.batches and len(singles) == len(members) > 1:
-        cases += session.batch(members, singles)
-    if session.job.sweep:
-        cases += sweep(session)
+def task_of(reference: Reference, file: ModelFile | None) -> Task:
+    return Task(reference.architecture, reference.options, file, reference.folder)
 
 
-def engine_facts(job: Job, info: EngineInfo, precision: Precision) -> dict[str, str]:
-    origin = "as asked" if job.precision else "as the engine declares" if info.precision else "by default"
-    if job.precision not in (None, precision.name):
-        origin = f"finer than the {job.precision} that was asked: our engine on the CPU never rounds with an f32 file"
-    options = {
-        name: str(value).lower()
-        for name, value in asdict(job.options).items()
-        if name in job.architecture.options
-    }
+def run(
+    reference: Reference,
+    file: ModelFile | None,
+    engine: Engine,
+    clips: Sequence[Clip],
+    wishes: Wishes,
+    store: Cache | None = None,
+) -> Judgement:
+    problems = file_problems(reference, file)
+    found = Judgement(
+        [], model_facts(reference, file), model_notes(reference, file), model_provenance(reference, file)
+    )
+    try:
+        with engine.started(task_of(reference, file)):
+            precision, why = allowed(wishes.precision, engine.info.declared, called_for(weight_types(file)))
+            found.facts |= engine_facts(engine.info, engine.task, precision, why)
+            found.provenance |= engine.info.versions | {f"{clip.name} sha256": clip.digest for clip in clips}
+            judge = ReplayJudge(reference, file, precision, store, keep_tensors=wishes.keep_tensors)
+            session = Session(engine, judge, wishes.repeat)
+            found.cases += session.check(clips)
+            found.cases += sweep(session, reference.inputs) if wishes.sweep else []
+            if judge.library:
+                found.facts["reference"] = f"{judge.library}, float64"
+    except EngineCrash as crash:
+        found.cases.append(crashed("loading the model", crash))
+    found.cases[0].problems += problems  # where readers of the JSON report look for them
+    return found
+
+
+def engine_facts(info: EngineInfo, task: Task, precision: Precision, why: str) -> dict[str, str]:
+    options = {name: str(value).lower() for name, value in task.options.items()}
     return {
         "engine": info.name,
         "device": info.device,
         **info.facts,
-        "precision": f"{precision.name}, {origin}",
+        "precision": f"{precision.name}, {why}",
         **options,
     }

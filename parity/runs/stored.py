@@ -2,57 +2,66 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-import dumps
 from dumps import Dump
 from dumps.architectures import ARCHITECTURES, recognise
 from dumps.format import Array
 from dumps.taps import TapTable
 from parity.cache import library_versions
 from parity.errors import ParityError
-from parity.models.model import SEEDED
+from parity.models.facts import SEEDED
+from parity.verdict.align import Reading, align, our_names, require_fresh
 from parity.verdict.limits import CEILING, TENSOR_FACTOR, Floor
 from parity.verdict.result import Case, Judgement, Row
-from parity.verdict.rows import align, attach_tensors, coverage, mark_echoes, measured, our_names, tabulate
+from parity.verdict.rows import attach_tensors, coverage, mark_echoes, measured, tabulate
+
+
+@dataclass(frozen=True)
+class Side:
+    dump: Dump
+    label: str
+
+    def __str__(self) -> str:
+        maker = self.dump.manifest.get("engine")
+        return f"{self.label}, from {maker}" if maker else self.label
 
 
 def compare(
-    expected_path: Path,
-    actual_path: Path,
+    left: Side,
+    right: Side,
     *,
     limit: float | None = None,
     precision: str | None = None,
     arch: str | None = None,
-    rules: Sequence[str] = (),
+    renames: Sequence[str] = (),
 ) -> Judgement:
-    expected, actual = dumps.load(expected_path), dumps.load(actual_path)
-    for key, what in (("arch", "architectures"), ("input_hash", "inputs")):
-        if len({dump.manifest.get(key) for dump in (expected, actual)} - {None}) > 1:
-            raise ParityError(
-                f"{expected_path} and {actual_path} were made from different {what}, so one is stale.\n"
-                "Dump both from the same."
-            )
-    table, truth, notes = _expectation(expected, expected_path, arch)
-    facts = {"expected": _made_by(expected_path, expected), "actual": _made_by(actual_path, actual)}
+    """Judge `right` against `left`."""
+    expected, actual = left.dump, right.dump
+    require_fresh(
+        actual, right.label, expected.manifest.get("arch"), expected.manifest.get("input_hash"), left.label
+    )
+    table, truth, notes = _expectation(expected, left.label, arch)
+    facts = {"expected": str(left), "actual": str(right)}
     if limit is None:
         facts["precision"], floors = _floors(
-            expected, expected_path, precision, actual.manifest.get("precision")
+            expected, left.label, precision, actual.manifest.get("precision")
         )
     else:
         facts["limit"] = f"{limit:g}, as asked"
         floors = dict.fromkeys(truth, Floor(floor := limit / TENSOR_FACTOR, floor, floor))
     if table:  # EXPECTED may hold under an alias what ACTUAL holds under its number
-        numbered = table.aliases(name for name, _ in our_names(actual, table, rules))
+        numbered = table.aliases(name for name, _ in our_names(actual, table, renames))
         truth = {
             name if numbered.get(name) in truth else numbered.get(name, name): v for name, v in truth.items()
         }
         floors |= {numbered[name]: floor for name, floor in floors.items() if name in numbered}
     shapes = {name: value.shape for name, value in truth.items()}
-    engine = align(actual, shapes, table, rules, str(actual_path), every_tap="floors" in expected.manifest)
+    engine = align(
+        actual, shapes, table, Reading(right.label, renames), every_tap="floors" in expected.manifest
+    )
 
     def judge(name: str) -> Row:
         row = measured(
@@ -67,26 +76,20 @@ def compare(
     rows = tabulate(list(truth), engine.tensors, engine.required, table, judge)
     if table and table.output not in truth:
         rows.append(
-            Row(
-                table.output, "fail", description=f"missing from {expected_path}, so the output is not judged"
-            )
+            Row(table.output, "fail", description=f"missing from {left.label}, so the output is not judged")
         )
     mark_echoes(rows, engine.tensors)
     if len({dump.manifest.get("model_hash") for dump in (expected, actual)} - {None}) > 1:
         notes.append("the two dumps were made from different checkpoints")
-    case = Case(str(actual_path), rows, notes=notes + engine.notes + coverage(rows))
+    case = Case(right.label, rows, notes=notes + engine.notes + coverage(rows))
     attach_tensors(case, engine.tensors, truth, floors)
     seeded = any(dump.manifest.get("seeded") for dump in (expected, actual))
     hashes = {key: str(value) for key, value in expected.manifest.items() if key.endswith("_hash") and value}
     return Judgement([case], facts, [SEEDED] * seeded, hashes | library_versions())
 
 
-def _made_by(path: Path, dump: Dump) -> str:
-    return f"{path}, from {dump.manifest['engine']}" if dump.manifest.get("engine") else str(path)
-
-
 def _expectation(
-    dump: Dump, path: Path, arch: str | None
+    dump: Dump, path: str, arch: str | None
 ) -> tuple[TapTable | None, dict[str, Array], list[str]]:
     """The expected tensors in execution order, with their tap table if they are of a known architecture."""
     if lost := [name for name in dump.promised if name not in dump.tensors]:
@@ -105,7 +108,7 @@ def _expectation(
     order.sort(key=lambda name: bool(table and name == table.output))
 
     def without_batch(name: str, value: Array) -> Array:
-        axes = 3 if name == "subsample_out" else 2
+        axes = table.axes(name) if table else 2
         return value[0] if value.ndim > axes and len(value) == 1 else value
 
     notes = (
@@ -114,7 +117,7 @@ def _expectation(
     return table, {name: without_batch(name, tensors[name]) for name in order}, notes
 
 
-def _floors(dump: Dump, path: Path, asked: str | None, declared: str | None) -> tuple[str, dict[str, Floor]]:
+def _floors(dump: Dump, path: str, asked: str | None, declared: str | None) -> tuple[str, dict[str, Floor]]:
     stored = dump.manifest.get("floors", {})
     if not stored:
         raise ParityError(

@@ -9,9 +9,10 @@ import torch
 
 from dumps.format import Array
 from dumps.reference.ops import Attention, Edit, Linear, Proceed
-from parity.engines import open_engine
+from parity.engines.ggml import Native
+from parity.runs.live import task_of
 from parity.selftest.planting import Selftest, hand_set_gates
-from parity.verdict.limits import Precision
+from parity.verdict.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ def honest_runs(test: Selftest) -> Iterator[Honest]:
         rows = test.replay(taps, precision).rows
         share = max(float("inf") if row.share is None else row.share for row in rows)
         passed = all(row.status == "pass" for row in rows)
-        return Honest(variant, precision.name, passed, share, **hand_set_gates(taps, test.judge.truth))
+        return Honest(variant, precision.name, passed, share, **hand_set_gates(taps, test.baseline.truth))
 
     def upstream(*edits: Edit) -> dict[str, Array]:
-        return test.judge.honest(test.judge.request, test.precision, edits)
+        return test.baseline.honest(test.baseline.request, test.precision, edits)
 
     yield judged(
         "upstream, products summed in another order", upstream(Edit(Linear, _shuffled_sums)), test.precision
@@ -61,10 +62,10 @@ def honest_runs(test: Selftest) -> Iterator[Honest]:
     yield judged("upstream, another thread count", taps, test.precision)
 
     for kernels, flash in product(("tuned", "stock"), (True, False)):
-        job = replace(test.model.job, kernels=kernels, flash=flash, threads=None if flash else 1)
-        with open_engine(job, test.model) as engine:
+        ours = Native(kernels=kernels, flash=flash, threads=None if flash else 1)
+        with ours.started(task_of(test.reference, test.file)) as engine:
             (dump,) = engine.run([test.clip.source])
         name = (
             f"our engine, {kernels} kernels, {'flash attention' if flash else 'manual attention, one thread'}"
         )
-        yield judged(name, dump.tensors, Precision(engine.info.precision or "f32"))
+        yield judged(name, dump.tensors, Precision(engine.info.declared.name or "f32"))

@@ -2,24 +2,26 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TypeVar
 
 import numpy as np
 
 from dumps.format import Array
 from dumps.reference.ops import Choice, Op, Place
-from parity import inputs
-from parity.models.model import Model
-from parity.replay.baseline import Baseline, Replay
+from parity.cache import Cache
+from parity.inputs.clip import Clip
+from parity.models.file import ModelFile
+from parity.models.reference import Reference
+from parity.replay.baseline import Baseline
 from parity.replay.catalogue import KINDS
 from parity.replay.causes import Trial, explain
 from parity.replay.fault import Fault, Hypothesis
+from parity.replay.replay import Replay
 from parity.replay.step import Memo, Step
-from parity.verdict.limits import Precision, distance, precision_for
-from parity.verdict.rows import Aligned
-
-# Longer than an attention window, with a ragged last chunk and a last LFR row that needs the last frame.
-_AUDIO, _TOKENS = "speech:150320", "tokens:96"
+from parity.verdict.align import Aligned
+from parity.verdict.limits import distance
+from parity.verdict.precision import Declared, Precision, allowed, called_for
 
 Item = TypeVar("Item")
 
@@ -49,22 +51,36 @@ class Planted:
 
 
 class Selftest:
-    def __init__(self, model: Model) -> None:
-        job = model.job
-        self.model = model
-        self.precision = Precision(job.precision or precision_for(job.type or "f32"))
-        clip, *_ = inputs.clips(job.or_signal(_TOKENS if job.architecture.tokenize else _AUDIO), model)
-        self.clip = clip.windows(job.architecture)[0]
-        self.judge = Baseline(model.reference, self.clip.source, job.options)
+    def __init__(
+        self,
+        reference: Reference,
+        file: ModelFile,
+        clip: Clip,
+        precision: str | None = None,
+        store: Cache | None = None,
+    ) -> None:
+        """Planted engines round as `precision` allows in `parity run`; by default, as ggml does for `file`."""
+        self.reference, self.file, self.store = reference, file, store
+        weights = called_for(file.encoder_types)
+        self.precision, _ = allowed(precision, Declared(weights), weights)
+        self.clip = clip.windows(reference.architecture)[0]
+        self.baseline = Baseline(reference.hooked(file), self.clip.source, reference.options)
         self._memo = Memo()
 
+    @cached_property
+    def honest(self) -> dict[str, Array]:
+        """What an engine with no fault gives."""
+        return self.baseline.honest(self.baseline.request, self.precision)
+
     def replay(self, taps: dict[str, Array], precision: Precision | None = None) -> Replay:
-        return self.judge.replay(Aligned(taps, set(self.judge.reference.taps)), precision or self.precision)
+        return Replay(
+            self.baseline, Aligned(taps, set(self.baseline.model.taps)), precision or self.precision
+        )
 
     def planted(self, layers: int = 3) -> Iterator[Planted]:
         """Each applicable fault in an early, a middle and a late layer, grouped by layer."""
         steps: dict[str, dict[Place, Op]] = {}
-        for place, op in self.judge.reference.survey(self.judge.request).items():
+        for place, op in self.baseline.model.operations(self.baseline.request).items():
             steps.setdefault(place[0], {})[place] = op
         plan = [
             (layer, kind, hypothesis)
@@ -72,13 +88,11 @@ class Selftest:
             for fault in faults
             for layer, hypothesis in spread(list(self._sites(fault, steps)), layers)
         ]
-        for layer, kind, hypothesis in sorted(
-            plan, key=lambda item: self.judge.reference.taps.index(item[0])
-        ):
+        for layer, kind, hypothesis in sorted(plan, key=lambda item: self.baseline.model.taps.index(item[0])):
             yield Planted(kind, hypothesis, layer, self._run(hypothesis, self.precision))
 
     def _run(self, hypothesis: Hypothesis, precision: Precision) -> dict[str, Array]:
-        return self.judge.honest(replace(self.judge.request, edits=[hypothesis.edit]), precision)
+        return self.baseline.honest(replace(self.baseline.request, edits=[hypothesis.edit]), precision)
 
     def _sites(self, fault: Fault, steps: dict[str, dict[Place, Op]]) -> Iterator[tuple[str, Hypothesis]]:
         for layer, ops in steps.items():
@@ -89,11 +103,11 @@ class Selftest:
             blank = Hypothesis(fault, None, label, places)
             hypothesis = replace(blank, value=fault.usual(blank.op)[0])
             if fault.on is Choice:  # it belongs to no layer, so find the first that it changes
-                changed = self.judge.reference.run(replace(self.judge.request, edits=[hypothesis.edit]))
+                changed = self.baseline.model.run(replace(self.baseline.request, edits=[hypothesis.edit]))
                 moved = (
                     name
                     for name, value in changed.items()
-                    if not np.array_equal(value, self.judge.truth[name])
+                    if not np.array_equal(value, self.baseline.truth[name])
                 )
                 layer = next(moved, layer)
             yield layer, hypothesis
@@ -111,9 +125,9 @@ class Selftest:
             share=np.inf if row.share is None else row.share,
             caught=first_bad is not None,
             located=first_bad is row,
-            cause=row.cause,
+            cause=str(row.cause) if row.cause else None,
             right_cause=found is not None and self._is_same(found, planted, replay),
-            **hand_set_gates(planted.taps, self.judge.truth),
+            **hand_set_gates(planted.taps, self.baseline.truth),
         )
 
     def _is_same(self, found: Trial, planted: Planted, replay: Replay) -> bool:

@@ -6,9 +6,14 @@ from dataclasses import replace
 from dumps import Dump
 from dumps.format import Array
 from dumps.reference.ops import Edit, Result
-from parity.engines import Engine, EngineInfo
+from parity.engines.base import THREADS, Engine, EngineInfo
 from parity.runs import invariance
+from parity.runs.live import task_of
+from parity.runs.replay_judge import ReplayJudge
+from parity.runs.session import Session
+from parity.runs.sweep import invariance_cases
 from parity.selftest.planting import Planting, Selftest, hand_set_gates, spread
+from parity.verdict.result import depends_on
 
 _THREADS = 2
 _FAULTS = {
@@ -18,13 +23,18 @@ _FAULTS = {
 }
 
 
-class _Moody(Engine):
+class _Unsteady(Engine):
     """Upstream's model, except that one layer's last frame is 1% off whenever `factor` is in play."""
 
-    def __init__(self, test: Selftest, factor: str, layer: str, threads: int = _THREADS) -> None:
-        self.info = EngineInfo("planted", batches=True, threads=threads)
+    flags = (THREADS,)
+
+    def __init__(self, test: Selftest, factor: str, layer: str) -> None:
+        super().__init__(threads=_THREADS)
         self._test, self._factor, self._layer = test, factor, layer
+
+    def open(self) -> EngineInfo:
         self._calls = 0
+        return EngineInfo("planted", batches=True, threads=self.settings["threads"])
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
         in_play = {
@@ -39,35 +49,33 @@ class _Moody(Engine):
             value[..., -1, :] *= 1.01
             return value
 
-        edits = [Edit(Result, spoil, {(self._layer, Result, 0)})] if in_play[self._factor] else []
-        judge = self._test.judge
-        requests = (replace(judge.request, source=source, edits=edits) for source in sources)
-        return [Dump(judge.honest(request, self._test.precision)) for request in requests]
+        baseline = self._test.baseline
+        if not in_play[self._factor]:
+            return [Dump(self._test.honest) for _ in sources]  # every source is the selftest's clip
+        request = replace(baseline.request, edits=[Edit(Result, spoil, {(self._layer, Result, 0)})])
+        return [Dump(baseline.honest(request, self._test.precision))] * len(sources)
 
 
 def state_faults(test: Selftest, layers: int) -> Iterator[Planting]:
-    """Run the sweep's own invariance checks on engines that have such a fault."""
-    source = test.clip.source
-    blocks = [tap for tap in test.judge.reference.taps if "block" in tap or "encoders" in tap]
+    """Put engines that have such a fault through the sweep's own invariance checks."""
+    blocks = list(filter(test.reference.architecture.taps.ends_block, test.baseline.model.taps))
+    judge = ReplayJudge(test.reference, test.file, test.precision, test.store, causes=False)
     for fault, factor in _FAULTS.items():
         for layer in spread(blocks, layers):
-            engine = _Moody(test, factor, layer)
-            (baseline,) = engine.run([source])
-            variants = invariance.swept(engine, source, source, lambda n: _Moody(test, factor, layer, n))  # noqa: B023
-            changed = [variant for variant in variants if variant.first_difference(baseline)]
-            taps = changed[0].dump.tensors if changed else baseline.tensors
-            rows = test.replay(taps).rows
-            first_bad = next((row for row in rows if row.status == "fail"), None)
-            blamed = [variant.factor for variant in changed] if first_bad else []
+            with _Unsteady(test, factor, layer).started(task_of(test.reference, test.file)) as engine:
+                cases = invariance_cases(Session(engine, judge), test.clip, test.clip)
+            failed = [case for case in cases if not case.passed]
+            blamed = [problem for case in failed for problem in case.problems]
+            planted = depends_on(layer, factor)
             yield Planting(
                 "batch and state",
                 fault,
                 layer,
-                f"the result depends on {factor}",
-                share=next(row.share or 0.0 for row in rows if row.name == layer),
-                caught=first_bad is not None,
-                located=first_bad is not None and first_bad.name == layer,
-                cause=" and ".join(f"the result depends on {name}" for name in blamed) or None,
-                right_cause=blamed == [factor],
-                **hand_set_gates(baseline.tensors, test.judge.truth),  # they look at one run
+                planted.message,
+                share=max(row.share or 0.0 for case in cases for row in case.rows if row.name == layer),
+                caught=bool(failed),
+                located=[case.first_bad and case.first_bad.name for case in failed] == [layer],
+                cause=" and ".join(problem.message for problem in blamed) or None,
+                right_cause=blamed == [planted],
+                **hand_set_gates(test.honest, test.baseline.truth),  # they look at one run
             )

@@ -6,6 +6,7 @@ import numpy as np
 
 from dumps.format import Array
 from parity.verdict.limits import Distance, Floor, as_rows, slice_errors
+from parity.verdict.sketch import Estimate, band_width
 
 _EDGE = 8  # frames
 _EXPLAINS = 0.9  # a pattern is mentioned when it holds this share of the error's energy
@@ -27,8 +28,6 @@ def unusable(actual: Array, shape: tuple[int, ...]) -> str | None:
 
 
 def describe(actual: Array, expected: Array, floor: Floor, limit: Distance) -> str:
-    if not actual.any():
-        return "all zeros"
     frames, channels = floor.weigh(*slice_errors(actual, expected)[1:])
     truth = as_rows(expected).astype(np.float64)
     error = as_rows(actual) - truth
@@ -51,6 +50,32 @@ def describe(actual: Array, expected: Array, floor: Floor, limit: Distance) -> s
     )
     parts = [", ".join(local) or spread, _pattern(error, truth), f"worst at frame {frame}, channel {channel}"]
     return "; ".join(part for part in parts if part)
+
+
+def describe_estimate(found: Estimate, limit: Distance) -> str:
+    """`describe`, where only sketches are known."""
+    width = len(found.channels)
+    band = band_width(width)
+    first = int(found.channels.argmax())
+    channel = f"channel {first}" if band == 1 else f"channels {first}-{min(first + band, width) - 1}"
+    over = [
+        _how_many(found.frames > limit.frame, "frames"),
+        _how_many(found.channels > limit.channel, "channels"),
+    ]
+    places = " and ".join(filter(None, over))
+    worst = [f"frame {found.frames.argmax()}"] * (bool(over[0]) or not places)
+    worst += [channel] * (bool(over[1]) or not places)
+    parts = [
+        f"over the limit in {places}" if places else "spread over the whole tensor",
+        found.scale is not None and f"close to a constant scale of {found.scale:.6g}",
+        f"worst in {' and in '.join(worst)}",
+    ]
+    return "; ".join(part for part in parts if part)
+
+
+def _how_many(bad: Array, unit: str) -> str:
+    count = int(np.count_nonzero(bad))
+    return f"all {unit}" if count == len(bad) else f"{count} of {len(bad)} {unit}" if count else ""
 
 
 def _where(unit: str, bad: Array, errors: Array) -> str | None:

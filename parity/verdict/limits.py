@@ -9,7 +9,6 @@ import numpy as np
 
 from dumps.format import Array
 
-PRECISIONS = ("f32", "f16", "bf16", "q8")  # finest first
 TENSOR_FACTOR = 10
 SLICE_FACTOR = 30
 CEILING = 0.25  # no tensor may be further off than this, however coarse the precision and long the span
@@ -165,27 +164,3 @@ def limit_of(floor: Distance, ceiling: float = CEILING) -> Distance:
 def too_coarse(floor: Distance) -> bool:
     """Whether honest implementations land so far from the truth that they could pass the ceiling."""
     return floor.share_of(limit_of(floor)) > 1 / _CHANCE
-
-
-@dataclass(frozen=True)
-class Precision:
-    """The rounding that an engine is allowed in what enters its products; with `stored`, in its taps too."""
-
-    name: str = "f32"
-    stored: bool = False
-
-    def finer(self) -> list["Precision"]:
-        return [Precision(name, self.stored) for name in PRECISIONS[: PRECISIONS.index(self.name)]]
-
-
-def precision_for(weight_type: str) -> str:
-    """What plain ggml rounds activations to before a product with weights of this type."""
-    return weight_type if weight_type in PRECISIONS else "q8"
-
-
-def coarsest(names: Iterable[str]) -> str:
-    return max(names, key=PRECISIONS.index, default="f32")
-
-
-def allowed_by(weight_types: Iterable[str]) -> str:
-    return coarsest(map(precision_for, weight_types))

@@ -1,18 +1,27 @@
-"""The one result object that every report reads."""
+"""What was found: the one object that every report reads."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from dumps.format import Array
 from parity.verdict.limits import Distance
 
 F16_MAX = 65504.0
-# Facts that even a minor case shows.
-SINGLE_RUN = "against its single run"
-REDUCED_TO = "shortest input found to show it"
 
 # "skipped" is a tap that a sparse dump does not hold; the next tap that it does hold covers its step.
 Status = Literal["pass", "fail", "skipped"]
+
+
+@dataclass
+class Cause:
+    """Only what a replay confirmed."""
+
+    text: str
+    evidence: str  # how the error fell when it was replayed so
+    faults: list[str]  # the catalogue's names
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.evidence})"
 
 
 @dataclass
@@ -31,9 +40,16 @@ class Row:
     covers: list[str] = field(default_factory=list)  # absent taps whose steps are judged in this row
     follows: bool = False  # it fails because an earlier tap did, and is no finding of its own
     searched: bool = False  # a cause was looked for
-    cause: str | None = None  # only what a replay confirmed
-    fault: str | None = None  # the catalogue's names for that cause
+    cause: Cause | None = None
     description: str | None = None
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any]) -> "Row":
+        """From `asdict`, by way of JSON."""
+        kinds = {"error": Distance, "floor": Distance, "limit": Distance, "cause": Cause}
+        fields = stored | {name: kind(**stored[name]) for name, kind in kinds.items() if stored[name]}
+        fields["shape"] = None if stored["shape"] is None else tuple(stored["shape"])
+        return cls(**fields)
 
     @property
     def share(self) -> float | None:
@@ -52,6 +68,7 @@ class Problem:
 
     name: str
     message: str
+    crash: bool = False
 
 
 @dataclass
@@ -65,9 +82,11 @@ class Case:
     facts: dict[str, str] = field(default_factory=dict)
     command: str | None = None  # repeats this case alone
     minor: bool = False  # one of many checks, which a summary may give one line
+    against_single: str | None = None  # for a run in a batch, say: how it compares with the run alone
+    shortest: str | None = None  # the shortest input that was found to show the same failure
     # Tap -> (expected, actual), kept only for reports that draw them.
     tensors: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
-    # Tap -> the relative error of each frame and of each channel, where only goldens are known.
+    # Tap -> the relative error of each frame and of each channel.
     profiles: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
 
     @property
@@ -86,7 +105,7 @@ class Case:
 
     @property
     def cause(self) -> str | None:
-        return self.first_bad.cause if self.first_bad else None
+        return str(self.first_bad.cause) if self.first_bad and self.first_bad.cause else None
 
     @property
     def description(self) -> str | None:
@@ -106,6 +125,14 @@ class Judgement:
     @property
     def passed(self) -> bool:
         return bool(self.cases) and all(case.passed for case in self.cases)
+
+
+def crashed(name: str, why: Exception) -> Case:
+    return Case(name, problems=[Problem("engine", " ".join(str(why).split()), crash=True)])
+
+
+def depends_on(tap: str, factor: str) -> Problem:
+    return Problem(tap, f"the result depends on {factor}")
 
 
 def verdict(passed: bool) -> str:

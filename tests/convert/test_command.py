@@ -9,13 +9,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import checkpoint_variants as variants
 import huggingface_hub
 import pytest
 
 import convert
-from convert import seeded
+from convert import models, seeded
 from convert.cli import main
 from convert.formats import gguf_writer
 from convert.formats.gguf_reader import GgufFile
@@ -249,3 +250,14 @@ def test_a_new_library_version_gets_its_own_seeded_folder(tmp_path, monkeypatch)
     first = seeded.folder("qwen3-embedding", "seeded")
     monkeypatch.setattr(importlib.metadata, "version", lambda _: "99")
     assert seeded.folder("qwen3-embedding", "seeded") != first
+
+
+def test_every_file_that_makes_seeded_weights_is_in_their_key(tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(models.__file__).parent, tmp_path / "models")
+    monkeypatch.setattr(models, "__file__", str(copy / "__init__.py"))
+    monkeypatch.setenv("GGML_PARITY_CACHE", str(tmp_path))
+    folders = {seeded.folder("qwen3-embedding", "seeded")}
+    for name in ("log_mel.py", "whisper_tokens.py", "bpe.py"):
+        (copy / name).write_text("# edited")
+        folders.add(seeded.folder("qwen3-embedding", "seeded"))
+    assert len(folders) == 4

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 
 import checkpoint_variants as variants
 import numpy as np
@@ -12,7 +13,6 @@ import transformers
 import convert
 from convert.models import random_weights
 from convert.planning import plan_model
-from convert.spec import encoder_reads
 
 QWEN3 = {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 QWEN3 |= {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 151936}
@@ -35,7 +35,8 @@ def hollow_plan(made, shapes):
     os.truncate(path, 8 + len(text) + end)
     plan = plan_model(made.arch, convert.open_source(made.arch, made.folder))
     assert all(len(tensor.name) <= 63 for tensor in plan.tensors)
-    assert all(tensor.encoder == encoder_reads(made.arch, tensor.name) for tensor in plan.tensors)
+    of_decoder = re.compile(r"(^|\.)(decoder|llm|language_model|thinker\.model)\.")
+    assert all(t.encoder != bool(of_decoder.search(t.sources[0])) for t in plan.tensors if t.sources)
     return plan, {t.name: (t.sources[0] if t.sources else None, t.shape, t.kind) for t in plan.tensors}
 
 

@@ -14,12 +14,16 @@ import torch
 import transformers
 
 import convert
+import dumps
+import native
 from convert.formats.gguf_reader import GgufFile
 from convert.verify import verify
+from dumps.architectures import ARCHITECTURES
+from parity.verdict.align import our_names
 
 SPEECH = ("whisper", "qwen3-asr", "sensevoice", "funasr-nano")
 CHILD = """
-import json, sys, numpy, transcribe_cpp
+import json, pathlib, sys, numpy, transcribe_cpp
 samples, texts = numpy.load(sys.argv[1]), []
 for path in sys.argv[2:]:
     model = transcribe_cpp.Model(path)
@@ -28,10 +32,17 @@ for path in sys.argv[2:]:
         texts.append(model.session(n_threads=1).run(samples, timestamps="none", family=greedy).text)
     except (transcribe_cpp.errors.OutputRepetition, transcribe_cpp.errors.OutputTruncated):
         texts.append(None)  # a random decoder need not come to an end
+    if len(sys.argv) > 3:  # each file's dumps go to a folder of their own
+        (own := pathlib.Path(sys.argv[1]).with_name(str(len(texts) - 1))).mkdir()
+        for file in own.parent.glob("*.f32"):
+            for part in (file, file.with_suffix(".json")):
+                part.rename(own / part.name)
 print(json.dumps(texts))
 """
 # transcribe.cpp keeps keys and values in f16, whose rounding is 5e-4.
 LOGITS_LIMIT = 5e-3
+# How far a type may move the encoder's output. A file that is read wrongly is about 1.4 away.
+NEAR = {"f3": 0.05, "f1": 0.05, "bf": 0.1, "q8": 0.1, "q6": 0.3, "q5": 0.4, "q4": 0.6}
 
 
 def transcribe(folder, samples, *files, dump=False):
@@ -60,8 +71,14 @@ def words(text):
 
 @pytest.mark.parametrize("arch", SPEECH)
 def test_it_loads_and_runs_every_type(arch, gguf_of, speech, tmp_path):
-    texts = transcribe(tmp_path, speech[:16000], *(gguf_of(arch, type) for type in convert.TYPES))
-    assert len(texts) == len(convert.TYPES)
+    transcribe(tmp_path, speech[:16000], *(gguf_of(arch, type) for type in convert.TYPES), dump=True)
+    exact = native.load(gguf_of(arch), threads=1).run(speech[:16000])
+    ((tap, expected),) = exact.items()
+    for index, type in enumerate(convert.TYPES):
+        found = dict(our_names(dumps.load(tmp_path / str(index)), ARCHITECTURES[arch].taps))[tap]
+        assert np.linalg.norm(found.reshape(expected.shape) - expected) < NEAR[type[:2]] * np.linalg.norm(
+            expected
+        ), type
 
 
 @pytest.fixture(scope="module")

@@ -186,8 +186,8 @@ def test_stored_values_are_rounded_tensor_by_tensor(checkpoint, tmp_path):
 def test_rounding_the_decoder_alone_is_not_lossy(checkpoint, tmp_path):
     convert.convert("whisper", checkpoint("whisper"), tmp_path / "m.gguf", type="f32", keep=["dec.*=q4_0"])
     assert not verify("whisper", checkpoint("whisper"), tmp_path / "m.gguf").lossy
-    assert encoder_reads("whisper", FC1)
-    assert not encoder_reads("whisper", "dec.token_embd.weight")
+    assert encoder_reads(FC1)
+    assert not encoder_reads("dec.token_embd.weight")
 
 
 def test_a_fused_tensor_is_stored_under_each_of_its_sources(gguf_of, tmp_path):

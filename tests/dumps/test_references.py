@@ -16,7 +16,7 @@ import native
 from dumps import DumpError
 from dumps.architectures import ARCHITECTURES, sanm
 from dumps.reference import HookedModel, Pass
-from dumps.upstream import Options
+from dumps.upstream import TextInput
 from parity.inputs import signals
 from parity.verdict.limits import distance
 
@@ -29,7 +29,7 @@ def reference(checkpoint):
 
 
 def source(arch, speech):
-    return np.arange(3, 40) if ARCHITECTURES[arch].tokenize else speech[:37000]
+    return np.arange(3, 40) if isinstance(ARCHITECTURES[arch].input, TextInput) else speech[:37000]
 
 
 def test_transformers_and_openai_whisper_agree_on_the_same_weights(reference, checkpoint, speech, tmp_path):
@@ -51,7 +51,9 @@ def test_hooks_leave_upstreams_result_as_it_is(reference, checkpoint, speech, ar
     hooked, plain, x = reference(arch), ARCHITECTURES[arch].load(checkpoint(arch)), source(arch, speech)
     start = hooked.features(x, upstream=False).astype(np.float32) if plain.spec else x
     with torch.no_grad():
-        expected = plain.forward(plain.model.eval(), torch.tensor(start)[None], Options()).numpy()
+        expected = plain.forward(
+            plain.model.eval(), torch.tensor(start)[None], ARCHITECTURES[arch].defaults
+        ).numpy()
     output = hooked.run(Pass(x, float64=False))[hooked.taps[-1]]
     assert np.array_equal(output, expected.reshape(output.shape))
 
@@ -106,7 +108,7 @@ def test_short_whisper_features_match_upstream_with_its_table_cut(reference, ggu
 def test_windowed_attention_differs_only_past_eight_seconds(reference, speech):
     def outputs(samples):
         return [
-            reference("qwen3-asr").run(Pass(samples, Options(mode)))["proj_out"]
+            reference("qwen3-asr").run(Pass(samples, {"attention": mode}))["proj_out"]
             for mode in ("full", "windowed")
         ]
 

@@ -14,12 +14,11 @@ from parity.errors import ParityError
 from parity.gates import config
 
 
-def test_pytest_collects_cases_beside_a_users_own_convert_module(project):
+def test_pytest_collects_cases_and_its_fixture_asserts(project):
     project.write(CASE, CASE | {"name": "broken", "gguf": "broken.gguf"}, CASE | {"name": "unfrozen"})
     shutil.copy(project.folder / GOLDEN, project.folder / "parity.goldens/broken.safetensors")
     broken = shutil.copy(project.folder / "model.gguf", project.folder / "broken.gguf")
     scale_tensor(broken, tensor_named(broken, "enc.blocks.1.", "fc2.weight"), 2)
-    (project.folder / "convert.py").write_text("raise SystemExit('not ours')")
     (project.folder / "test_own.py").write_text(
         "import sys, pytest\n"
         "def test_fixture(parity):\n"

@@ -24,7 +24,13 @@ def loaded(tmp_path):
 def test_keys_are_the_flags_of_run(loaded):
     keys = 'gguf = "m.gguf"\naudio = "a.wav"\nthreads = 2\nflash = false\ndevice-id = 0\nsweep = false\n'
     (entry,) = loaded(CASE + keys + 'accept = { tap = "conv1_out", reason = "tanh GELU" }')
-    assert entry.job == Job("whisper", gguf=Path("m.gguf"), audio=(Path("a.wav"),), threads=2, flash=False)
+    assert entry.job.settings == {
+        "arch": "whisper",
+        "gguf": Path("m.gguf"),
+        "audio": (Path("a.wav"),),
+        "threads": 2,
+        "flash": False,
+    }
     assert entry.accept == Accepted("conv1_out", "tanh GELU")
 
 
@@ -43,7 +49,7 @@ def test_a_file_saved_on_windows_reads_the_same(loaded, encoding):
         ("version = 2\n" + CASE, "Upgrade"),
         ("[[case]\n", "not valid TOML.*line 1"),
         ("[[case]]\narch = 'whisper'", "case 1 needs a name"),
-        ("[[case]]\nname = 'a'", "has no arch"),
+        ("[[case]]\nname = 'a'", "is no arch"),
         (CASE + CASE.replace('"a"', '"A"'), "two cases are named 'A'"),
         (CASE + "audoi = []", "case 'a': unknown key 'audoi'; the nearest valid key is 'audio'"),
         (CASE + "threads = '2'", "threads is '2'.*\n.*whole number"),
@@ -54,7 +60,7 @@ def test_a_file_saved_on_windows_reads_the_same(loaded, encoding):
         (CASE + "audio = []", "empty list"),
         (CASE + "gguf = ''", "Fill it in"),
         (CASE + "type = 'q9'", "one of .*q8_0"),
-        (CASE + "text = 'hello'", "case 'a': --text does not apply"),
+        (CASE + "text = 'hello'", "case 'a': text does not apply"),
         (CASE + "sweep = true", "cannot be frozen"),
         (CASE + "accept = 'conv1_out'", "written reason"),
         (CASE + "accept = { tap = 'conv1_out', reason = ' ' }", "written reason"),
@@ -72,7 +78,7 @@ def test_a_wrong_file_is_refused_with_its_cause(loaded, text, message):
     )
 )
 def test_every_name_gets_its_own_file_inside_the_goldens_folder(names):
-    paths = {Entry(Path("ci/parity.toml"), name, Job("whisper"), None).golden for name in names}
+    paths = {Entry(Path("ci/parity.toml"), name, Job.of({"arch": "whisper"}), None).golden for name in names}
     assert len(paths) == len(names)
     assert all(path.parent == Path("ci/parity.goldens") and len(path.name) < 128 for path in paths)
 
@@ -94,6 +100,10 @@ def test_init_writes_paths_relative_to_its_file_and_never_overwrites(tmp_path, m
     assert main(["init", "ci/parity.toml"]) == 2
     (entry,) = load(Path("ci/parity.toml"))
     assert entry.name == "my"
-    assert entry.job == Job(
-        "whisper", "../tuned", gguf=Path("../my.gguf"), audio=(Path('../say "你好".wav'),), flash=False
-    )
+    assert entry.job.settings == {
+        "arch": "whisper",
+        "model": "../tuned",
+        "gguf": Path("../my.gguf"),
+        "audio": (Path('../say "你好".wav'),),
+        "flash": False,
+    }

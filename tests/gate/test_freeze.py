@@ -58,7 +58,9 @@ def test_an_interrupted_freeze_leaves_the_old_goldens_whole(project, monkeypatch
     if during == "the write":
         monkeypatch.setattr(os, "fsync", interrupt)
     else:
-        monkeypatch.setattr(freeze, "_golden", lambda e, m: (interrupt if e.name == "second" else made)(e, m))
+        monkeypatch.setattr(
+            freeze, "_golden", lambda p, s: (interrupt if p.entry.name == "second" else made)(p, s)
+        )
     assert project.freeze().status == 130
     assert project.goldens() == before
 

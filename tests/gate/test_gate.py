@@ -2,19 +2,16 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import soundfile
-from gates import CASE, COMMAND, GOLDEN, edit_engine, rewrite, scale_tensor, tensor_named
+from gates import CASE, COMMAND, edit_engine, rewrite, scale_tensor, tensor_named
 
 from convert.formats.gguf_reader import GgufFile
 from parity.cli import main
-from parity.engines import EngineInfo
-from parity.gates import golden, precision
 from parity.inputs import audio
-from parity.jobs.job import Job
+from parity.verdict.precision import Declared, allowed, to_store
 
 
 def test_a_given_gguf_is_gated_with_no_torch_no_checkpoint_and_no_hub(project, tmp_path):
@@ -55,7 +52,7 @@ def test_a_damaged_filterbank_is_seen_in_the_first_tap(project):
     assert project.gate().case["first_bad"] == "mel_in"
 
 
-def test_what_the_encoder_never_reads_is_held_by_hash(project):
+def test_what_the_encoder_never_reads_is_checked_by_hash(project):
     path = project.folder / "model.gguf"
     damaged, lost = tensor_named(path, "dec.", "norm"), tensor_named(path, "dec.", "ffn")
     tokens = GgufFile(path).metadata["tokenizer.ggml.tokens"]
@@ -108,22 +105,19 @@ def test_one_golden_serves_kernels_that_round_differently(project, weight_type):
 
 
 @pytest.mark.parametrize(
-    ("allowed", "device", "declared", "judged"),
+    ("weights", "on_cpu", "declared", "judged"),
     [
-        ("f32", "CPU", "f16", "f32"),
-        ("f32", "CUDA0", "f16", "f16"),
-        ("f32", "CUDA0", "q8", "f16"),
-        ("q8", "CPU", "f32", "f32"),
-        ("q8", "unknown", None, "f32"),
+        ("f32", True, "f16", "f32"),
+        ("f32", False, "f16", "f16"),
+        ("f32", False, "q8", "f16"),
+        ("q8", True, "f32", "f32"),
+        ("q8", False, None, "f32"),
     ],
 )
-def test_an_engine_is_judged_at_what_it_declares_up_to_what_was_frozen(
-    frozen, allowed, device, declared, judged
-):
-    stored, job = replace(golden.read(frozen / GOLDEN), allowed=allowed), Job("whisper")
-    found = precision.to_judge_at(job, EngineInfo("engine", device, declared), stored)
+def test_an_engine_is_judged_at_what_it_declares_up_to_what_was_frozen(weights, on_cpu, declared, judged):
+    found, _ = allowed(None, Declared(declared, on_cpu), weights, frozen=True)
     assert found.name == judged
-    assert found in precision.to_freeze(job, allowed)
+    assert found in to_store(None, [weights], any_device=True)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +169,7 @@ def test_a_changed_local_checkpoint_or_text_is_stale(project, checkpoint):
     assert "the checkpoint tuned has changed" in project.gate().err
 
 
-def test_each_window_of_long_audio_is_held(project, speech):
+def test_each_window_of_long_audio_is_judged(project, speech):
     soundfile.write(project.folder / "long.wav", np.tile(speech, 4)[:500_000], 16_000)
     project.write({"name": "w", "arch": "whisper", "model": "seeded", "audio": ["long.wav"]})
     assert project.freeze().status == 0

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.gates.sketch import estimate, sketch
 from parity.verdict.limits import Floor, distance
+from parity.verdict.sketch import estimate, sketch
 
 TRUTH = np.random.default_rng(0).normal(size=(300, 200))
 

@@ -6,7 +6,9 @@ import pytest
 from command_line import parity, reported, seeded, wav
 
 from convert.formats.gguf_reader import GgufFile
-from parity.quant.search import Option, ladder
+from parity.bench.report import as_json
+from parity.bench.timing import Benchmark, Timing
+from parity.quant.search import Choice, ladder
 
 
 @pytest.mark.parametrize("arch", ["whisper", "sensevoice"])
@@ -21,9 +23,17 @@ def test_bench_runs_every_peer_on_the_same_work(arch):
         departs = (arch, name) == ("sensevoice", "transcribe-cpp")
         assert 0 < runtime["error"] < (1e-2 if departs else 2e-5)
         assert len(runtime["seconds"]) == 2 and runtime["peak_bytes"] > 0
-        assert runtime["ratio"] == runtimes["ggml-parity"]["best"] / runtime["best"]
-    assert outcome.report["flops"] == sum(part["flops"] for part in outcome.report["profile"]) > 0
+    if arch == "whisper":  # 4 blocks of width 128 over 1,500 rows, after two convolutions
+        blocks = 4 * (2 * 1500 * 12 * 128**2 + 4 * 1500**2 * 128)
+        assert outcome.report["flops"] == pytest.approx(blocks + 6 * 128 * (3000 * 80 + 1500 * 128), rel=0.01)
     assert "FMA peak" in outcome.out and "attention" in outcome.out
+
+
+def test_a_benchmark_gives_our_best_time_over_each_peers():
+    timings = [Timing("ours", "1", [3.0, 2.0]), Timing("theirs", "2", [8.0, 9.0])]
+    found = json.loads(as_json(Benchmark({}, [], timings, flops=4e9, fma_peak=8)))
+    assert [runtime["ratio"] for runtime in found["runtimes"]] == [1, 0.25]
+    assert (found["gflops"], found["share_of_peak"]) == (2, 0.25)
 
 
 def test_bench_says_why_a_peer_did_not_run():
@@ -35,8 +45,8 @@ def test_bench_says_why_a_peer_did_not_run():
 
 def test_the_ladder_spends_each_byte_where_it_removes_the_most_harm():
     options = {
-        "sensitive": [Option("small", 1, 100), Option("wasteful", 3, 90), Option("large", 2, 1)],
-        "robust": [Option("small", 1, 2), Option("large", 2, 1)],
+        "sensitive": [Choice("small", 1, 100), Choice("wasteful", 3, 90), Choice("large", 2, 1)],
+        "robust": [Choice("small", 1, 2), Choice("large", 2, 1)],
     }
     assert [tuple(rung.values()) for rung in ladder(options)[:3]] == [
         ("small", "small"),

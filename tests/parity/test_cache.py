@@ -89,13 +89,13 @@ def test_the_cap_evicts_the_oldest_and_never_what_is_in_use(folder, monkeypatch)
         return store.folder(name, lambda into: (into / "data").write_bytes(bytes(1000)), lambda _: True)
 
     with cache.Cache() as holder:
-        os.utime(add(holder, "held"), (1, 1))
+        os.utime(add(holder, "in use"), (1, 1))
         for age, name in enumerate(["old", "new"], 2):
             with cache.Cache() as store:
                 os.utime(add(store, name), (age, age))
-        assert [entry.name for entry in entries(folder)] == ["held", "new"]
+        assert [entry.name for entry in entries(folder)] == ["in use", "new"]
         assert parity("cache", "--clear").status == 0
-        assert [entry.name for entry in entries(folder)] == ["held"]
+        assert [entry.name for entry in entries(folder)] == ["in use"]
 
 
 def test_a_cache_that_is_off_or_cannot_be_written_changes_no_verdict(folder, monkeypatch):

@@ -35,6 +35,7 @@ def test_transcribe_cpp_passes_whisper():
     assert {row["status"] for row in outcome.rows.values()} == {"pass"}
 
 
+# These departures are those of the release that constraints.txt pins. A later one may have mended them.
 @pytest.mark.parametrize("arch", ["sensevoice", "funasr-nano"])
 def test_replay_finds_transcribe_cpps_mel_triangles_and_epsilon(arch):
     outcome = seeded(arch, "--engine", "transcribe-cpp", "--precision", "f32")

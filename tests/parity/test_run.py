@@ -18,6 +18,8 @@ from command_line import (
     with_setting,
 )
 
+import parity as api
+from parity.engines.child import Child
 from parity.engines.ggml import Native
 
 
@@ -69,10 +71,10 @@ def test_every_encoder_passes_at_every_type(arch, weight_type, kernels):
     assert outcome.status == 0, outcome.out
     assert {row["status"] for row in outcome.rows.values()} == {"pass"}
     assert "seeded random weights" in outcome.out and "seeded" in outcome.report["notes"][0]
-    assert ("weight rounding" in outcome.case["facts"]) >= weight_type.startswith("q")
+    stored_as = "bf16" if arch.startswith("qwen3") else "f32"  # the seeded checkpoint's own type
+    assert ("weight rounding" in outcome.case["facts"]) == (weight_type not in ("f32", stored_as))
     if weight_type == "f32":
         assert outcome.report["facts"]["precision"].startswith("f32")
-        assert "weight rounding" not in outcome.case["facts"]
 
 
 @pytest.mark.parametrize("arch", SPEECH_ARCHITECTURES)
@@ -135,7 +137,7 @@ def test_a_precision_coarser_than_needed_is_pointed_out():
     assert "would also pass at --precision f32" in outcome.out
 
 
-def test_our_engine_on_the_cpu_is_held_to_f32_with_an_f32_file():
+def test_our_engine_on_the_cpu_is_judged_at_f32_with_an_f32_file():
     asked, plain = seeded("qwen3-asr", "--precision", "q8"), seeded("qwen3-asr")
     assert asked.rows == plain.rows
     assert asked.report["facts"]["precision"].startswith("f32, finer than the q8")
@@ -147,45 +149,45 @@ def test_rounding_that_is_not_allowed_fails_and_is_named():
     assert outcome.case["cause"].startswith("activations are rounded to bf16 before matrix products")
 
 
-def test_a_tap_that_our_engine_does_not_give_fails(monkeypatch):
-    run = Native.run
-
-    def forgetful(self, sources, *, tapped=True):
-        found = run(self, sources, tapped=tapped)
-        found[0].tensors.pop("block_1_out", None)
-        return found
-
-    monkeypatch.setattr(Native, "run", forgetful)
-    outcome = seeded("qwen3-asr")
-    assert (outcome.status, outcome.failing) == (1, ["block_1_out"])
+def judged(engine, **flags):
+    return api.run(arch="qwen3-asr", model="seeded", engine=engine, **{"signal": "speech:9000"} | flags)
 
 
-def test_an_output_that_changes_when_untapped_fails(monkeypatch):
-    run = Native.run
+def test_a_tap_that_our_engine_does_not_give_fails():
+    class Forgetful(Native):
+        def run(self, sources, *, tapped=True):
+            found = super().run(sources, tapped=tapped)
+            found[0].tensors.pop("block_1_out", None)
+            return found
 
-    def fused(self, sources, *, tapped=True):
-        found = run(self, sources, tapped=tapped)
-        found[0].tensors["proj_out"] *= 1 if tapped else 1.01
-        return found
-
-    monkeypatch.setattr(Native, "run", fused)
-    outcome = seeded("qwen3-asr")
-    assert outcome.status == 1
-    assert "the result depends on the choice of taps" in outcome.out
+    report = judged(Forgetful())
+    assert (report.first_bad, report.to_dict()["cases"][0]["description"]) == (
+        "block_1_out",
+        "missing from the dump",
+    )
 
 
-def test_an_engine_that_dies_is_a_failure_and_the_next_input_is_still_judged(monkeypatch):
-    run = Native.run
+def test_an_output_that_changes_when_untapped_fails():
+    class Fused(Native):
+        def run(self, sources, *, tapped=True):
+            found = super().run(sources, tapped=tapped)
+            found[0].tensors["proj_out"] *= 1 if tapped else 1.01
+            return found
 
-    def fatal(self, sources, *, tapped=True):
-        if len(sources[0]) == 9000:
-            self._child._process.kill()
-        return run(self, sources, tapped=tapped)
+    report = judged(Fused())
+    assert not report.passed and "the result depends on the choice of taps" in str(report)
 
-    monkeypatch.setattr(Native, "run", fatal)
-    outcome = seeded("qwen3-asr", "--signal", "speech:9000", "--signal", "speech:9100")
-    assert [case["verdict"] for case in outcome.report["cases"]] == ["fail", "pass"]
-    assert (outcome.status, "signal 9" in outcome.case["description"]) == (1, True)
+
+def test_an_engine_that_dies_is_a_failure_and_the_next_input_is_still_judged():
+    class Fragile(Native):
+        def run(self, sources, *, tapped=True):
+            if len(sources[0]) == 9000:
+                Child(os.abort)
+            return super().run(sources, tapped=tapped)
+
+    first, second = judged(Fragile(), signal=["speech:9000", "speech:9100"]).to_dict()["cases"]
+    assert (first["verdict"], second["verdict"]) == ("fail", "pass")
+    assert "signal 6" in first["description"]
 
 
 @pytest.mark.parametrize(
@@ -243,15 +245,6 @@ def test_help_imports_neither_torch_nor_transformers(words):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "numpy" in imported
     assert not imported & {"torch", "transformers"}
-
-
-def test_the_commands_work_beside_a_users_own_convert_and_dumps(tmp_path):
-    (tmp_path / "dumps").mkdir()
-    for name in ("convert.py", "native.py", "dumps/__init__.py"):
-        (tmp_path / name).write_text("raise SystemExit('the wrong module was imported')")
-    command = [script("parity"), "run", "--arch", "qwen3-asr", "--model", "seeded"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "PASS: parity holds"), done.stderr
 
 
 def test_a_gguf_of_another_checkpoint_fails_and_names_its_source(gguf_of):

@@ -2,10 +2,22 @@ import numpy as np
 import pytest
 from command_line import reported, seeded
 
+import parity
+from convert.formats import registry
 from dumps import Dump
+from dumps.architectures import ARCHITECTURES
+from parity.cache import Cache
 from parity.engines.ggml import Native
+from parity.models.file import ConvertedFile
+from parity.models.reference import Reference
 from parity.runs import invariance
+from parity.runs.live import task_of
+from parity.runs.replay_judge import ReplayJudge
+from parity.runs.session import Session
+from parity.runs.sweep import invariance_cases
+from parity.selftest import Selftest
 from parity.verdict import limits
+from parity.verdict.precision import Precision
 
 
 def slow(arch):
@@ -61,29 +73,53 @@ def test_our_engine_passes_the_sweep(arch):
 
 
 @pytest.mark.parametrize("factor", ["the thread count", "the batch's other members", "the previous call"])
-def test_the_sweep_names_what_a_result_depends_on(monkeypatch, factor):
-    run, lengths = Native.run, []
+def test_the_sweep_names_what_a_result_depends_on(factor):
+    class Unsteady(Native):
+        longest = 0
 
-    def moody(self, sources, *, tapped=True):
-        found = run(self, sources, tapped=tapped)
-        in_play = {
-            "the thread count": self.info.threads == 1,
-            "the batch's other members": len(sources) > 1,
-            "the previous call": lengths[-1:] == [90] and len(sources) == 1 and len(sources[0]) == 37,
-        }
-        lengths.append(len(sources[-1]))
-        found[-1].tensors["hidden_states"][0] *= 1.01 if in_play[factor] else 1
-        return found
+        def open(self):
+            self.longest = 0
+            return super().open()
 
-    monkeypatch.setattr(Native, "run", moody)
-    monkeypatch.setattr("parity.runs.sweep._names", lambda session: [])
-    outcome = seeded("qwen3-embedding", "--sweep", "--threads", 2)
-    problems = [problem["message"] for case in outcome.report["cases"] for problem in case["problems"]]
-    assert (outcome.status, problems) == (1, [f"the result depends on {factor}"])
+        def run(self, sources, *, tapped=True):
+            found = super().run(sources, tapped=tapped)
+            in_play = {
+                "the thread count": self.settings["threads"] == 1,
+                "the batch's other members": len(sources) > 1,
+                "the previous call": len(sources) == 1 and len(sources[0]) < self.longest,
+            }
+            self.longest = max(self.longest, len(sources[0]))
+            found[-1].tensors["hidden_states"][0] *= 1.01 if in_play[factor] else 1
+            return found
+
+    reference = Reference(ARCHITECTURES["qwen3-embedding"], "seeded")
+    with Cache() as store:
+        file = ConvertedFile(registry.named("llama-cpp"), reference, "f32", store)
+        with Unsteady(threads=2).started(task_of(reference, file)) as engine:
+            session = Session(engine, ReplayJudge(reference, file, Precision(), store))
+            cases = invariance_cases(session, *map(reference.inputs.signal, reference.inputs.pair))
+    assert [problem.message for case in cases for problem in case.problems] == [
+        f"the result depends on {factor}"
+    ]
+
+
+def test_the_selftest_judges_at_the_limits_of_a_run_at_the_same_precision():
+    reference = Reference(ARCHITECTURES["qwen3-embedding"], "seeded")
+    with Cache() as store:
+        file = ConvertedFile(registry.named("llama-cpp"), reference, "f32", store)
+        test = Selftest(reference, file, reference.inputs.signal("tokens:9"), "bf16")
+        limits = [row.limit.tensor for row in test.replay(test.honest).rows]
+    report = parity.run(
+        arch="qwen3-embedding", model="seeded", signal="tokens:9", dump=test.honest, precision="bf16"
+    )
+    assert [row["limit"] for row in report.to_dict()["cases"][0]["tensors"]] == limits
 
 
 def test_a_variant_that_loses_a_tap_is_not_identical():
     baseline = Dump({"a": np.ones(2), "out": np.ones(2)})
     lossy = Dump({"a": np.ones(2)})
     assert invariance.Variant(invariance.THREADS, lossy, exact=False).first_difference(baseline) == "out"
-    assert invariance.Variant(invariance.TAPS, Dump({}), exact=False).first_difference(baseline) == "a"
+    assert (
+        invariance.Variant(invariance.TAPS, Dump({}), exact=False, tapped=False).first_difference(baseline)
+        == "a"
+    )

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from parity.verdict.limits import Floor
-from parity.verdict.result import Case, Judgement, Problem, Row
+from parity.verdict.result import Case, Cause, Judgement, Problem, Row
 from parity.verdict.rows import measured
 
 FLOOR = Floor(1e-7, 2e-7, 2e-7)
@@ -33,7 +33,7 @@ def failing(case_of):
 
     edits = {1: spike, 3: lambda x: x * np.nan, 4: lambda x: x[1:], 5: lambda x: x * 0}
     bad = case_of("bad.wav", 6, edits=edits)
-    bad.rows[1].cause = "LayerNorm epsilon is 1e-12, not 1e-5"
+    bad.rows[1].cause = Cause("LayerNorm epsilon is 1e-12, not 1e-5", "error 0.02 -> 3e-7", ["norm epsilon"])
     bad.rows += [Row("absent", "skipped"), Row("final_out", "fail", description="missing from the dump")]
     cases = [case_of("good.wav"), bad, Case("crashed", problems=[Problem("engine", "was killed")])]
     return Judgement(
@@ -48,6 +48,6 @@ def marked_up(case_of):
     case = case_of(text, edits={1: np.negative})
     row = case.rows[1]
     case.tensors[text] = case.tensors.pop(row.name)
-    row.name = row.cause = row.description = text
+    row.name, row.cause, row.description = text, Cause(text, text, [text]), text
     row.aliases, case.notes, case.facts, case.problems = [text], [text], {text: text}, [Problem(text, text)]
     return Judgement([case, case_of(text)], {text: text}, [text], {text: text}, text)

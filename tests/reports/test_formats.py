@@ -8,8 +8,9 @@ import pytest
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 
-from parity.commands import output
+from parity.commands.publish import publish, report_files
 from parity.reports import junit, markdown
+from parity.reports.files import RENDERERS
 from parity.reports.format import printable
 from parity.verdict.result import Judgement
 
@@ -17,7 +18,7 @@ SCHEMA = json.loads((resources.files("parity.reports") / "report.schema.json").r
 
 
 def test_json_fits_the_published_schema_which_names_every_key(failing):
-    document = json.loads(output.FORMATS["json"](failing))
+    document = json.loads(RENDERERS["json"](failing))
     jsonschema.validate(document, SCHEMA)
     case = document["cases"][1]
     assert set(document) == set(SCHEMA["properties"])
@@ -28,12 +29,12 @@ def test_json_fits_the_published_schema_which_names_every_key(failing):
         jsonschema.validate(document, SCHEMA)
 
 
-@pytest.mark.parametrize("name", output.FORMATS)
+@pytest.mark.parametrize("name", RENDERERS)
 def test_every_format_gives_the_tap_the_cause_the_crash_and_the_notes(failing, name):
-    content = output.FORMATS[name](failing)
+    content = RENDERERS[name](failing)
     for said in ("block_1_out", "LayerNorm epsilon is 1e-12, not 1e-5", "was killed", "seeded weights"):
         assert said in content
-    assert "seeded weights" in output.FORMATS[name](Judgement(failing.cases[:1], notes=failing.notes))
+    assert "seeded weights" in RENDERERS[name](Judgement(failing.cases[:1], notes=failing.notes))
 
 
 def test_junit_has_one_test_for_each_case(failing):
@@ -41,7 +42,7 @@ def test_junit_has_one_test_for_each_case(failing):
     assert (suite.tests, suite.failures) == (3, 2)
     assert {test.name: [result.message for result in test.result] for test in suite} == {
         "good.wav": [],
-        "bad.wav": ["first bad tap block_1_out: LayerNorm epsilon is 1e-12, not 1e-5"],
+        "bad.wav": ["first bad tap block_1_out: LayerNorm epsilon is 1e-12, not 1e-5 (error 0.02 -> 3e-7)"],
         "crashed": ["engine: was killed"],
     }
 
@@ -75,11 +76,11 @@ def test_markdown_fits_a_job_summary_and_keeps_the_failure(case_of, failing):
 
 
 def test_the_job_summary_is_appended_to_and_cannot_change_the_verdict(failing, tmp_path, monkeypatch, capsys):
-    arguments, summary = argparse.Namespace(**dict.fromkeys(output.FORMATS)), tmp_path / "summary.md"
+    arguments, summary = argparse.Namespace(**dict.fromkeys(RENDERERS)), tmp_path / "summary.md"
     summary.write_text("earlier")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
-    assert output.publish(failing, arguments) == 1
+    assert publish(failing, report_files(arguments)) == 1
     assert summary.read_text() == "earlier\n" + markdown.render(failing)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path))
-    assert output.publish(Judgement(failing.cases[:1]), arguments) == 0
+    assert publish(Judgement(failing.cases[:1]), report_files(arguments)) == 0
     assert "warning: cannot append" in capsys.readouterr().err

@@ -13,9 +13,10 @@ Sanm::Sanm(ModelFile& file, const std::string& prefix) : fbank_(file) {
     width_ = settings.integer("d_model");
     heads_ = settings.divisor("n_heads", width_);
     hidden_ = settings.integer("d_ff");
-    taps_ = settings.integer("kernel_size", 1, 255);
-    if (taps_ % 2 == 0) file.refuse("key '", prefix, "kernel_size' is ", taps_, ", but must be odd");
-    left_ = taps_ / 2 + settings.integer("sanm_shift", 0, taps_ / 2);
+    kernel_size_ = settings.integer("kernel_size", 1, 255);
+    if (kernel_size_ % 2 == 0)
+        file.refuse("key '", prefix, "kernel_size' is ", kernel_size_, ", but must be odd");
+    left_ = kernel_size_ / 2 + settings.integer("sanm_shift", 0, kernel_size_ / 2);
 }
 
 Tensor Sanm::block(Scope m, Tensor x, const Segments& rows) const {
@@ -23,7 +24,7 @@ Tensor Sanm::block(Scope m, Tensor x, const Segments& rows) const {
     Tensor q = columns(m, qkv, 0, width_), k = columns(m, qkv, width_, width_),
            v = columns(m, qkv, 2 * width_, width_);
     // The first block changes the width, so it has no residual.
-    Tensor memory = fsmn(m["attn.fsmn"], v, {rows, taps_, left_}, x->ne[0] == width_ ? x : nullptr);
+    Tensor memory = fsmn(m["attn.fsmn"], v, {rows, kernel_size_, left_}, x->ne[0] == width_ ? x : nullptr);
     x = linear(m["attn.out"], attention(m, q, k, v, {rows, heads_}), Out(width_).plus(memory));
     return feed_forward(m["ffn"], layer_norm(m["norm_ffn"], x), hidden_, Activation::relu, x);
 }

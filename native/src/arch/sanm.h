@@ -24,7 +24,7 @@ private:
     Tensor tier(Scope m, const char* name, int64_t count, Tensor x, const Segments& rows) const;
 
     KaldiFbank fbank_;
-    int64_t blocks_, tp_blocks_, width_, heads_, hidden_, taps_, left_;
+    int64_t blocks_, tp_blocks_, width_, heads_, hidden_, kernel_size_, left_;
 };
 
 }  // namespace engine

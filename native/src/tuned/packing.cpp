@@ -31,10 +31,10 @@ PackedMatrix::PackedMatrix(Storage storage, int64_t width, int64_t depth, int64_
 size_t PackedMatrix::row_bytes() const { return quantum_bytes(panels_.storage) * panels_.depth / kQuantum; }
 
 template <class Element, int Group>
-void PackedMatrix::interleave(char* to, const char* rows, int64_t count, int64_t taps) const {
-    const int64_t depth = panels_.depth, channels = depth / taps;
+void PackedMatrix::interleave(char* to, const char* rows, int64_t count, int64_t kernel_size) const {
+    const int64_t depth = panels_.depth, channels = depth / kernel_size;
     for (int64_t k = 0; k < depth; ++k) {
-        const char* from = rows + (k % channels * taps + k / channels) * sizeof(Element);
+        const char* from = rows + (k % channels * kernel_size + k / channels) * sizeof(Element);
         char* line = to + (k / Group * Group * panel_ + k % Group) * sizeof(Element);
         for (int64_t column = 0; column < count; ++column)
             std::memcpy(line + column * Group * sizeof(Element), from + column * depth * sizeof(Element),
@@ -42,13 +42,13 @@ void PackedMatrix::interleave(char* to, const char* rows, int64_t count, int64_t
     }
 }
 
-void PackedMatrix::pack(int64_t panel, const char* rows, int64_t taps) {
+void PackedMatrix::pack(int64_t panel, const char* rows, int64_t kernel_size) {
     char* to = memory_.get() + panel * panels_.panel_bytes;
     const int64_t count = std::min(panel_, panels_.width - panel * panel_);
     std::memset(to, 0, panels_.panel_bytes);
-    if (panels_.storage == Storage::f32) return interleave<uint32_t, 1>(to, rows, count, taps);
-    if (panels_.storage == Storage::f16) return interleave<uint16_t, 1>(to, rows, count, taps);
-    if (panels_.storage == Storage::bf16) return interleave<uint16_t, 2>(to, rows, count, taps);
+    if (panels_.storage == Storage::f32) return interleave<uint32_t, 1>(to, rows, count, kernel_size);
+    if (panels_.storage == Storage::f16) return interleave<uint16_t, 1>(to, rows, count, kernel_size);
+    if (panels_.storage == Storage::bf16) return interleave<uint16_t, 2>(to, rows, count, kernel_size);
     for (int64_t block = 0; block < panels_.depth / kQuantum; ++block, to += panels_.quantum_bytes)
         for (int64_t column = 0; column < count; ++column) {
             const char* from = rows + column * row_bytes() + block * kQ8BlockBytes;

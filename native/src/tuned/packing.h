@@ -18,16 +18,16 @@ class PackedMatrix {
 public:
     PackedMatrix(Storage storage, int64_t width, int64_t depth, int64_t panel);
 
-    // Packs the rows of one panel, given as GGUF stores them. A convolution's rows are [channels][taps], and
-    // become [taps][channels], the order in which its input lies.
-    void pack(int64_t panel, const char* rows, int64_t taps = 1);
+    // Packs the rows of one panel, given as GGUF stores them. A convolution's rows are
+    // [channels][kernel_size], and become [kernel_size][channels], the order in which its input lies.
+    void pack(int64_t panel, const char* rows, int64_t kernel_size = 1);
 
     size_t row_bytes() const;
     const Panels& panels() const { return panels_; }
 
 private:
     template <class Element, int Group>
-    void interleave(char* to, const char* rows, int64_t count, int64_t taps) const;
+    void interleave(char* to, const char* rows, int64_t count, int64_t kernel_size) const;
 
     int64_t panel_;
     Panels panels_;

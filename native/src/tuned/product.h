@@ -43,10 +43,10 @@ void copy_floats(float* to, const float* from, int64_t count) {
 // `depth` values of a row from `first` on: where they lie, or gathered into `to`.
 const float* slice_of(const Product& p, int64_t row, int64_t first, int64_t depth, float* to) {
     if (!p.patches) return p.x.data + row * p.x.stride + first;
-    const int64_t channels = p.weights.depth / p.taps;
-    for (int64_t tap = first / channels, channel = first % channels, done = 0; done < depth;
-         ++tap, channel = 0) {
-        const int64_t count = least(channels - channel, depth - done), source = p.patches[row].rows[tap];
+    const int64_t channels = p.weights.depth / p.kernel_size;
+    for (int64_t lag = first / channels, channel = first % channels, done = 0; done < depth;
+         ++lag, channel = 0) {
+        const int64_t count = least(channels - channel, depth - done), source = p.patches[row].rows[lag];
         if (source >= 0 && count == depth) return p.x.data + source * p.x.stride + channel;
         if (source >= 0)
             copy_floats(to + done, p.x.data + source * p.x.stride + channel, count);

@@ -42,12 +42,13 @@ struct Patch {
     int32_t rows[9];
 };
 
-// y = activation(x W' + bias) + residual. With `patches`, a row of x is `taps` rows of the input, joined.
+// y = activation(x W' + bias) + residual. With `patches`, a row of x is `kernel_size` rows of the input,
+// joined.
 struct Product {
     Panels weights;
     Rows x;
     const Patch* patches;
-    int64_t taps;
+    int64_t kernel_size;
     const float* bias;  // may be null, as may residual.data
     Activation activation;
     Rows residual;
@@ -70,10 +71,10 @@ struct AttentionTask {
 // One row of y = v + filter(v) + residual, with `before` and `after` more rows of v in its segment.
 struct FilterRow {
     Rows v;
-    const float* filter;  // [taps][width]
+    const float* filter;  // [kernel_size][width]
     const float* residual;
     float* y;
-    int64_t width, taps, left, before, after;
+    int64_t width, kernel_size, left, before, after;
 };
 
 struct Routines {

@@ -47,13 +47,13 @@ void log_softmax(const float* x, int64_t width, float* y) {
 
 void fsmn(const FilterRow& row) {
     const FilterRow f = row;  // a copy, which stores to y cannot alias
-    const int64_t first = f.left - least(f.left, f.before), end = least(f.taps, f.left + f.after + 1);
+    const int64_t first = f.left - least(f.left, f.before), end = least(f.kernel_size, f.left + f.after + 1);
     for (int64_t c = 0; c < f.width; c += kLanes) {
         const int64_t count = f.width - c;
         Vec sum{};
-        for (int64_t tap = first; tap < end; ++tap)
-            sum = fma(load_some(f.filter + tap * f.width + c, count),
-                      load_some(f.v.data + (tap - f.left) * f.v.stride + c, count), sum);
+        for (int64_t lag = first; lag < end; ++lag)
+            sum = fma(load_some(f.filter + lag * f.width + c, count),
+                      load_some(f.v.data + (lag - f.left) * f.v.stride + c, count), sum);
         sum += load_some(f.v.data + c, count);
         store_some(f.y + c, f.residual ? sum + load_some(f.residual + c, count) : sum, count);
     }

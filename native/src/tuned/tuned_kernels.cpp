@@ -95,20 +95,20 @@ const tuned::PackedMatrix* TunedKernels::packed(Scope m, const Shape& shape) {
     if (stored.type == GGML_TYPE_BF16 && routines_.rounds_bf16) rounds_to(Precision::bf16);
 
     const int64_t width = shape[0],
-                  taps = shape.size() == 2   ? 1
-                         : shape.size() == 3 ? 3
-                                             : 9,
+                  kernel_size = shape.size() == 2   ? 1
+                                : shape.size() == 3 ? 3
+                                                    : 9,
                   panel = routines_.panel;
     const auto [entry, is_new] =
-        matrices_.try_emplace(stored.name, storages.at(stored.type), width, shape[1] * taps, panel);
+        matrices_.try_emplace(stored.name, storages.at(stored.type), width, shape[1] * kernel_size, panel);
     tuned::PackedMatrix& matrix = entry->second;
     if (is_new)
-        m.graph().weights.on_load([&file, &stored, &matrix, width, taps, panel] {
+        m.graph().weights.on_load([&file, &stored, &matrix, width, kernel_size, panel] {
             std::vector<char> rows(panel * matrix.row_bytes());
             for (int64_t first = 0; first < width; first += panel) {
                 file.read(stored, first * matrix.row_bytes(),
                           std::min(panel, width - first) * matrix.row_bytes(), rows.data());
-                matrix.pack(first / panel, rows.data(), taps);
+                matrix.pack(first / panel, rows.data(), kernel_size);
             }
         });
     return &matrix;
@@ -187,24 +187,25 @@ Tensor TunedKernels::attention(Scope m, Tensor q, Tensor k, Tensor v, const Atte
 }
 
 Tensor TunedKernels::fsmn(Scope m, Tensor v, const Memory& shape, Tensor residual) {
-    const int64_t width = v->ne[0], taps = shape.taps, left = shape.left;
+    const int64_t width = v->ne[0], kernel_size = shape.kernel_size, left = shape.left;
     ModelFile& file = m.graph().weights.file();
-    const Stored& stored = file.tensor(m.name("weight"), {width, 1, taps});
-    const auto [entry, is_new] = filters_.try_emplace(stored.name, width * taps);
+    const Stored& stored = file.tensor(m.name("weight"), {width, 1, kernel_size});
+    const auto [entry, is_new] = filters_.try_emplace(stored.name, width * kernel_size);
     float* filter = entry->second.data();
     if (is_new)
         m.graph().weights.on_load([=, &file, &stored] {
             const std::vector<float> by_channel = file.floats(stored);
-            for (int64_t i = 0; i < width * taps; ++i) filter[i % taps * width + i / taps] = by_channel[i];
+            for (int64_t i = 0; i < width * kernel_size; ++i)
+                filter[i % kernel_size * width + i / kernel_size] = by_channel[i];
         });
 
     Segments edges{0};
     for (int64_t length : shape.segments) edges.push_back(edges.back() + length);
-    return operation(m, {"fsmn", 2.0 * double(taps * width * v->ne[1])}, {v->ne[1], width}, {v, residual},
-                     row_tasks(v), each_row(v, [=](int64_t row, float* y) {
+    return operation(m, {"fsmn", 2.0 * double(kernel_size * width * v->ne[1])}, {v->ne[1], width},
+                     {v, residual}, row_tasks(v), each_row(v, [=](int64_t row, float* y) {
                          const auto end = std::upper_bound(edges.begin(), edges.end(), row);
-                         routines_.fsmn({rows_of(v, row), filter, row_of(residual, row), y, width, taps, left,
-                                         row - end[-1], *end - row - 1});
+                         routines_.fsmn({rows_of(v, row), filter, row_of(residual, row), y, width,
+                                         kernel_size, left, row - end[-1], *end - row - 1});
                      }));
 }
 

@@ -1,4 +1,4 @@
-"""Faults of the front end. Each sets one field of the float64 spec."""
+"""Faults of the front end. Each sets one setting of our own front end."""
 
 import math
 from collections.abc import Callable, Sequence

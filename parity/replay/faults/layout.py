@@ -1,6 +1,5 @@
 """The right numbers in the wrong places."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +9,6 @@ from torch import Tensor
 from dumps.reference.ops import Attention, Conv, Linear, Proceed, Result, Weighted
 from parity.replay.fault import Clues, Fault
 from parity.verdict.limits import as_rows
-
-_BLOCK = re.compile(r"(.*?(?:layers|blocks|encoders))\.(\d+)\.(.+)")
 
 
 def _interleaved_heads(op: Attention, _: None, run: Proceed) -> Any:
@@ -26,8 +23,8 @@ def _interleaved_heads(op: Attention, _: None, run: Proceed) -> Any:
 
 def _in_block(op: Weighted, offset: int) -> str | None:
     """The name of the same module `offset` blocks away, if there is one."""
-    match = _BLOCK.fullmatch(op.name)
-    name = f"{match[1]}.{int(match[2]) + offset}.{match[3]}" if match else ""
+    stack, number, rest = op.in_stack or ("", 0, "")
+    name = f"{stack}.{number + offset}.{rest}"
     return name if f"{name}.weight" in op.context.parameters else None
 
 

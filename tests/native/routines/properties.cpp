@@ -113,10 +113,10 @@ void round_as_declared(const Routines& routines, Storage storage, std::vector<do
 }
 
 PackedMatrix packed(const Routines& routines, Storage storage, const char* bytes, int64_t width,
-                    int64_t depth, int64_t taps) {
+                    int64_t depth, int64_t kernel_size) {
     PackedMatrix matrix(storage, width, depth, routines.panel);
     for (int64_t first = 0; first < width; first += routines.panel)
-        matrix.pack(first / routines.panel, bytes + first * matrix.row_bytes(), taps);
+        matrix.pack(first / routines.panel, bytes + first * matrix.row_bytes(), kernel_size);
     return matrix;
 }
 
@@ -132,35 +132,38 @@ Floats multiplied(const Routines& routines, Product product, int64_t rows, int t
 void products_match_for_any_threads(const Routines& routines) {
     const auto storage = Storage(between(0, 3));
     const bool blocks = storage == Storage::q8_0, tall = between(0, 4) == 0;
-    const int64_t taps = blocks ? 1 : one_of({1, 1, 3, 9}), rows = tall ? between(125, 280) : between(1, 14),
-                  width = between(1, tall ? 20 : 140);
+    const int64_t kernel_size = blocks ? 1 : one_of({1, 1, 3, 9}),
+                  rows = tall ? between(125, 280) : between(1, 14), width = between(1, tall ? 20 : 140);
     const int64_t channels = blocks ? kQuantum * between(1, 36)
-                                    : one_of({1, between(1, 40), between(1, 1700 / taps)}),
-                  depth = channels * taps;
+                                    : one_of({1, between(1, 40), between(1, 1700 / kernel_size)}),
+                  depth = channels * kernel_size;
     const Weights weights(storage, width * depth);
-    const PackedMatrix matrix = packed(routines, storage, weights.bytes.data(), width, depth, taps);
+    const PackedMatrix matrix = packed(routines, storage, weights.bytes.data(), width, depth, kernel_size);
     Matrix x(rows, channels), residual(rows, width);
     std::fill_n(x.values.begin(), std::min(channels, one_of({0, 40})), 0);  // a whole block of zeros
     std::vector<Patch> patches(rows);
     for (int64_t r = 0; r < rows; ++r)
-        for (int32_t& source : patches[r].rows) source = int32_t(taps == 1 ? r : between(-1, rows - 1));
+        for (int32_t& source : patches[r].rows)
+            source = int32_t(kernel_size == 1 ? r : between(-1, rows - 1));
     const Floats bias = noise(width);
     const Product product{matrix.panels(),
                           x.rows(),
-                          taps > 1 ? patches.data() : nullptr,
-                          taps,
+                          kernel_size > 1 ? patches.data() : nullptr,
+                          kernel_size,
                           between(0, 1) ? bias.data() : nullptr,
                           Activation(between(0, 2)),
                           between(0, 1) ? residual.rows() : Rows{},
                           nullptr};
     const std::string what =
-        text("product ", rows, " x ", width, " x ", channels, " x ", taps, ", storage ", int(storage));
+        text("product ", rows, " x ", width, " x ", channels, " x ", kernel_size, ", storage ", int(storage));
 
     const Floats y = multiplied(routines, product, rows, 1);
     std::vector<double> row(depth);
     for (int64_t r = 0; r < rows; ++r) {
         for (int64_t k = 0; k < depth; ++k)
-            row[k] = patches[r].rows[k % taps] < 0 ? 0 : x.at(patches[r].rows[k % taps], k / taps);
+            row[k] = patches[r].rows[k % kernel_size] < 0
+                         ? 0
+                         : x.at(patches[r].rows[k % kernel_size], k / kernel_size);
         round_as_declared(routines, storage, row);
         for (int64_t c = 0; c < width; ++c) {
             double sum = product.bias ? bias[c] : 0, squares = sum * sum;
@@ -253,19 +256,20 @@ void log_softmax_matches(const Routines& routines) {
 }
 
 void fsmn_matches_up_to_both_ends(const Routines& routines) {
-    const int64_t length = between(1, 20), width = between(1, 70), taps = between(1, 15),
-                  left = between(0, taps - 1);
+    const int64_t length = between(1, 20), width = between(1, 70), kernel_size = between(1, 15),
+                  left = between(0, kernel_size - 1);
     const Matrix v(length, width);
-    const Floats filter = noise(taps * width), residual = noise(width);
-    const std::string what = text("fsmn ", length, " x ", width, ", taps ", taps, ", left ", left);
+    const Floats filter = noise(kernel_size * width), residual = noise(width);
+    const std::string what =
+        text("fsmn ", length, " x ", width, ", kernel_size ", kernel_size, ", left ", left);
     for (int64_t t = 0; t < length; ++t) {
         Floats y(width, NAN);
-        routines.fsmn({v.rows(t), filter.data(), t % 2 ? residual.data() : nullptr, y.data(), width, taps,
-                       left, t, length - t - 1});
+        routines.fsmn({v.rows(t), filter.data(), t % 2 ? residual.data() : nullptr, y.data(), width,
+                       kernel_size, left, t, length - t - 1});
         for (int64_t c = 0; c < width; ++c) {
             double sum = v.at(t, c) + (t % 2 ? residual[c] : 0);
-            for (int64_t tap = 0, at = t - left; tap < taps; ++tap, ++at)
-                if (at >= 0 && at < length) sum += filter[tap * width + c] * v.at(at, c);
+            for (int64_t lag = 0, at = t - left; lag < kernel_size; ++lag, ++at)
+                if (at >= 0 && at < length) sum += filter[lag * width + c] * v.at(at, c);
             expect(what, y[c], sum, 2, 3);
         }
     }

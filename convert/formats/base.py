@@ -1,0 +1,87 @@
+"""What a file format declares. A new one needs its names, `recognises`, `write` and `open`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from convert import planning
+from convert.checkpoint import Checkpoint
+from convert.formats import weight_types
+from convert.formats.comparison import compare
+from convert.formats.stored import Fingerprint, Origin, StoredModel, Verification, short_hash
+from convert.models import REGISTRY
+from convert.spec import COMPUTED, Plan, encoder_reads
+from convert.system.atomic import atomic_output
+
+
+class Format:
+    name: str  # as --format spells it
+    kind: str  # what people call such a file
+    suffix: str
+    chosen_by_suffix = False  # an output with this suffix needs no --format
+    flag: str | None = None  # a flag of `parity`, beside --file, that names such a file
+
+    def holds(self, arch: str) -> bool:
+        return REGISTRY[arch].format == self.name
+
+    def recognises(self, path: Path) -> bool:
+        """Whether an existing file is of this format."""
+        raise NotImplementedError
+
+    # Writing
+
+    def plan(self, arch: str, checkpoint: Checkpoint) -> Plan:
+        """The architecture's plan, with the names and shapes that this format has."""
+        return planning.plan(arch, checkpoint)
+
+    def types(self, plan: Plan, type: str | None, keep: Sequence[tuple[str, str]]) -> dict[str, str]:
+        """Each tensor's stored type. What the format cannot hold is refused."""
+        return weight_types.choose_types(plan, type, keep)
+
+    def outputs(self, plan: Plan, out: Path) -> list[Path]:
+        """The files that make up the model, `out` first."""
+        return [out]
+
+    def save(self, plan: Plan, types: Mapping[str, str], outputs: list[Path]) -> None:
+        """Write the outputs, whole or not at all."""
+        (out,) = outputs
+        with atomic_output(out) as temporary:
+            self.write(plan, types, temporary)
+
+    def write(self, plan: Plan, types: Mapping[str, str], path: Path) -> None:
+        raise NotImplementedError
+
+    # Reading
+
+    def open(self, path: Path) -> StoredModel:
+        raise NotImplementedError
+
+    def describe(self, file: StoredModel) -> str:
+        """What the file is, in a few words."""
+        return f"a model in the {self.name} format"
+
+    def verify(self, arch: str, checkpoint: Checkpoint, path: Path) -> Verification:
+        return compare(self.plan(arch, checkpoint), self.open(path))
+
+    def encoder_types(self, path: Path) -> set[str]:
+        """The types of the tensors that the encoder reads."""
+        return {record.type for name, record in self.open(path).tensors.items() if encoder_reads(name)}
+
+    def origin(self, path: Path) -> Origin:
+        return Origin()
+
+    def acts_on(self, key: str) -> bool:
+        """Whether a metadata key can change what a runtime computes."""
+        return True
+
+    def fingerprint(self, path: Path) -> Fingerprint:
+        file = self.open(path)
+        tensors = {
+            name: (record.type, short_hash(record.shape, b"" if name in COMPUTED else file.raw(name)))
+            for name, record in file.tensors.items()
+        }
+        metadata = {
+            key: short_hash([file.value_types[key], value])
+            for key, value in file.metadata.items()
+            if self.acts_on(key)
+        }
+        return Fingerprint(tensors, metadata)

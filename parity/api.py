@@ -1,0 +1,116 @@
+"""The Python API. It never exits, prints a result or changes the working directory."""
+
+from __future__ import annotations
+
+import contextlib
+import html
+import os
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from parity.shadowing import require_ours
+
+if TYPE_CHECKING:
+    from dumps import Dump
+    from parity.verdict.result import Case, Judgement
+
+    Tensors = str | os.PathLike[str] | Mapping[str, Any] | Dump
+
+
+class Report:
+    """What a command would have printed. It is true when parity holds, so `assert report` is a check."""
+
+    def __init__(self, judgement: Judgement) -> None:
+        self._judgement = judgement
+
+    @property
+    def passed(self) -> bool:
+        return self._judgement.passed
+
+    @property
+    def first_bad(self) -> str | None:
+        """The first tap that failed. A failure that belongs to no tap, such as a wrong weight, has none."""
+        return self._case.first_bad.name if self._case and self._case.first_bad else None
+
+    @property
+    def cause(self) -> str | None:
+        """Why that tap failed, if replay confirmed it."""
+        return self._case.cause if self._case else None
+
+    @property
+    def _case(self) -> Case | None:
+        return next((case for case in self._judgement.cases if case.first_bad), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON report."""
+        from parity.reports import json
+
+        return json.document(self._judgement)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        from parity.reports import text
+
+        return text.render(self._judgement).removesuffix("\n")
+
+    def __repr__(self) -> str:
+        from parity.reports import text
+
+        return f"<Report {text.last_line(self._judgement)}>"
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the page's styles and the notebook's stay apart."""
+        from parity.reports.html import render
+
+        page = html.escape(render(self._judgement))
+        return f'<iframe sandbox="allow-scripts" style="width:100%;height:40em;border:0" srcdoc="{page}"></iframe>'
+
+
+def run(**flags: Any) -> Report:
+    """`parity run`, with its flags as keywords.
+
+    `dump` may be a mapping of NumPy arrays or torch tensors, and `audio` arrays of 16 kHz mono samples.
+    """
+    with _guarded():
+        from parity.jobs import work
+        from parity.jobs.job import Job
+        from parity.reports.files import ReportFiles
+
+        files, flags = ReportFiles.split(flags, str)
+        job = Job.of(flags, spell=str)
+        files.check(job.input_files())
+        return Report(files.write(work.run(job, files.draws)))
+
+
+def compare(expected: Tensors, actual: Tensors, limit: float | None = None, **flags: Any) -> Report:
+    """`parity compare`, on paths or on mappings of arrays."""
+    with _guarded():
+        from parity.jobs import work
+        from parity.reports.files import ReportFiles
+
+        files, flags = ReportFiles.split(flags, str)
+        files.check(side for side in (expected, actual) if isinstance(side, str | os.PathLike))
+        return Report(files.write(work.compare(expected, actual, {"limit": limit, **flags}, str)))
+
+
+def gate(file: str | os.PathLike[str] = "parity.toml", **flags: Any) -> Report:
+    """`parity gate`. `case` is a name, or a list of them."""
+    with _guarded():
+        from parity.gates import check, config
+        from parity.reports.files import ReportFiles
+
+        files, flags = ReportFiles.split(flags, str)
+        selection = config.select(file, flags, str)
+        files.check(selection.input_files())
+        return Report(files.write(check.gate(selection)))
+
+
+@contextlib.contextmanager
+def _guarded() -> Iterator[None]:
+    require_ours("convert", "dumps")
+    from parity.refusals import as_parity_error
+
+    with as_parity_error():
+        yield

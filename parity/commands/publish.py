@@ -1,0 +1,32 @@
+"""How `run`, `compare` and `gate` end."""
+
+import argparse
+import os
+from pathlib import Path
+
+from parity.progress import log
+from parity.reports import markdown, text
+from parity.reports.files import ReportFiles
+from parity.verdict.result import Judgement
+
+
+def report_files(arguments: argparse.Namespace) -> ReportFiles:
+    return ReportFiles.split(vars(arguments))[0]
+
+
+def summarise(content: str) -> None:
+    """Append to a GitHub job's summary page. Failing to do so changes no verdict."""
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(path).open("ab") as file:
+                file.write(f"\n{content}".encode(errors="backslashreplace"))
+        except OSError as error:
+            log(f"warning: cannot append to GITHUB_STEP_SUMMARY ({path}): {error.strerror}")
+
+
+def publish(judgement: Judgement, files: ReportFiles) -> int:
+    """Write the reports, and return the exit status."""
+    files.write(judgement)
+    summarise(markdown.render(judgement))
+    print(text.render(judgement), end="")
+    return 0 if judgement.passed else 1

@@ -1,0 +1,119 @@
+"""What an engine declares, and what it is asked to do."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from dumps import Dump
+from dumps.format import Array
+from dumps.upstream import Architecture, Options
+from parity.flags import Flag
+from parity.inputs.clip import Clip
+from parity.models.file import ModelFile
+from parity.verdict.align import Reading
+from parity.verdict.precision import Declared
+
+# Flags that several engines have.
+THREADS = Flag(
+    "threads", "engine threads (default: all cores; ONNX Runtime: 1)", int, metavar="N", bounds=(1, 4096)
+)
+FLASH = Flag("flash", "flash attention (default) or manual", bool, True)
+MAP = Flag("map", "rename a tensor; {n} is a block number; repeatable", metavar="THEIRS=OURS", many=True)
+
+
+def all_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Task:
+    """What an engine is to compute."""
+
+    architecture: Architecture
+    options: Options
+    file: ModelFile | None = None
+    folder: Path = Path()  # relative paths start here
+
+    @property
+    def path(self) -> Path:
+        assert self.file, "an engine that reads a file says so in `needs_file`"
+        return self.file.path
+
+
+@dataclass
+class EngineInfo:
+    """What is known of an engine once it has started."""
+
+    name: str
+    device: str = "unknown"
+    declared: Declared = field(default_factory=Declared)
+    reading: Reading = field(default_factory=Reading)
+    facts: dict[str, str] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    batches: bool = False
+    selects_taps: bool = False
+    threads: int | None = None  # None: the count is not ours to choose
+    exact: bool = False  # it promises the same bits for any thread count, taps and earlier calls
+    exact_batches: bool = False
+
+
+class Engine:
+    """It is built from its own settings alone, and learns its task when it is started."""
+
+    name: ClassVar[str] = "engine"  # as --engine spells it
+    flags: ClassVar[tuple[Flag, ...]] = ()
+    chosen_by: ClassVar[Flag | None] = None  # one of its flags, which selects it in place of --engine
+    formats: ClassVar[tuple[str, ...] | None] = None  # the file formats that it reads; None is any
+    one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
+
+    task: Task
+    info: EngineInfo
+
+    def __init__(self, **settings: Any) -> None:
+        defaults = {flag.name: () if flag.many else flag.default for flag in self.flags}
+        self.settings: Mapping[str, Any] = defaults | settings
+
+    @property
+    def needs_file(self) -> bool:
+        return self.formats is not None
+
+    def open(self) -> EngineInfo:
+        """Get ready for `self.task`."""
+        return EngineInfo(self.name)
+
+    def begin(self, clip: Clip) -> None:
+        """The next runs are of this input's windows, in order."""
+
+    def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
+        """A dump per input; several go as one batch. Untapped, each needs only the output tap."""
+        raise NotImplementedError
+
+    def notes(self) -> list[str]:
+        """What the report should say about the last run."""
+        return []
+
+    def close(self) -> None:
+        pass
+
+    @contextlib.contextmanager
+    def started(self, task: Task) -> Iterator[Self]:
+        self.task = task
+        self.info = self.open()
+        try:
+            yield self
+        finally:
+            self.close()
+
+    def restart(self) -> None:
+        self.close()
+        self.open()
+
+    def twin(self, **settings: Any) -> Self:
+        """Another engine like this one, to be started on its own."""
+        other = copy.copy(self)
+        other.settings = {**self.settings, **settings}
+        return other

@@ -1,0 +1,40 @@
+"""One input, ready for both sides."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dumps.format import Array
+from dumps.front_end import SAMPLE_RATE
+from dumps.upstream import Architecture
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    name: str
+    source: Array  # 16 kHz mono float32 samples, or int64 token ids
+    settings: Mapping[str, Any] = field(default_factory=dict)  # the flags that ask for this input alone
+    file: Path | None = None  # what it was decoded from
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(np.ascontiguousarray(self.source).data).hexdigest()
+
+    def windows(self, architecture: Architecture) -> list["Clip"]:
+        """The pieces that are judged one by one; nothing is left out."""
+        size, length = architecture.input.window, len(self.source)
+        if size is None or length <= size:
+            return [self]
+        return [
+            replace(
+                self,
+                name=f"{self.name} [{start / SAMPLE_RATE:g}-{min(start + size, length) / SAMPLE_RATE:g} s]",
+                source=self.source[start : start + size],
+            )
+            for start in range(0, length, size)
+        ]

@@ -1,0 +1,69 @@
+"""Every flag of `parity run`, gathered from the architectures, the inputs, the formats and the engines."""
+
+from pathlib import Path
+
+import convert
+from convert.formats.registry import FORMATS
+from dumps.architectures import ARCHITECTURES
+from parity.engines.base import Engine
+from parity.engines.registry import ENGINES
+from parity.flags import Flag, by_name
+from parity.inputs.kinds import KINDS, SIGNAL
+from parity.verdict.precision import PRECISIONS
+
+PRECISION = Flag("precision", "rounding allowed in activations (default: as declared)", choices=PRECISIONS)
+
+
+def arch_flag() -> Flag:
+    return Flag("arch", "the architecture", choices=list(ARCHITECTURES))
+
+
+def file_flags() -> list[Flag]:
+    """--file, and the flags that name a file of one kind."""
+    kinds = {each.flag: each.kind for each in FORMATS if each.flag}
+    return [
+        Flag("file", "check this file against --model, weight by weight too", Path, metavar="FILE"),
+        *(Flag(name, f"--file, for {kind}", Path, metavar="FILE") for name, kind in kinds.items()),
+    ]
+
+
+def input_flags() -> list[Flag]:
+    return [*(kind.flag for kind in KINDS.values()), SIGNAL]
+
+
+def engine_flags() -> list[Flag]:
+    return [flag for engine in ENGINES for flag in engine.flags]
+
+
+def option_flags() -> list[Flag]:
+    flags = []
+    for architecture in ARCHITECTURES.values():
+        for option in architecture.options:
+            default, text = option.values[0], f"{architecture.name}: {option.help}"
+            choices = () if isinstance(default, bool) else option.values
+            flags.append(Flag(option.name, text, type(default), default, choices=choices))
+    return flags
+
+
+def run_flags() -> dict[str, Flag]:
+    source = "a folder, a file, a hub id, seeded or seeded-full (default: the published model)"
+    return by_name(
+        [
+            arch_flag(),
+            Flag("model", source, metavar="SOURCE"),
+            Flag("base", "the model that a fine-tune or an adapter started from", metavar="SOURCE"),
+            *file_flags(),
+            Flag("type", "how weights are stored (default: f32)", choices=convert.TYPES),
+            *input_flags(),
+            Flag(
+                "engine",
+                "what to judge (default: ours, or the one that reads the file)",
+                choices=[engine.name for engine in ENGINES if not engine.chosen_by],
+                in_memory=lambda value: isinstance(value, Engine),
+            ),
+            *engine_flags(),
+            PRECISION,
+            *option_flags(),
+            Flag("sweep", "add boundary lengths, hard signals and invariance checks", bool, False),
+        ]
+    )

@@ -1,0 +1,92 @@
+"""Bring an engine's tensors under our names and into our layout."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dumps import Dump, DumpError
+from dumps.format import Array
+from dumps.taps import TapTable, conform, rename
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How an engine's dumps are to be read."""
+
+    label: str = "the engine's dump"
+    renames: Sequence[str] = ()  # the rules of --map
+    complete: bool = False  # it gives every tap, so that an absent one is a failure
+
+
+@dataclass
+class Aligned:
+    tensors: dict[str, Array]
+    required: set[str]  # taps whose absence is a failure
+    notes: list[str] = field(default_factory=list)
+
+
+def our_names(dump: Dump, table: TapTable | None, renames: Sequence[str] = ()) -> list[tuple[str, Array]]:
+    renamed = rename([*dump.tensors, *dump.promised], renames)
+    named = [(renamed[name], value) for name, value in dump.tensors.items()]
+    return [table.translate(*tensor) for tensor in named] if table else named
+
+
+def align(
+    dump: Dump,
+    shapes: Mapping[str, tuple[int, ...]],
+    table: TapTable | None,
+    reading: Reading,
+    every_tap: bool = True,
+) -> Aligned:
+    """Match a dump with the expected taps, whose last is the output. `every_tap`: the model has no others."""
+    aliases, label, renames = table.aliases(shapes) if table else {}, reading.label, reading.renames
+    listed = Dump(dict.fromkeys([*dump.tensors, *dump.promised], np.zeros(0)))
+    mapped = {ours for theirs, ours in rename(listed.tensors, renames).items() if ours != theirs}
+    tensors: dict[str, Array] = {}
+    transposed, unknown = [], []
+    for theirs, value in our_names(dump, table, renames):
+        name = aliases.get(theirs, theirs)
+        if name not in shapes:
+            if theirs in mapped or (every_tap and table and table.ordered([name])):
+                raise DumpError(
+                    f"{label} holds {name}, and there is no such tap to judge it by.\n"
+                    f"Check --model and --map. The taps are {some(list(shapes))}."
+                )
+            unknown.append(theirs)
+            continue
+        value, flipped = conform(value, shapes[name])
+        if name in tensors and not np.array_equal(tensors[name], value, equal_nan=True):
+            raise DumpError(
+                f"{label} holds two different tensors for {name}.\nKeep one, or rename one with --map."
+            )
+        tensors[name] = value
+        transposed += [name] * flipped
+    if not tensors:
+        raise DumpError(
+            f"{label} holds no known tap; it has {some(unknown) or 'no tensors'}.\n"
+            f"Name them with --map THEIRS=OURS. The taps are {some(list(shapes))}."
+        )
+    promised = [aliases.get(name, name) for name, _ in our_names(listed, table, renames)]
+    notes = [f"read transposed: {some(transposed)}"] * bool(transposed)
+    notes += [f"not judged, as no expected tap has the name: {some(unknown)}"] * bool(unknown)
+    required = set(shapes) if reading.complete or not table else {*promised, list(shapes)[-1]}
+    return Aligned(tensors, required, notes)
+
+
+def require_fresh(dump: Dump, label: str, arch: str | None, input_hash: str | None, other: str) -> None:
+    """Refuse a dump that says that it is of another architecture, or of another input than `other`."""
+    made = dump.manifest
+    if arch and made.get("arch") not in (None, arch):
+        raise DumpError(
+            f"{label} is a dump of {made['arch']}, not of {arch}.\nCheck --arch, or dump it again."
+        )
+    if input_hash and made.get("input_hash") not in (None, input_hash):
+        raise DumpError(
+            f"{label} is stale: it was made from another input than {other}.\n"
+            "Pass the input that it was made from, or dump it again."
+        )
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
