@@ -17,6 +17,7 @@ from parity.shadowing import require_ours
 # Each is a module of parity.commands with `add_arguments(parser)` and `run(arguments) -> int`.
 COMMANDS = {
     "run": "judge an engine against upstream, tap by tap",
+    "verify": "check a model file against its checkpoint, with no encoder run",
     "dump": "write the taps of the reference or of an engine",
     "compare": "judge one dump against another",
     "init": "write a first parity.toml",

@@ -7,6 +7,7 @@ from convert import planning
 from convert.checkpoint import Checkpoint
 from convert.formats import weight_types
 from convert.formats.comparison import compare
+from convert.formats.identity import refuse_another_model
 from convert.formats.stored import Fingerprint, Origin, StoredModel, Verification, short_hash
 from convert.models import REGISTRY
 from convert.spec import COMPUTED, Plan, encoder_reads
@@ -60,7 +61,14 @@ class Format:
         return f"a model in the {self.name} format"
 
     def verify(self, arch: str, checkpoint: Checkpoint, path: Path) -> Verification:
-        return compare(self.plan(arch, checkpoint), self.open(path))
+        plan, file = self.plan(arch, checkpoint), self.open(path)
+        refuse_another_model(plan, file, self.origin(path).source)
+        return compare(plan, file)
+
+    def architecture(self, path: Path) -> str | None:
+        """The architecture that a file holds, if that can be told and is one of ours."""
+        held = list(filter(self.holds, REGISTRY))
+        return held[0] if len(held) == 1 else None
 
     def encoder_types(self, path: Path) -> set[str]:
         """The types of the tensors that the encoder reads."""

@@ -11,6 +11,7 @@ from convert.formats.base import Format
 from convert.formats.comparison import compare
 from convert.formats.gguf_reader import GgufFile
 from convert.formats.gguf_writer import write_gguf
+from convert.formats.identity import refuse_another_model
 from convert.formats.stored import Mismatch, Origin, StoredModel, Verification
 from convert.models import REGISTRY
 from convert.spec import Plan
@@ -55,15 +56,15 @@ class Gguf(Format):
             raise ConvertError(
                 f"{path} holds a {known or found!r:.60} model, not {plan.arch}. {fix} a {plan.arch} file."
             )
+        refuse_another_model(plan, file, Origin.recorded_in(file.metadata).source)
         result = compare(plan, file)
         return replace(result, problems=result.problems + _wrong_label(file))
 
+    def architecture(self, path: Path) -> str | None:
+        return _architecture_named(self.open(path).metadata.get("general.architecture"))
+
     def origin(self, path: Path) -> Origin:
-        stored = self.open(path).metadata
-        source, digest, seeded = (
-            stored.get(f"ggml_parity.{key}") for key in ("source", "source_sha256", "seeded")
-        )
-        return Origin(source and str(source), digest and str(digest), bool(seeded))
+        return Origin.recorded_in(self.open(path).metadata)
 
     def acts_on(self, key: str) -> bool:
         return key in _MEANINGFUL or not key.startswith(_DESCRIPTIVE)

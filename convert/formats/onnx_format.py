@@ -8,7 +8,7 @@ from convert.checkpoint import Checkpoint
 from convert.errors import ConvertError
 from convert.formats import embedding_table, onnx_writer
 from convert.formats.base import Format
-from convert.formats.stored import Fingerprint, StoredModel, Verification
+from convert.formats.stored import Fingerprint, Origin, StoredModel, Verification
 from convert.spec import Plan
 from convert.system.files import file_digest
 
@@ -46,6 +46,15 @@ class Onnx(Format):
         table = path.with_name(embedding_table.NAME)
         problems = embedding_table.verify(checkpoint, table) if table.exists() else []
         return Verification(0, problems, {}, False, checkpoint)
+
+    def origin(self, path: Path) -> Origin:
+        try:
+            import onnx
+
+            entries = onnx.load(path, load_external_data=False).metadata_props
+        except Exception:  # the runtime says what is wrong with a file, and a dump needs no onnx package
+            return Origin()
+        return Origin.recorded_in({entry.key: entry.value for entry in entries})
 
     def encoder_types(self, path: Path) -> set[str]:
         return {"f32"}

@@ -48,3 +48,11 @@ def of_file(arch: str, path: Path) -> Format:
     """The format that knows the file. If none does, the usual one's reader will say what is wrong with it."""
     candidates = holding(arch)
     return next((each for each in candidates if each.recognises(path)), candidates[0])
+
+
+def architecture_of(path: Path) -> str:
+    """The architecture that a file holds. If that cannot be told, the error says why."""
+    format = next((each for each in FORMATS if each.recognises(path)), FORMATS[0])
+    if arch := format.architecture(path):
+        return arch
+    raise ConvertError(f"{path} is {format.describe(format.open(path))}.")

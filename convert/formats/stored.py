@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -79,6 +80,14 @@ class Origin:
     source: str | None = None
     digest: str | None = None
     seeded: bool = False
+
+    @classmethod
+    def recorded_in(cls, metadata: Mapping[str, Any]) -> "Origin":
+        source, digest, seeded = (
+            metadata.get(f"ggml_parity.{key}") for key in ("source", "source_sha256", "seeded")
+        )
+        text = source.replace("\0", "") if isinstance(source, str) else None
+        return cls(text, digest if isinstance(digest, str) else None, str(seeded).lower() == "true")
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,9 @@ def given(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]
 
 
 def job_from(arguments: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> Job:
-    return Job.of({**(defaults or {}), **given(arguments, run_flags())})
+    others = dict(defaults or {})
+    arch = others.pop("arch", None)  # a file's own comes first
+    return Job.of(others | given(arguments, run_flags()), arch=arch)
 
 
 def value_of(arguments: argparse.Namespace, flag: Flag) -> Any:

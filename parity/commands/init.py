@@ -5,12 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from parity.commands.arguments import add_job_flags, given
+from parity.commands.arguments import add_job_flags, job_from
 from parity.errors import ParityError
 from parity.gates.document import FILE_NAME
 from parity.inputs.kinds import kind_of
-from parity.jobs.job import Job
-from parity.jobs.settings import run_flags
 from parity.reports.files import save
 
 _HEADER = """\
@@ -20,7 +18,7 @@ _HEADER = """\
 [[case]]
 """
 _HINTS = {
-    "model": "the checkpoint: a folder, a file or a hub id (default: the published model)",
+    "model": "the checkpoint: a folder, a file or a hub id (default: the file's, or the published model)",
     "file": "the model file that you ship; with it, the gate needs no checkpoint and no network",
     "audio": "a list of recordings (default: 10 s of bundled speech)",
     "text": "a list of texts (default: a bundled one)",
@@ -32,14 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "toml", metavar="file", nargs="?", type=Path, default=FILE_NAME, help=f"default: {FILE_NAME}"
     )
     parser.add_argument("--name", help="the case's name (default: from the model)")
-    add_job_flags(parser, without=["sweep"], arch="the architecture (default: whisper)")
+    add_job_flags(parser, without=["sweep"], arch="the architecture (default: the file's, or whisper)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     file: Path = arguments.toml
     if os.path.lexists(file):
         raise ParityError(f"{file} already exists.\nAdd a [[case]] to it, or name another file.")
-    job = Job.of({"arch": "whisper"} | given(arguments, run_flags()))
+    job = job_from(arguments, {"arch": "whisper"})
     name = arguments.name or Path(job.path.stem if job.path else job["model"] or "").name or job["arch"]
     values = dict(job.settings)
     for key in values.keys() & {"model", "base"}:

@@ -29,11 +29,21 @@ class Job:
     folder: Path = Path()  # relative paths start here
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], folder: Path = Path(), spell: Spelling = as_flag) -> "Job":
-        """Check flags, keys or keywords: each alone, and then together."""
+    def of(
+        cls,
+        given: Mapping[str, Any],
+        folder: Path = Path(),
+        spell: Spelling = as_flag,
+        arch: str | None = None,
+    ) -> "Job":
+        """Check flags, keys or keywords: each alone, and then together. `arch` serves if nothing names one."""
         job = cls(flags.checked(run_flags(), given, spell), folder)
         if "arch" not in job.settings:
-            raise ParityError(f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}.")
+            if job.path and (not arch or (folder / job.path).exists()):
+                arch = registry.architecture_of(folder / job.path)
+            if not arch:
+                raise ParityError(f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}.")
+            job = cls({"arch": arch, **job.settings}, folder)
         job._check(spell)
         return job
 
@@ -49,7 +59,9 @@ class Job:
 
     def reference(self) -> Reference:
         options = {flag.name: self.settings[flag.name] for flag in self._given(option_flags())}
-        return Reference(self.architecture, self["model"], self["base"], options, self.folder)
+        return Reference(
+            self.architecture, self["model"], self["base"], options, self.folder, self.given_file
+        )
 
     def file(self, reference: Reference, store: Cache, needed: bool) -> ModelFile | None:
         """The file that was given, or a conversion if one is `needed` or says how the weights are rounded."""
@@ -60,9 +72,11 @@ class Job:
         )
 
     def needed_file(self, reference: Reference, store: Cache) -> ModelFile:
-        if self.path:
-            return ModelFile(self.format, self.folder / self.path, str(self.path))
-        return ConvertedFile(self.format, reference, self["type"] or "f32", store)
+        return self.given_file or ConvertedFile(self.format, reference, self["type"] or "f32", store)
+
+    @property
+    def given_file(self) -> ModelFile | None:
+        return ModelFile(self.format, self.folder / self.path, str(self.path)) if self.path else None
 
     def engine(self) -> Engine:
         if isinstance(given := self["engine"], Engine):

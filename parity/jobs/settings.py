@@ -15,7 +15,7 @@ PRECISION = Flag("precision", "rounding allowed in activations (default: as decl
 
 
 def arch_flag() -> Flag:
-    return Flag("arch", "the architecture", choices=list(ARCHITECTURES))
+    return Flag("arch", "the architecture (default: that of --file)", choices=list(ARCHITECTURES))
 
 
 def file_flags() -> list[Flag]:
@@ -46,7 +46,7 @@ def option_flags() -> list[Flag]:
 
 
 def run_flags() -> dict[str, Flag]:
-    source = "a folder, a file, a hub id, seeded or seeded-full (default: the published model)"
+    source = "a folder, a file, a hub id, seeded or seeded-full (default: the file's, or the published model)"
     return by_name(
         [
             arch_flag(),

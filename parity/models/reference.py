@@ -12,6 +12,7 @@ from convert.formats.stored import Verification
 from convert.sources import local_path, open_from
 from dumps.upstream import Architecture, Options
 from parity.inputs.kinds import Inputs, kind_of
+from parity.models.recorded import open_recorded
 from parity.progress import log
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Reference:
     base: str | None = None
     options: Options = field(default_factory=dict)  # those left out get their defaults
     folder: Path = Path()  # relative paths start here
+    recorded_by: ModelFile | None = None  # with no `source`, this file may name one
 
     def __post_init__(self) -> None:
         self.options = {**self.architecture.defaults, **self.options}
@@ -34,6 +36,8 @@ class Reference:
 
     @cached_property
     def checkpoint(self) -> Checkpoint:
+        if self.source is None and self.recorded_by:
+            return open_recorded(self.recorded_by, self.architecture.name, self.base, self.folder)
         return open_from(self.folder, self.architecture.name, self.source, self.base)
 
     @property

@@ -245,9 +245,3 @@ def test_help_imports_neither_torch_nor_transformers(words):
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "numpy" in imported
     assert not imported & {"torch", "transformers"}
-
-
-def test_a_gguf_of_another_checkpoint_fails_and_names_its_source(gguf_of):
-    outcome = reported("run", "--arch", "whisper", "--gguf", gguf_of("whisper"), "--signal", "silence:400")
-    assert outcome.status == 1
-    assert "was converted from another checkpoint, seeded; name it with --model" in outcome.out
