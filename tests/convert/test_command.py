@@ -109,13 +109,13 @@ def test_a_failure_while_writing_leaves_the_earlier_output(
     [
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))", 2, 1),
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))", 2, 1),
-        ("writer.encoded_chunks = lambda *_: signal.raise_signal(signal.SIGTERM)", 130, 1),
-        ("writer.encoded_chunks = lambda *_: signal.raise_signal(signal.SIGKILL)", -signal.SIGKILL, 2),
+        ("gguf_writer.encoded_chunks = lambda *_: signal.raise_signal(signal.SIGTERM)", 130, 1),
+        ("gguf_writer.encoded_chunks = lambda *_: signal.raise_signal(signal.SIGKILL)", -signal.SIGKILL, 2),
     ],
 )
 def test_a_refused_write_or_a_kill_leaves_the_earlier_output(setup, status, files, checkpoint, tmp_path):
     (tmp_path / "m.gguf").write_bytes(b"earlier")
-    code = f"import resource, signal, sys; from convert import cli, writer; {setup}; sys.exit(cli.main())"
+    code = f"import resource, signal, sys; from convert import cli; from convert.formats import gguf_writer; {setup}; sys.exit(cli.main())"
     done = python(code, "whisper", checkpoint("whisper").files[0].parent, tmp_path / "m.gguf")
     assert (done.returncode, "Traceback" in done.stderr) == (status, False)
     assert (tmp_path / "m.gguf").read_bytes() == b"earlier"

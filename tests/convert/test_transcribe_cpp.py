@@ -41,8 +41,8 @@ print(json.dumps(texts))
 """
 # transcribe.cpp keeps keys and values in f16, whose rounding is 5e-4.
 LOGITS_LIMIT = 5e-3
-# How far a type may move the encoder's output. A file that is read wrongly is about 1.4 away.
-NEAR = {"f3": 0.05, "f1": 0.05, "bf": 0.1, "q8": 0.1, "q6": 0.3, "q5": 0.4, "q4": 0.6}
+# How far a type may move the encoder's output from f32's. A file that is read wrongly is about 1.4 away.
+NEAR = {"f1": 0.02, "bf": 0.1, "q8": 0.1, "q6": 0.3, "q5": 0.4, "q4": 0.6}
 
 
 def transcribe(folder, samples, *files, dump=False):
@@ -72,13 +72,13 @@ def words(text):
 @pytest.mark.parametrize("arch", SPEECH)
 def test_it_loads_and_runs_every_type(arch, gguf_of, speech, tmp_path):
     transcribe(tmp_path, speech[:16000], *(gguf_of(arch, type) for type in convert.TYPES), dump=True)
-    exact = native.load(gguf_of(arch), threads=1).run(speech[:16000])
-    ((tap, expected),) = exact.items()
-    for index, type in enumerate(convert.TYPES):
-        found = dict(our_names(dumps.load(tmp_path / str(index)), ARCHITECTURES[arch].taps))[tap]
-        assert np.linalg.norm(found.reshape(expected.shape) - expected) < NEAR[type[:2]] * np.linalg.norm(
-            expected
-        ), type
+    table = ARCHITECTURES[arch].taps
+    exact, *others = (
+        torch.from_numpy(dict(our_names(dumps.load(tmp_path / str(index)), table))[table.output])
+        for index in range(len(convert.TYPES))
+    )
+    for type, output in zip(convert.TYPES[1:], others, strict=True):
+        assert distance(output, exact) < NEAR[type[:2]], type
 
 
 @pytest.fixture(scope="module")

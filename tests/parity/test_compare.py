@@ -199,4 +199,4 @@ def test_taps_without_an_output_never_pass_whatever_the_architecture(taps, tmp_p
 
 def test_a_dump_of_other_weights_fails_with_a_hint(dumped):
     outcome = seeded("qwen3-embedding", "--dump", dumped("qwen3-embedding", "native", "--type", "q4_0"))
-    assert outcome.status == 1 and "pass its --gguf or --type" in outcome.out
+    assert outcome.status == 1 and "pass its --file or --type" in outcome.out

@@ -75,7 +75,8 @@ def test_markdown_fits_a_job_summary_and_keeps_the_failure(case_of, failing):
     assert "LayerNorm epsilon" in content
 
 
-def test_the_job_summary_is_appended_to_and_cannot_change_the_verdict(failing, tmp_path, monkeypatch, capsys):
+def test_the_job_summary_is_appended_to_and_cannot_change_the_verdict(failing, tmp_path, monkeypatch, caplog):
+    caplog.set_level("INFO", "parity")
     arguments, summary = argparse.Namespace(**dict.fromkeys(RENDERERS)), tmp_path / "summary.md"
     summary.write_text("earlier")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
@@ -83,4 +84,4 @@ def test_the_job_summary_is_appended_to_and_cannot_change_the_verdict(failing, t
     assert summary.read_text() == "earlier\n" + markdown.render(failing)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path))
     assert publish(Judgement(failing.cases[:1]), report_files(arguments)) == 0
-    assert "warning: cannot append" in capsys.readouterr().err
+    assert "warning: cannot append" in caplog.text
