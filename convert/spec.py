@@ -80,6 +80,8 @@ class Plan:
     tensors: list[PlannedTensor] = field(default_factory=list)
     metadata: dict[str, Value] = field(default_factory=dict)  # must agree with the checkpoint
     labels: dict[str, Value] = field(default_factory=dict)  # descriptive: another converter may differ
+    implied: dict[str, Value] = field(default_factory=dict)  # not written; a file that has one must agree
+    closed: tuple[str, ...] = ()  # prefixes under which any other key would change what a runtime computes
     optional: set[str] = field(default_factory=set)  # metadata keys that another converter may leave out
     unordered: set[str] = field(default_factory=set)  # keys of lists whose order means nothing
     synonyms: list[set[str]] = field(default_factory=list)  # spellings of one token

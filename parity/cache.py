@@ -25,7 +25,8 @@ SIZE_VARIABLE = "GGML_PARITY_CACHE_GB"
 DEFAULT_GB = 10.0
 _LIBRARIES = (
     *("ggml-parity", "ggml-python", "gguf", "numpy", "torch", "transformers", "openai-whisper"),
-    *("funasr", "kaldi-native-fbank", "torchaudio", "onnx"),
+    *("funasr", "kaldi-native-fbank", "torchaudio", "onnx", "ml-dtypes", "peft", "sentence-transformers"),
+    *("ctranslate2", "tokenizers", "tiktoken", "sentencepiece", "pyyaml", "omegaconf", "safetensors"),
 )
 
 

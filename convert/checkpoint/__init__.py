@@ -5,6 +5,7 @@ Nothing in this folder knows a model's tensor names, so the references may read 
 
 import copy
 import dataclasses
+import glob
 import hashlib
 import re
 from collections.abc import Callable, Mapping
@@ -16,7 +17,15 @@ import numpy as np
 
 from convert.checkpoint.containers import Array, LazyTensor
 from convert.checkpoint.folders import open_weights
-from convert.checkpoint.side_files import SEEDED_MARKER, SideFiles, read_json, read_yaml
+from convert.checkpoint.side_files import (
+    PATTERNS,
+    SEEDED_MARKER,
+    TEMPLATE,
+    TEXT_MODEL,
+    SideFiles,
+    read_json,
+    read_yaml,
+)
 from convert.errors import ConvertError
 from convert.system.files import file_digest, unreadable
 
@@ -24,6 +33,12 @@ __all__ = ["Checkpoint", "ConvertError"]
 
 # What DataParallel, torch.compile, FSDP and PEFT add to names.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|base_model\.model|base_layer)\.")
+# Where funasr's config names a file or a folder.
+_FUNASR_PATHS = (
+    ("frontend_conf", "cmvn_file"),
+    ("tokenizer_conf", "bpemodel"),
+    ("llm_conf", "init_param_path"),
+)
 
 
 @dataclass(eq=False, repr=False)
@@ -104,6 +119,18 @@ class Checkpoint:
                 state.update(f"{name!a} {file_digest(path)}\n".encode())
             self._digest = state.hexdigest()
         return self._digest
+
+    def identity(self) -> list[object]:
+        """All that a model is built from, as JSON. `digest` leaves out a pickle's config and some side files."""
+        named = [self.funasr_name(*place) for place in _FUNASR_PATHS]
+        patterns = [glob.escape(name) for name in named if name and Path(name).parts]
+        patterns += [f"{name}/{file}" for name in patterns for file in (*TEXT_MODEL, TEMPLATE)]
+        sides = [
+            {name: file_digest(path) for name, path in side.known([*PATTERNS, *patterns]).items()}
+            for side in self.sides
+        ]
+        # The weight file's name decides between config.json and config.yaml.
+        return [self.digest(), self.weight_files[0].name, repr(self.config.get("dims")), sides]
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,15 @@ from convert.errors import ConvertError
 from convert.system.files import refuse_placeholder, unreadable
 
 SEEDED_MARKER = "seeded.json"
-# Every side file that a converter or a reference may read. They are fetched, and they enter the digest.
-_TEXT_MODEL = (
+TEMPLATE = "chat_template.jinja"
+TEXT_MODEL = (
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
     *("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
-PATTERNS = (
-    *_TEXT_MODEL,
-    *(f"Qwen*/{name}" for name in _TEXT_MODEL),
+# The side files that enter the digest. Files and goldens store it, so this list never changes.
+DIGESTED = (
+    *TEXT_MODEL,
+    *(f"Qwen*/{name}" for name in TEXT_MODEL),
     *("preprocessor_config.json", "processor_config.json", "chat_template.json", "chat_template.jinja"),
     *(
         "config.yaml",
@@ -30,6 +31,8 @@ PATTERNS = (
         "1_Pooling/config.json",
     ),
 )
+# Every side file that a converter or a reference may read, but for those that funasr's config names.
+PATTERNS = (*DIGESTED, f"Qwen*/{TEMPLATE}")
 
 
 def read_bytes(path: Path, limit: int = bounds.SIDE_FILE_BYTES) -> bytes:
@@ -116,11 +119,11 @@ class SideFiles:
                     return name
         return None
 
-    def known(self) -> dict[str, Path]:
+    def known(self, patterns: Sequence[str] = DIGESTED) -> dict[str, Path]:
         return {
             path.relative_to(folder).as_posix(): path
             for folder in reversed(self.folders)
-            for pattern in PATTERNS
+            for pattern in patterns
             for path in folder.glob(pattern)
             if path.is_file()
         }

@@ -63,7 +63,7 @@ class Format:
     def verify(self, arch: str, checkpoint: Checkpoint, path: Path) -> Verification:
         plan, file = self.plan(arch, checkpoint), self.open(path)
         refuse_another_model(plan, file, self.origin(path).source)
-        return compare(plan, file)
+        return compare(plan, file, self.acts_on)
 
     def architecture(self, path: Path) -> str | None:
         """The architecture that a file holds, if that can be told and is one of ours."""

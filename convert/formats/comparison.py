@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,12 @@ from convert.spec import Plan, PlannedTensor
 _TYPE_NAMES = {bool: "bool", int: "uint32", float: "float32", str: "string"}
 
 
-def compare(planned: Plan, file: StoredModel) -> Verification:
+def compare(planned: Plan, file: StoredModel, acts_on: Callable[[str], bool]) -> Verification:
+    """`acts_on` says whether a metadata key can change what a runtime computes."""
     checkpoint = planned.checkpoint
     problems: list[Mismatch] = []
     rounded: dict[str, LazyTensor] = {}
-    lossy = False
+    lossy, weighted = False, set()
     for tensor in planned.tensors:
         if message := _misfit(tensor, file):
             problems.append(Mismatch(tensor.name, message))
@@ -35,7 +37,8 @@ def compare(planned: Plan, file: StoredModel) -> Verification:
             if tensor.computed:
                 message, changed = compare_computed(values, data), False
             else:
-                message, changed = compare_stored(values, data, record.type)
+                message, changed, loosely = compare_stored(values, data, record.type)
+                weighted |= {tensor.name} if loosely and not message else set()
             if message:
                 problems.append(
                     Mismatch(tensor.name, message + (f" (from {source})" if tensor.sources else ""))
@@ -59,7 +62,12 @@ def compare(planned: Plan, file: StoredModel) -> Verification:
     ]
     problems += _metadata_problems(planned, file)
     types = {name: record.type for name, record in file.tensors.items()}
-    return Verification(len(types), problems, types, lossy, checkpoint.with_tensors(rounded))
+    trusted = list(filter(acts_on, _unchecked_keys(planned, file)))
+    if weighted:
+        trusted.append(
+            f"each block's own scale in {len(weighted)} tensors, made as with an importance matrix"
+        )
+    return Verification(len(types), problems, types, lossy, checkpoint.with_tensors(rounded), trusted)
 
 
 def _misfit(tensor: PlannedTensor, file: StoredModel) -> str | None:
@@ -94,15 +102,35 @@ def _metadata_problems(planned: Plan, file: StoredModel) -> Iterator[Mismatch]:
                 yield Mismatch(key, "is missing")
         elif message := _contradiction(planned, key, file.metadata[key], file.value_types[key]):
             yield Mismatch(key, message)
+    for key, found in file.metadata.items():
+        if key in planned.metadata:
+            continue
+        if key in planned.implied:
+            if message := _contradiction(planned, key, found, file.value_types[key]):
+                yield Mismatch(key, message)
+        elif key.startswith(planned.closed):
+            yield Mismatch(key, f"is {found!r:.80}, but the checkpoint has no such setting")
+
+
+def _unchecked_keys(planned: Plan, file: StoredModel) -> Iterator[str]:
+    """The keys of which the checkpoint says nothing, unless they are as we would write them."""
+    for key, found in file.metadata.items():
+        checked = key in planned.metadata or key in planned.implied or key.startswith(planned.closed)
+        checked |= key == "general.architecture"  # the format has recognised it
+        if not checked and found != planned.labels.get(key):
+            yield key
 
 
 def _contradiction(planned: Plan, key: str, found: Any, found_type: str) -> str | None:
-    expected = planned.metadata[key]
+    expected = planned.metadata[key] if key in planned.metadata else planned.implied[key]
     if isinstance(expected, bool | int | float | str):
         if found_type != _TYPE_NAMES[type(expected)]:
             return f"is of type {found_type}, not {_TYPE_NAMES[type(expected)]}"
         if found == (float(np.float32(expected)) if isinstance(expected, float) else expected):
             return None
+        if isinstance(expected, str) and max(len(found), len(expected)) > 80:
+            at = len(os.path.commonprefix([found, expected]))  # noqa: RUF071 (texts, not paths)
+            return f"has {found[at:][:40]!r} at character {at}, but the checkpoint has {expected[at:][:40]!r}"
         shown = f"{found:.7g}" if isinstance(found, float) else f"{found!r:.80}"
         return f"is {shown}, but the checkpoint has {expected!r}"
 

@@ -57,7 +57,7 @@ class Gguf(Format):
                 f"{path} holds a {known or found!r:.60} model, not {plan.arch}. {fix} a {plan.arch} file."
             )
         refuse_another_model(plan, file, Origin.recorded_in(file.metadata).source)
-        result = compare(plan, file)
+        result = compare(plan, file, self.acts_on)
         return replace(result, problems=result.problems + _wrong_label(file))
 
     def architecture(self, path: Path) -> str | None:

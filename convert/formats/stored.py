@@ -71,6 +71,7 @@ class Verification:
     types: dict[str, str]  # the file's name for a tensor -> stored type
     lossy: bool  # whether rounding changed any weight that the encoder reads
     stored: Checkpoint  # the checkpoint's values, rounded as the file stores them
+    trusted: list[str] = field(default_factory=list)  # what a runtime acts on, and could not be checked
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Whether stored values are a tensor's own, rounded or quantized."""
 
 import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,19 @@ from convert.spec import row_chunks
 
 # Another build of ggml may break ties otherwise, so its bytes need not be ours. Its error may exceed ours by:
 TENSOR_SLACK, BLOCK_SLACK = 1.1, 2.0
+# An importance matrix gives up some values for others. Then the median block's error may exceed ours by these,
+# in the tensor and in each row, and no block may lose more than this share of itself.
+WEIGHTED_SLACK, WEIGHTED_ROW_SLACK, WEIGHTED_LOSS = 1.5, 4.0, 0.95
 SIGMAS = 6.0
+_SHARING_A_SCALE = {"q2_k": 16, "q3_k": 16, "q6_k": 16}  # values; 32 in the other types
+# How far another tool's copy of a weight may be from ours, by the checkpoint's type. Many work in float16.
+_PLAY = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
+
+
+class Finding(NamedTuple):
+    fault: str | None
+    rounds: bool = False  # the type changes the checkpoint's values
+    weighted: bool = False  # quantized as with an importance matrix, so its scales were judged loosely
 
 
 @weight_types.quietly
@@ -20,27 +33,28 @@ def compare_computed(values: Array, data: Array) -> str | None:
     return None if error <= 1e-6 * np.abs(values).max() else f"is up to {error:.2g} away from its formula"
 
 
-def compare_stored(values: Array, data: Array, type: str) -> tuple[str | None, bool]:
-    """What is wrong with `data`, stored bytes as [rows, n], if anything; and whether `type` changes `values`."""
-    tally = _Floats() if type in weight_types.FLOATS else _Blocks(weight_types.block_size(type))
+def compare_stored(values: Array, data: Array, type: str) -> Finding:
+    """What is wrong with `data`, stored bytes as [rows, n], if anything."""
+    tally = _Floats() if type in weight_types.FLOATS else _Blocks(type, values.dtype.name)
     changed, first = False, 0
     for rows in row_chunks(values):
         found = data[first : first + len(rows)]
         if not weight_types.is_finite(rows):
-            return "holds NaN or Inf in the checkpoint itself", False
+            return Finding("holds NaN or Inf in the checkpoint itself")
         ours = weight_types.encode(rows, type)
         if type in weight_types.FLOATS and not weight_types.is_finite(ours):
-            return f"is stored as {type}, which cannot hold the checkpoint's values", False
+            return Finding(f"is stored as {type}, which cannot hold the checkpoint's values")
         if not changed and ours.dtype != rows.dtype:
             changed = not np.array_equal(weight_types.decode(ours, type), rows.astype(np.float64))
         same = np.array_equal(ours.view(np.uint8), found)
         if not same:
             theirs = weight_types.decode(found, type)
             if not weight_types.is_finite(theirs):
-                return "holds NaN or Inf", changed
+                return Finding("holds NaN or Inf", changed)
             tally.add(first, *(a.astype(np.float64) for a in (rows, weight_types.decode(ours, type), theirs)))
         first += len(rows)
-    return tally.verdict(type, values.size), changed
+    weighted = isinstance(tally, _Blocks) and tally.weighted(values.size)
+    return Finding(tally.verdict(type, values.size), changed, weighted)
 
 
 class _Floats:
@@ -67,33 +81,95 @@ class _Floats:
 
 
 class _Blocks:
-    """Quantized values that are not the bytes we would write are judged by the error that ours have."""
+    """Quantized values that are not the bytes we would write.
 
-    def __init__(self, block: int) -> None:
-        self.block = block
+    Every quantizer keeps the order of the values that share a scale. How far it strays is judged by the error
+    that ours has: block by block, or by the typical block where an importance matrix has traded error around.
+    """
+
+    def __init__(self, type: str, source_type: str) -> None:
+        self.block, self.group = weight_types.block_size(type), _SHARING_A_SCALE.get(type, 32)
+        self.play = _PLAY.get(source_type, _PLAY["float16"])
+        self.may_be_weighted = type != "q8_0"  # ggml ignores an importance matrix there
         self.bad_row: int | None = None
+        self.bad_weighted_row: int | None = None
+        self.out_of_order, self.first_out_of_order, self.changed_blocks = 0, 0, 0
         self.sums = np.zeros(6)
+        self.typical: list[Array] = []  # for each row: the median group's error over ours, and its gain
 
     def add(self, first_row: int, source: Array, ours: Array, theirs: Array) -> None:
-        def energy(values: Array) -> Array:
-            return np.square(values).reshape(len(values), -1, self.block).sum(axis=2)  # type: ignore[no-any-return]
+        def sums(values: Array, size: int = self.group) -> Array:
+            return values.reshape(len(values), -1, size).sum(axis=2)  # type: ignore[no-any-return]
 
-        signal, our_error, their_error = energy(source), energy(ours - source), energy(theirs - source)
+        def first(rows: Any) -> int | None:
+            return first_row + int(rows.argmax()) if rows.any() else None
+
+        wrong = _out_of_order(source.reshape(-1, self.group), theirs.reshape(-1, self.group), self.play)
+        if not self.out_of_order:
+            self.first_out_of_order = first(wrong.reshape(len(source), -1).any(axis=1)) or 0
+        self.out_of_order += int(wrong.sum())
+
+        by_group = [sums(np.square(values)) for values in (source, ours - source, theirs - source)]
+        signal, our_error, their_error = (sums(each, self.block // self.group) for each in by_group)
         bad = their_error > BLOCK_SLACK**2 * our_error + 1e-6 * signal  # 1e-3 covers the scale's f16 rounding
-        if bad.any() and self.bad_row is None:
-            self.bad_row = first_row + int(bad.any(axis=1).argmax())
+        if self.bad_row is None:
+            self.bad_row = first(bad.any(axis=1))
         change = theirs - ours
         along = change * source
+        self.changed_blocks += int(sums(change != 0, self.block).astype(bool).sum())
         self.sums += [a.sum() for a in (signal, our_error, their_error, along, along**2, change**2)]
 
+        tiny = np.finfo(np.float64).tiny
+        ratio = np.median(by_group[2] / (by_group[1] + 1e-6 * by_group[0] + tiny), axis=1)
+        gain = np.median(sums((theirs - source) * source) / (by_group[0] + tiny), axis=1)
+        self.typical.append(np.stack([ratio, gain], axis=1))
+        if self.bad_weighted_row is None:
+            lost = (bad & (their_error > WEIGHTED_LOSS**2 * signal)).any(axis=1)
+            self.bad_weighted_row = first(lost | (ratio > WEIGHTED_ROW_SLACK**2))
+
+    def weighted(self, size: int) -> bool:
+        """Whether most blocks were searched otherwise than we do: they differ from ours, and not by a scale."""
+        signal, our_error, _, along, _, change = self.sums
+        return bool(
+            self.may_be_weighted
+            and signal
+            and 2 * self.changed_blocks * self.block > size
+            and change - along**2 / signal > our_error / 8
+        )
+
     def verdict(self, type: str, size: int) -> str | None:
-        signal, our_error, their_error, along, along_squares, change = self.sums
-        if their_error > TENSOR_SLACK**2 * our_error and signal:
+        signal, our_error, their_error, along, along_squares, change = self.sums.tolist()
+        if self.weighted(size):
+            ratio, gain = np.median(np.concatenate(self.typical), axis=0).tolist()
+            too_far, row = ratio > WEIGHTED_SLACK**2, self.bad_weighted_row
+            # A fitted scale shrinks the values, most where the fit has clipped some.
+            loss, noise = their_error / signal, SIGMAS * math.sqrt(along_squares) / signal
+            scaled = not -(loss + math.sqrt(loss) / 5 + noise) < gain < loss / 4 + noise
+        else:
+            too_far, row = signal and their_error > TENSOR_SLACK**2 * our_error, self.bad_row
+            # A small change of scale hides in the noise, but unlike noise it follows the weights' signs.
+            scaled, gain = abs(along) > SIGMAS * math.sqrt(along_squares) + change, along / (signal or 1)
+        if too_far:
             ratio, allowed = math.sqrt(their_error / signal), math.sqrt(our_error / signal)
             return f"is {ratio:.2g} away from the checkpoint, where {type} loses {allowed:.2g}"
-        if self.bad_row is not None:
-            return f"is further from the checkpoint in row {self.bad_row} than {type} explains"
-        # A small change of scale hides in the quantization noise, but unlike noise it follows the weights' signs.
-        if abs(along) > SIGMAS * math.sqrt(along_squares) + change:
-            return f"is the checkpoint's tensor scaled by about {1 + along / signal:.4f}"
-        return None
+        if self.out_of_order:
+            return (
+                f"was quantized from other weights: in {self.out_of_order:,} of {size // self.group:,} blocks, "
+                f"first in row {self.first_out_of_order}, its values are not in the order of the checkpoint's, "
+                "which rounding keeps"
+            )
+        if row is not None:
+            return f"is further from the checkpoint in row {row} than {type} explains"
+        return f"is the checkpoint's tensor scaled by about {1 + gain:.4f}" if scaled else None
+
+
+def _out_of_order(source: Array, stored: Array, play: float) -> Array:
+    """Which rows store one value above another that is clearly the greater in `source`."""
+    falling = np.diff(np.take_along_axis(stored, source.argsort(axis=1), axis=1)) < 0
+    wrong = np.asarray(falling.any(axis=1))
+    source, stored = source[wrong], stored[wrong]
+    rising = np.take_along_axis(source, np.lexsort((source, stored), axis=1), axis=1)
+    # A merged adapter is rounded in each of its terms, so a small sum has the play of a usual value.
+    margin = play * np.maximum(np.abs(rising), np.abs(rising).mean(axis=1, keepdims=True) / 2)
+    wrong[wrong] = (np.maximum.accumulate(rising - margin, axis=1) > rising + margin).any(axis=1)
+    return wrong

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from convert.checkpoint.settings import Settings
+from convert.checkpoint.side_files import TEMPLATE, read_text
 from convert.errors import ConvertError
 from convert.models import bpe, random_weights
 from convert.spec import Plan, Value
@@ -119,9 +120,22 @@ def chat_vocabulary(plan: Plan, added: Mapping[str, int] = ADDED, folder: str = 
     for token in (START, "Ċ", "system", "user", "assistant"):
         found.id(token)
     plan.put("tokenizer.ggml", eos_token_id=found.id(END), padding_token_id=found.id(END_OF_TEXT))
-    if isinstance(template := found.config.get("chat_template"), str):
-        plan.labels["tokenizer.chat_template"] = template.encode(errors="replace").decode()
+    plan.metadata |= chat_template(plan, found, folder)
     return found
+
+
+def chat_template(plan: Plan, found: bpe.Vocabulary, folder: str = "") -> dict[str, Value]:
+    """The metadata entry for the template that transformers would use, if there is one."""
+    checkpoint = plan.checkpoint
+    template = (checkpoint.side_json("chat_template.json") or found.config).get("chat_template")
+    if isinstance(template, list):  # several, by name
+        named = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
+        template = next(named, {}).get("template")
+    if path := checkpoint.side_file(f"{folder or '.'}/{TEMPLATE}") or checkpoint.side_file(TEMPLATE):
+        template = read_text(path)
+    if not isinstance(template, str):
+        return {}
+    return {"tokenizer.chat_template": template.encode(errors="replace").decode()}
 
 
 def seed_tokenizer(

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from convert.checkpoint.settings import Settings
-from convert.checkpoint.side_files import read_text
 from convert.models import log_mel, qwen3, random_weights
 from convert.spec import Converter, Naming, Plan
 
@@ -124,11 +123,6 @@ def tokenizer(plan: Plan) -> None:
         index = plan.metadata[f"stt.qwen3_asr.{key}"] = vocabulary.id(token)
         if config.values.get(key) not in (None, index):
             raise config.refuse(key, f"the tokenizer has {token} at {index}. Use the model's own tokenizer.")
-    template = (plan.checkpoint.side_json("chat_template.json") or {}).get("chat_template")
-    if path := plan.checkpoint.side_file("chat_template.jinja"):
-        template = read_text(path)
-    if isinstance(template, str):
-        plan.labels["tokenizer.chat_template"] = template.encode(errors="replace").decode()
 
 
 def seed(folder: Path, full: bool) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from convert.checkpoint.settings import Settings
 from convert.models import bpe, qwen3, random_weights
-from convert.spec import Converter, Naming, Plan
+from convert.spec import Converter, Naming, Plan, Value
 
 TRANSFORMERS = Naming("transformers", "", ("embed_tokens", "layers.0.self_attn.q_norm"))
 EMBEDDING = "embed_tokens.weight"
@@ -35,6 +35,12 @@ def model(plan: Plan) -> None:
     sizes = qwen3.stack(plan, Settings.of(plan.checkpoint), "", "blk", BLOCK)
     plan.drop(r"lm_head\.")
     plan.put("qwen3", **{key: sizes[size] for key, size in KEYS.items()})
+    # llama.cpp reads many more keys for any model. These values leave it as it is without them.
+    neutral: dict[str, Value] = {"attention.causal": True, "rope.dimension_count": sizes["head_dim"]}
+    neutral |= {"rope.scaling.type": "none", "rope.scaling.factor": 1.0, "rope.scaling.attn_factor": 1.0}
+    neutral |= {"vocab_size": sizes["vocab_size"], "expert_count": 0, "expert_used_count": 0}
+    plan.implied |= {f"qwen3.{key}": value for key, value in neutral.items()}
+    plan.closed = ("qwen3.",)
     pooling = plan.checkpoint.side_json("1_Pooling/config.json") or {}
     plan.put("qwen3", pooling_type=next((code for key, code in POOLINGS.items() if pooling.get(key)), 3))
 
@@ -54,6 +60,9 @@ def tokenizer(plan: Plan) -> None:
         "tokenizer.ggml", token_type=types, bos_token_id=padding, eos_token_id=end, padding_token_id=padding
     )
     plan.put("tokenizer.ggml", add_eos_token=bool(appended), add_bos_token=False)
+    plan.implied |= qwen3.chat_template(plan, vocabulary)
+    unused = ("add_sep_token", "add_space_prefix", "remove_extra_whitespaces")
+    plan.implied |= {f"tokenizer.ggml.{key}": False for key in unused}
 
 
 def seed(folder: Path, full: bool) -> None:

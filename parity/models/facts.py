@@ -28,6 +28,8 @@ def model_notes(reference: Reference, file: ModelFile | None = None) -> list[str
             notes.append(
                 f"{file.label} was converted from another checkpoint, {origin.source}; name it with --model"
             )
+    if file and (trusted := reference.verify(file).trusted):
+        notes.append(f"taken on trust, since the checkpoint does not settle them: {', '.join(trusted)}")
     return notes
 
 

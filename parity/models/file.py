@@ -56,7 +56,7 @@ class ConvertedFile(ModelFile):
             return (folder / _DIGESTS).is_file() and (folder / _DIGESTS).read_bytes() == _digests(folder)
 
         key = cache.key(
-            ("convert",), arch, checkpoint.digest(), checkpoint.label, self.format.name, self._type
+            ("convert",), self._reference.identity(), checkpoint.label, self.format.name, self._type
         )
         return self._store.folder(key, fill, sound) / name
 

@@ -48,6 +48,14 @@ class Reference:
     def inputs(self) -> Inputs:
         return kind_of(self.architecture)(self.architecture, lambda: self.checkpoint, self.folder)
 
+    def identity(self) -> list[object]:
+        """Everything that builds the reference, as JSON: what a cached result must be keyed by."""
+        return [self.architecture.name, self._checkpoint_identity, dict(self.options)]
+
+    @cached_property
+    def _checkpoint_identity(self) -> list[object]:
+        return self.checkpoint.identity()
+
     def verify(self, file: ModelFile) -> Verification:
         if file not in self._verified:
             self._verified[file] = file.format.verify(self.architecture.name, self.checkpoint, file.path)

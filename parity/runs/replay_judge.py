@@ -59,7 +59,7 @@ class ReplayJudge:
             return self._replayed(clip, dump, reading, causes, draw)
         key = cache.key(
             ("convert", "dumps", "parity"),
-            [reference.architecture.name, reference.checkpoint.digest(), self._file and self._file.digest],
+            [reference.identity(), self._file and self._file.digest],
             [clip.digest, _digest(dump), reading.renames, reading.complete],
             [reference.options, asdict(self.precision), causes],
         )

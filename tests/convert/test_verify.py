@@ -7,6 +7,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
+from command_line import seeded
 
 import convert
 from convert.formats import weight_types
@@ -32,7 +33,10 @@ def rewrite(source, target, *, metadata=(), tensors=()):
     file = GgufFile(source)
     writer = gguf.GGUFWriter(target, file.metadata.pop("general.architecture"))
     for key, value in (file.metadata | dict(metadata)).items():
-        kind = gguf.GGUFValueType[file.value_types[key].removesuffix("[]").upper()]
+        known = file.value_types.get(
+            key, {bool: "bool", int: "uint32", float: "float32"}.get(type(value), "string")
+        )
+        kind = gguf.GGUFValueType[known.removesuffix("[]").upper()]
         if isinstance(value, np.int32):
             writer.add_int32(key, int(value))
         elif isinstance(value, list):
@@ -169,6 +173,51 @@ def test_another_converters_choices_pass(checkpoint, gguf_of, tmp_path):
     tensors = {name: values.numpy() for name, values in computed.items()}
     path = rewrite(gguf_of("whisper"), tmp_path / "m.gguf", metadata=metadata, tensors=tensors)
     assert named("whisper", checkpoint, path) == []
+
+
+@pytest.mark.parametrize(
+    ("key", "neutral", "wrong"),
+    [
+        ("qwen3.rope.scaling.type", "none", "yarn"),
+        ("qwen3.rope.scaling.factor", 1.0, 4.0),
+        ("qwen3.rope.dimension_count", 64, 32),
+        ("qwen3.attention.causal", True, False),
+        ("qwen3.attention.sliding_window", None, 16),
+        ("tokenizer.ggml.add_space_prefix", False, True),
+    ],
+)
+def test_an_extra_key_that_changes_the_model_is_named(key, neutral, wrong, checkpoint, gguf_of, tmp_path):
+    for value, expected in ((neutral, []), (wrong, [key])):
+        path = rewrite(gguf_of("qwen3-embedding"), tmp_path / "m.gguf", metadata={key: value})
+        assert named("qwen3-embedding", checkpoint, path) == expected
+
+
+@pytest.mark.parametrize("arch", ["qwen3-asr", "funasr-nano", "qwen3-embedding"])
+def test_the_chat_template_is_checked(arch, tmp_path):
+    made, key, template = (
+        variants.Variant.copy(arch, tmp_path / "model"),
+        "tokenizer.chat_template",
+        "ab" * 99,
+    )
+    (made.text_folder / "chat_template.jinja").write_text(template)
+    opened = convert.open_source(arch, made.source)
+    (ours,) = convert.convert(arch, opened, tmp_path / "ours.gguf", type="f32").files
+    right = verify(arch, opened, rewrite(ours, tmp_path / "m.gguf", metadata={key: template}))
+    assert (right.problems, right.trusted) == ([], [])
+    (problem,) = verify(
+        arch, opened, rewrite(ours, tmp_path / "m.gguf", metadata={key: template + "c"})
+    ).problems
+    assert (problem.name, problem.message[:24]) == (key, "has 'c' at character 198")
+
+
+def test_keys_that_the_checkpoint_does_not_settle_are_listed(gguf_of, tmp_path):
+    extra = {"stt.variant": "other", "tokenizer.chat_template": "x", "general.author": "me"}
+    path = rewrite(gguf_of("qwen3-asr"), tmp_path / "m.gguf", metadata=extra)
+    outcome = seeded("qwen3-asr", "--gguf", path, "--signal", "speech:8000")
+    assert outcome.status == 0
+    assert any(
+        note.endswith("settle them: stt.variant, tokenizer.chat_template") for note in outcome.report["notes"]
+    )
 
 
 def test_stored_values_are_rounded_tensor_by_tensor(checkpoint, tmp_path):

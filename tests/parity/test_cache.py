@@ -4,12 +4,16 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import checkpoint_variants as variants
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 from command_line import edited, parity, reported, seeded
 
+from dumps.architectures import ARCHITECTURES
 from parity import cache
+from parity.models.reference import Reference
 
 
 @pytest.fixture
@@ -106,3 +110,26 @@ def test_a_cache_that_is_off_or_cannot_be_written_changes_no_verdict(folder, mon
     monkeypatch.delenv(cache.SIZE_VARIABLE)
     monkeypatch.setenv("GGML_PARITY_CACHE", str(folder / "config.json" / "cache"))
     assert run(folder).status == 0
+
+
+def test_a_pickle_saved_again_with_other_dims_is_another_reference(tmp_path):
+    made = variants.build("whisper", "openai_pt", tmp_path)
+    before = Reference(ARCHITECTURES["whisper"], str(made.source))
+    identity, content = before.identity(), torch.load(made.source)
+    content["dims"]["n_audio_head"] = 4
+    torch.save(content, tmp_path / "other.pt")
+    (tmp_path / "other.pt").replace(made.source)
+    after = Reference(ARCHITECTURES["whisper"], str(made.source))
+    assert after.checkpoint.digest() == before.checkpoint.digest()
+    assert cache.key((), after.identity()) != cache.key((), identity)
+
+
+def test_a_side_file_under_any_name_enters_the_identity(tmp_path):
+    made = variants.Variant.copy("sensevoice", tmp_path / "model")
+    path = (made.folder / "am.mvn").rename(made.folder / "means[1].txt")
+    made.edit(
+        lambda c: c["file_path_metas"]["frontend_conf"].update(cmvn_file=path.name), "configuration.json"
+    )
+    identity = Reference(ARCHITECTURES["sensevoice"], str(made.source)).identity()
+    path.write_text(path.read_text().replace("-12.", "-13."))
+    assert Reference(ARCHITECTURES["sensevoice"], str(made.source)).identity() != identity
