@@ -8,9 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from convert import ARCHITECTURES, TYPES, ConvertError, convert
-from convert.formats.registry import FORMATS
+from convert.formats import registry
+from convert.formats.weight_types import ALL_TYPES
 
-DESCRIPTION = "Convert a checkpoint to GGUF, or Qwen3-Embedding to ONNX."
+DESCRIPTION = (
+    "Convert a checkpoint to the file that transcribe.cpp, whisper.cpp, llama.cpp or ONNX Runtime loads."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,15 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", metavar="OUT", help="the file to write")
     parser.add_argument(
         "--format",
-        choices=[each.name for each in FORMATS],
+        choices=registry.names(),
         help="the layout to write (default: GGUF for the model's usual runtime; ONNX if OUT ends in .onnx)",
     )
     parser.add_argument(
         "--type",
         metavar="T",
         type=str.lower,
-        choices=TYPES,
-        help=f"how matrices are stored: {', '.join(TYPES)} (default: as in the checkpoint; f32 for ONNX)",
+        choices=ALL_TYPES,
+        help=f"how matrices are stored: {', '.join(TYPES)}; for whisper.cpp also q3_k and q2_k "
+        "(default: as in the checkpoint; f32 for ONNX)",
     )
     parser.add_argument(
         "--keep",

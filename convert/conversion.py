@@ -57,6 +57,10 @@ def convert(
             )
         type, rules = type or recipe.type, [*keep_rules(recipe.keep), *rules]
 
+    if unfit := {type, *(kept for _, kept in rules)} - {None, *chosen.writes}:
+        raise ConvertError(
+            f"the {chosen.name} format is not written in {unfit.pop()}. Choose one of {', '.join(chosen.writes)}."
+        )
     types, files = chosen.types(planned, type, rules), chosen.outputs(planned, out)
     refuse_overwrite(files, [*source.files, *inputs])
     chosen.save(planned, types, files)

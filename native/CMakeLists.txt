@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(ggml_parity_engine CXX)
+project(ggml_parity_engine C CXX)
 
 option(ENGINE_WERROR "Treat warnings as errors" OFF)
 
@@ -13,6 +13,9 @@ set(warnings -Wall -Wextra $<$<BOOL:${ENGINE_WERROR}>:-Werror>)
 find_package(ggml REQUIRED)
 
 add_subdirectory(src/tuned)
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    add_subdirectory(src/capture)
+endif()
 
 add_library(engine STATIC
     src/architecture.cpp
@@ -24,6 +27,7 @@ add_library(engine STATIC
     src/kernels.cpp
     src/layers.cpp
     src/model_file.cpp
+    src/other_layouts.cpp
     src/rounding.cpp
     src/tuned/tuned_kernels.cpp
     src/weights.cpp)

@@ -25,9 +25,9 @@ COMMANDS = {
     "gate": "judge each case of parity.toml against its goldens",
     "quant": "measure what each weight type loses, and search for a mixed recipe",
     "bench": "time our engine beside every installed peer",
-    "inspect": "show what a GGUF or a dump holds",
+    "inspect": "show what a model file or a dump holds",
     "selftest": "plant faults, and show that they are caught, located and named",
-    "convert": "convert a checkpoint to GGUF or ONNX",
+    "convert": "convert a checkpoint to the file that a runtime loads",
     "devices": "list the devices that ggml sees",
     "cache": "show or clear cached conversions and results",
 }

@@ -44,3 +44,21 @@ def gguf_of(checkpoint, tmp_path_factory):
         return path
 
     return lambda arch, type="f32", model="seeded": converted(arch, type, model)
+
+
+@pytest.fixture(scope="session")
+def small_whisper(tmp_path_factory):
+    import other_runtimes
+
+    return other_runtimes.small_whisper(tmp_path_factory.mktemp("small-whisper"))
+
+
+@pytest.fixture(scope="session")
+def whisper_cpp_file(small_whisper, tmp_path_factory):
+    @functools.cache
+    def converted(type="f16"):
+        path = tmp_path_factory.mktemp("bin") / f"ggml-small-{type}.bin"
+        convert.convert("whisper", small_whisper, path, type=type, format="whisper-cpp")
+        return path
+
+    return converted

@@ -1,6 +1,8 @@
 """What a file format declares. A new one needs its names, `recognises`, `write` and `open`."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from convert import planning
@@ -14,12 +16,25 @@ from convert.spec import COMPUTED, Plan, encoder_reads
 from convert.system.atomic import atomic_output
 
 
+def relabelled(plan: Plan, rules: Mapping[str, str]) -> Plan:
+    """The plan's tensors with each expression replaced in their names, in order; and no metadata."""
+
+    def renamed(name: str) -> str:
+        for pattern, replacement in rules.items():
+            name = re.sub(pattern, replacement, name)
+        return name
+
+    tensors = [replace(tensor, name=renamed(tensor.name)) for tensor in plan.tensors]
+    return Plan(plan.arch, plan.checkpoint, plan.naming, tensors)
+
+
 class Format:
     name: str  # as --format spells it
     kind: str  # what people call such a file
     suffix: str
     chosen_by_suffix = False  # an output with this suffix needs no --format
     flag: str | None = None  # a flag of `parity`, beside --file, that names such a file
+    writes: tuple[str, ...] = weight_types.TYPES  # what --type may be
 
     def holds(self, arch: str) -> bool:
         return REGISTRY[arch].format == self.name
@@ -55,6 +70,14 @@ class Format:
 
     def open(self, path: Path) -> StoredModel:
         raise NotImplementedError
+
+    def parts(self, path: Path) -> dict[str, Path]:
+        """If the model is in several files, each under the name of its placeholder in a command."""
+        return {}
+
+    def encoder_file(self, path: Path) -> Path:
+        """The one of them that holds the encoder."""
+        return path
 
     def describe(self, file: StoredModel) -> str:
         """What the file is, in a few words."""

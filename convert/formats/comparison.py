@@ -76,7 +76,7 @@ def _misfit(tensor: PlannedTensor, file: StoredModel) -> str | None:
         return None if tensor.optional else "is missing"
     if record.shape != tensor.shape:
         return f"has shape {list(record.shape)}, not {list(tensor.shape)}"
-    allowed = {"matrix": weight_types.TYPES, "conv": ("f32", "f16"), "f32": ("f32",)}[tensor.kind]
+    allowed = {"matrix": weight_types.ALL_TYPES, "conv": ("f32", "f16"), "f32": ("f32",)}[tensor.kind]
     if record.type not in allowed:
         return f"is stored as {record.type}, but must be {' or '.join(allowed)}"
     return None

@@ -12,6 +12,7 @@ from convert.formats.comparison import compare
 from convert.formats.gguf_reader import GgufFile
 from convert.formats.gguf_writer import write_gguf
 from convert.formats.identity import refuse_another_model
+from convert.formats.llama_pair_reader import part_of
 from convert.formats.stored import Mismatch, Origin, StoredModel, Verification
 from convert.models import REGISTRY
 from convert.spec import Plan
@@ -26,10 +27,10 @@ class Gguf(Format):
     kind, suffix, flag = "GGUF", ".gguf", "gguf"
 
     def recognises(self, path: Path) -> bool:
-        return head_of(path).startswith(b"GGUF")
+        return head_of(path).startswith(b"GGUF") and not part_of(path)
 
     def write(self, plan: Plan, types: Mapping[str, str], path: Path) -> None:
-        write_gguf(plan, types, path)
+        write_gguf(plan, types, path, REGISTRY[plan.arch].gguf_name)
 
     def open(self, path: Path) -> GgufFile:
         return GgufFile(path)
@@ -58,7 +59,7 @@ class Gguf(Format):
             )
         refuse_another_model(plan, file, Origin.recorded_in(file.metadata).source)
         result = compare(plan, file, self.acts_on)
-        return replace(result, problems=result.problems + _wrong_label(file))
+        return replace(result, problems=result.problems + wrong_label(file))
 
     def architecture(self, path: Path) -> str | None:
         return _architecture_named(self.open(path).metadata.get("general.architecture"))
@@ -93,7 +94,7 @@ def _architecture_named(gguf_name: object) -> str | None:
     return next((name for name, converter in REGISTRY.items() if converter.gguf_name == gguf_name), None)
 
 
-def _wrong_label(file: StoredModel) -> list[Mismatch]:
+def wrong_label(file: StoredModel) -> list[Mismatch]:
     labels = {**{number: name for name, number in weight_types.FILE_TYPES.items()}, **_K_MIXES}
     number = file.metadata.get("general.file_type")
     label = labels.get(number) if isinstance(number, int) else None

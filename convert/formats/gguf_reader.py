@@ -35,7 +35,7 @@ class GgufFile(StoredModel):
         refuse_placeholder(self.path, head)
         if head.startswith(b"lmgg"):
             raise ConvertError(
-                f"{self.path} is in whisper.cpp's own format, not GGUF. Convert its checkpoint."
+                f"{self.path} is in whisper.cpp's own format, not GGUF. Pass it as --file, with --arch whisper."
             )
         if not head.startswith(b"GGUF"):
             raise ConvertError(f"{self.path} is not a GGUF file. Pass the file that `convert` wrote.")

@@ -14,7 +14,6 @@ from tqdm import tqdm
 from convert.checkpoint import Checkpoint
 from convert.checkpoint.containers import Array
 from convert.formats import weight_types
-from convert.models import REGISTRY
 from convert.spec import Plan, PlannedTensor, Value, row_chunks
 
 FORMAT_VERSION = 1
@@ -62,14 +61,14 @@ def encoded_chunks(plan: Plan, tensor: PlannedTensor, type: str) -> Iterator[Arr
             )
 
 
-def write_gguf(plan: Plan, types: Mapping[str, str], path: Path) -> None:
+def write_gguf(plan: Plan, types: Mapping[str, str], path: Path, architecture: str) -> None:
     sizes = {
         tensor.name: weight_types.stored_size(tensor.shape, types[tensor.name]) for tensor in plan.tensors
     }
     # Hashing takes as long as writing, so it runs alongside and its result is filled in at the end.
     with ThreadPoolExecutor(1) as pool, path.open("r+b") as file, progress_bar(sum(sizes.values())) as bar:
         digest = pool.submit(plan.checkpoint.digest)
-        _write_header(plan, types, sizes, path)
+        _write_header(plan, types, sizes, path, architecture)
         digest_at = file.read().index(_PENDING_DIGEST.encode())
         for tensor in plan.tensors:
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
@@ -80,7 +79,9 @@ def write_gguf(plan: Plan, types: Mapping[str, str], path: Path) -> None:
         file.write(digest.result().encode())
 
 
-def _write_header(plan: Plan, types: Mapping[str, str], sizes: Mapping[str, int], path: Path) -> None:
+def _write_header(
+    plan: Plan, types: Mapping[str, str], sizes: Mapping[str, int], path: Path, architecture: str
+) -> None:
     origin = provenance(plan.checkpoint, _PENDING_DIGEST)
     entries = {
         "general.name": origin["ggml_parity.source"],
@@ -91,7 +92,7 @@ def _write_header(plan: Plan, types: Mapping[str, str], sizes: Mapping[str, int]
     }
     if not set(types.values()) <= set(weight_types.FLOATS):
         entries["general.quantization_version"] = gguf.GGML_QUANT_VERSION
-    with contextlib.closing(gguf.GGUFWriter(path, REGISTRY[plan.arch].gguf_name)) as writer:
+    with contextlib.closing(gguf.GGUFWriter(path, architecture)) as writer:
         for key, value in entries.items():
             if isinstance(value, bool | int | float | str):
                 writer.add_key_value(key, value, _VALUE_TYPES[type(value)])

@@ -72,6 +72,7 @@ class Verification:
     lossy: bool  # whether rounding changed any weight that the encoder reads
     stored: Checkpoint  # the checkpoint's values, rounded as the file stores them
     trusted: list[str] = field(default_factory=list)  # what a runtime acts on, and could not be checked
+    notes: tuple[str, ...] = ()  # for the report
 
 
 @dataclass(frozen=True)

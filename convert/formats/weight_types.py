@@ -30,6 +30,7 @@ FILE_TYPES = {
     "q4_k": 14,
 }
 TYPES = tuple(FILE_TYPES)
+ALL_TYPES = (*TYPES, "q3_k", "q2_k")  # these are read in any file, and written for whisper.cpp alone
 # For rows that a block does not divide: the next type with a smaller block and no more error. Then f16.
 FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 F16_MAX = 65504.0
@@ -49,7 +50,7 @@ def stored_size(shape: Sequence[int], type: str) -> int:
 
 
 def known_type(type: str) -> str:
-    if type.lower() not in TYPES:
+    if type.lower() not in ALL_TYPES:
         raise ConvertError(f"there is no type {type!r}. Choose one of {', '.join(TYPES)}.")
     return type.lower()
 

@@ -6,6 +6,9 @@
 #include <cerrno>
 #include <cmath>
 #include <cstring>
+#include <utility>
+
+#include "other_layouts.h"
 
 namespace engine {
 namespace {
@@ -48,8 +51,9 @@ public:
         return value;
     }
 
-    std::string word() {
-        const auto length = number<uint64_t>();
+    std::string word() { return text_of(number<uint64_t>()); }
+
+    std::string text_of(uint64_t length) {
         if (length > kLongestWord) return take(length, nullptr), "(too long)";
         std::string out(length, ' ');
         take(length, out.data());
@@ -88,27 +92,56 @@ public:
         }
     }
 
-    Stored tensor() {
-        Stored out{word(), GGML_TYPE_F32, {}, 0, 0};
+    Stored gguf_tensor() {
+        const std::string name = word();
+        const auto lengths = sizes<uint64_t>(number<uint32_t>());
+        Stored out = tensor(name, lengths, number<uint32_t>());
+        out.offset = number<uint64_t>();
+        return out;
+    }
+
+    // Its data follows it, and is stepped over.
+    Stored whisper_cpp_tensor() {
+        const auto rank = number<uint32_t>(), length = number<uint32_t>(), type = number<uint32_t>();
+        const auto lengths = sizes<uint32_t>(rank);
+        return with_data(tensor(text_of(length), lengths, type));
+    }
+
+    Stored with_data(Stored tensor) {
+        if (tensor.bytes > size_ - position_)
+            file_.refuse("the file is truncated: it ends at byte ", size_, ", before the end of tensor '",
+                         tensor.name, "'");
+        tensor.offset = position_;
+        data_ += tensor.bytes;
+        file_.stream_.seekg(std::streamoff(position_ += tensor.bytes));
+        return tensor;
+    }
+
+    // The fastest axis first. More than ggml allows are not read, and `tensor` refuses them.
+    template <class T>
+    std::vector<uint64_t> sizes(uint32_t rank) {
+        std::vector<uint64_t> out(std::min<uint32_t>(rank, GGML_MAX_DIMS + 1));
+        if (rank <= GGML_MAX_DIMS) std::generate(out.begin(), out.end(), [&] { return number<T>(); });
+        return out;
+    }
+
+    Stored tensor(const std::string& name, const std::vector<uint64_t>& lengths, uint32_t type) {
+        Stored out{name, GGML_TYPE_F32, {}, 0, 0};
         const auto require = [&](bool holds, const char* what) {
             if (!holds) file_.refuse("the header is damaged: tensor '", out.name, "' has ", what);
         };
-        const auto rank = number<uint32_t>();
-        require(rank <= GGML_MAX_DIMS, "more than 4 axes");
+        require(lengths.size() <= GGML_MAX_DIMS, "more than 4 axes");
         uint64_t elements = 1;
-        for (uint32_t i = 0; i < rank; ++i) {
-            const auto length = number<uint64_t>();
+        for (const uint64_t length : lengths) {
             require(length > 0 && length <= kMostElements / elements, "an impossible shape");
             elements *= length;
             out.shape.insert(out.shape.begin(), int64_t(length));
         }
-        if (rank == 0) out.shape = {1};
-        const auto type = number<uint32_t>();
+        if (lengths.empty()) out.shape = {1};
         require(type < GGML_TYPE_COUNT && ggml_blck_size(ggml_type(type)) > 0, "an unknown type");
         out.type = ggml_type(type);
         require(out.shape.back() % ggml_blck_size(out.type) == 0, "rows that its block size does not divide");
         out.bytes = ggml_row_size(out.type, int64_t(elements));
-        out.offset = number<uint64_t>();
         return out;
     }
 
@@ -116,7 +149,8 @@ private:
     void take(uint64_t bytes, char* out) {
         if (bytes > size_ - position_) file_.refuse("the file is truncated or damaged inside its header");
         position_ += bytes;
-        if (position_ > kLargestHeader) file_.refuse("the header is larger than the limit of 256 MiB");
+        if (position_ - data_ > kLargestHeader)
+            file_.refuse("the header is larger than the limit of 256 MiB");
         out ? file_.stream_.read(out, std::streamsize(bytes)) : file_.stream_.ignore(std::streamsize(bytes));
         if (!file_.stream_) file_.refuse("the header could not be read");
     }
@@ -133,6 +167,7 @@ private:
     ModelFile& file_;
     uint64_t size_;
     uint64_t position_ = 0;
+    uint64_t data_ = 0;  // the bytes before `position_` that are tensors' values
 };
 
 ModelFile::ModelFile(const std::filesystem::path& path) : name_(path.u8string()) {
@@ -144,8 +179,55 @@ ModelFile::ModelFile(const std::filesystem::path& path) : name_(path.u8string())
              ". Pass the path of a GGUF file; `convert` writes one.");
 
     Header header(*this, size);
-    if (size < 4 || header.number<uint32_t>() != 0x46554747)  // "GGUF"
-        fail(name_, " is not a GGUF file. `convert` writes one from a checkpoint.");
+    const uint32_t magic = size < 4 ? 0 : header.number<uint32_t>();
+    if (magic == 0x67676d6c) {  // "lmgg"
+        read_whisper_cpp(header, size);
+        adopt_whisper_cpp(*this);
+    } else if (magic == 0x46554747) {  // "GGUF"
+        read_gguf(header, size);
+        const Value* architecture = value("general.architecture");
+        if (architecture && *architecture == Value(std::string("clip"))) adopt_llama_cpp_projector(*this);
+    } else {
+        fail(name_, " is not a GGUF file, nor one of whisper.cpp. `convert` writes one from a checkpoint.");
+    }
+}
+
+void ModelFile::read_whisper_cpp(Header& header, uint64_t size) {
+    for (const char* key : {"n_vocab", "n_audio_ctx", "n_audio_state", "n_audio_head", "n_audio_layer",
+                            "n_text_ctx", "n_text_state", "n_text_head", "n_text_layer", "n_mels", "ftype"})
+        put(key, int64_t{header.number<int32_t>()});
+    if (values_["n_vocab"] == Value(int64_t{0}))
+        refuse("it is not a GGUF file, nor a Whisper model of whisper.cpp");
+    const int64_t type =
+        Metadata(*this, "").integer("ftype", 0);  // its thousands are the version of the blocks
+    const auto mels = header.number<uint32_t>(), bins = header.number<uint32_t>();
+    add("frontend.mel_filterbank",
+        header.with_data(header.tensor("the filterbank", {bins, mels}, GGML_TYPE_F32)));
+    for (auto tokens = header.number<uint32_t>(); tokens > 0; --tokens)
+        header.text_of(header.number<uint32_t>());
+    while (header.position() < size) {
+        if (tensors_.size() > kMostEntries) refuse("it has more tensors than the limit of ", kMostEntries);
+        const Stored tensor = header.whisper_cpp_tensor();
+        if (ggml_is_quantized(tensor.type) && type / 1000 != GGML_QNT_VERSION)
+            refuse("its blocks are of quantization version ", type / 1000, ", not ", GGML_QNT_VERSION);
+        add(tensor.name, tensor);
+    }
+}
+
+void ModelFile::add(const std::string& name, const Stored& tensor) {
+    if (!tensors_.emplace(name, tensor).second) refuse("tensor '", tensor.name, "' appears twice");
+}
+
+void ModelFile::rename_tensors(const std::function<std::string(std::string)>& new_name) {
+    for (auto [name, tensor] : std::exchange(tensors_, {})) {
+        // Both runtimes give a convolution's bias the axes that it is broadcast over.
+        const bool bias = name.size() > 5 && name.compare(name.size() - 5, 5, ".bias") == 0;
+        while (bias && tensor.shape.size() > 1 && tensor.shape.back() == 1) tensor.shape.pop_back();
+        add(new_name(name), tensor);
+    }
+}
+
+void ModelFile::read_gguf(Header& header, uint64_t size) {
     const auto version = header.number<uint32_t>();
     if (version != 2 && version != 3)
         refuse("GGUF version ", version, " is not little-endian version 2 or 3");
@@ -159,8 +241,8 @@ ModelFile::ModelFile(const std::filesystem::path& path) : name_(path.u8string())
         if (!values_.emplace(key, header.value(key)).second) refuse("key '", key, "' appears twice");
     }
     for (uint64_t i = 0; i < n_tensors; ++i) {
-        const Stored tensor = header.tensor();
-        if (!tensors_.emplace(tensor.name, tensor).second) refuse("tensor '", tensor.name, "' appears twice");
+        const Stored tensor = header.gguf_tensor();
+        add(tensor.name, tensor);
     }
 
     const Metadata general(*this, "general.");
@@ -198,7 +280,7 @@ const Stored& ModelFile::tensor(const std::string& name, const Shape& shape) {
     Shape padded = tensor.shape;  // ggml's writer drops leading axes of length 1
     if (padded.size() < shape.size()) padded.insert(padded.begin(), shape.size() - padded.size(), 1);
     if (padded != shape)
-        refuse("tensor '", name, "' has shape ", shown(tensor.shape), ", not ", shown(shape));
+        refuse("tensor '", tensor.name, "' has shape ", shown(tensor.shape), ", not ", shown(shape));
     if (!holds_reals(tensor.type))
         refuse("tensor '", name, "' has type ", ggml_type_name(tensor.type), ", which cannot hold weights");
     tensor.shape = padded;
@@ -225,7 +307,7 @@ void ModelFile::refuse_unused_tensors() const {
     for (const auto& [name, tensor] : tensors_)
         for (const char* prefix : {"enc.", "adaptor.", "blk."})
             if (!tensor.used && name.rfind(prefix, 0) == 0)
-                refuse("tensor '", name, "' has no place in the encoder that the metadata describes");
+                refuse("tensor '", tensor.name, "' has no place in the encoder that the metadata describes");
 }
 
 template <class T>

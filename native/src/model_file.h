@@ -1,5 +1,5 @@
-// A GGUF reader that survives damaged files. ggml's own aborts on an empty key or a mistyped alignment,
-// divides by a zero dimension, and holds every tokenizer string in memory.
+// A reader of GGUF, and of whisper.cpp's format, that survives damaged files. ggml's own aborts on an empty
+// key or a mistyped alignment, divides by a zero dimension, and holds every tokenizer string in memory.
 #pragma once
 
 #include <ggml.h>
@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <string>
 #include <variant>
@@ -44,6 +45,10 @@ public:
     void read(const Stored& tensor, uint64_t first_byte, uint64_t bytes, void* out);
     std::vector<float> floats(const Stored& tensor);
 
+    // For files of other runtimes. Messages keep the file's own name for a tensor that it has.
+    void put(const std::string& key, Value value) { values_[key] = std::move(value); }
+    void rename_tensors(const std::function<std::string(std::string)>& new_name);
+
     // An encoder tensor that the graph never asked for means that the metadata describes another model.
     void refuse_unused_tensors() const;
 
@@ -55,6 +60,9 @@ public:
 
 private:
     class Header;
+    void read_gguf(Header& header, uint64_t size);
+    void read_whisper_cpp(Header& header, uint64_t size);
+    void add(const std::string& name, const Stored& tensor);
     Stored& find(const std::string& name);
 
     std::string name_;

@@ -1,7 +1,6 @@
 import argparse
 import json
 import math
-import struct
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -30,8 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     if format := next((each for each in FORMATS if each.recognises(path)), None):
         file = format.open(path)
         kind, lines = format.describe(file), _model(file)
-    elif head.startswith(b"lmgg") or head[:4] in _GGML_CONTAINERS:
-        kind, lines = _older_ggml(head), []
+    elif head[:4] in _GGML_CONTAINERS:
+        kind, lines = "a model in early llama.cpp's format, from before GGUF. Convert its checkpoint", []
     else:
         kind, lines = _dump(dumps.load(path))
     print("\n".join([printable(f"{path}: {kind}"), *lines]))
@@ -68,16 +67,6 @@ def _model(file: StoredModel) -> list[str]:
         "",
         *table([(name, record.type, _shape(record.shape)) for name, record in records.items()], "<<>"),
     ]
-
-
-def _older_ggml(head: bytes) -> str:
-    advice = "ggml-parity reads GGUF: run `convert` on the checkpoint that it came from"
-    if head.startswith(b"lmgg") and len(head) >= 48:
-        vocabulary, positions, width, _, blocks, *_, mels, _ = struct.unpack("<11i", head[4:48])
-        if positions == 1500:
-            sizes = f"width {width}, {blocks} encoder blocks, {mels} mel bins, {vocabulary} tokens"
-            return f"a Whisper model in whisper.cpp's own format ({sizes}). {advice}"
-    return f"a model in a ggml format from before GGUF, as whisper.cpp and early llama.cpp write. {advice}"
 
 
 def _dump(dump: dumps.Dump) -> tuple[str, list[str]]:

@@ -59,10 +59,12 @@ class _Host:
 
 class Native(Engine):
     name, flags = "native", (DEVICE, THREADS, FLASH, KERNELS)
-    formats = ("transcribe-cpp", "llama-cpp")
+    formats = ("transcribe-cpp", "llama-cpp", "whisper-cpp")
 
     def open(self) -> EngineInfo:
-        self._child = Child(_Host, self.task.path, self.task.architecture.name, self.settings)
+        assert self.task.file
+        path = self.task.file.format.encoder_file(self.task.path)
+        self._child = Child(_Host, path, self.task.architecture.name, self.settings)
         info: EngineInfo = self._child.call("info")
         return info
 

@@ -110,8 +110,8 @@ class Job:
     def _format_given(self) -> Format | None:
         if not self.path:
             return None
-        flagged = (each for each in self._formats if each.flag in self.settings)
-        return next(flagged, registry.of_file(self.architecture.name, self.folder / self.path))
+        found = registry.of_file(self.architecture.name, self.folder / self.path)
+        return next((each for each in (found, *self._formats) if each.flag in self.settings), found)
 
     @cached_property
     def _engine_class(self) -> type[Engine]:
@@ -176,7 +176,8 @@ class Job:
             for each in (value if isinstance(value, tuple) else [value])
         ]
         named = [self["model"], self["base"], *(value for value in values if isinstance(value, Path))]
-        return [self.folder / path for path in named if path]
+        parts = self.format.parts(self.folder / self.path).values() if self.path else ()
+        return [*(self.folder / path for path in named if path), *parts]
 
     def command_line(self, inputs: Mapping[str, Any] | None = None) -> str:
         """The shell command that runs this job; with `inputs`, on those alone."""

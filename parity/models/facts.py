@@ -21,7 +21,9 @@ def model_facts(reference: Reference, file: ModelFile | None = None) -> dict[str
 
 def model_notes(reference: Reference, file: ModelFile | None = None) -> list[str]:
     checkpoint, problems = reference.checkpoint, file_problems(reference, file)
-    notes = [SEEDED] * checkpoint.seeded + checkpoint.notes
+    notes = (
+        [SEEDED] * checkpoint.seeded + checkpoint.notes + list(reference.verify(file).notes if file else ())
+    )
     if file and file.label and problems:
         origin = file.format.origin(file.path)
         if origin.digest not in (None, checkpoint.digest()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,7 +30,8 @@ class ModelFile:
 
     @cached_property
     def digest(self) -> str:
-        return file_digest(self.path)
+        digests = sorted(map(file_digest, self.format.parts(self.path).values() or [self.path]))
+        return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
     @cached_property
     def encoder_types(self) -> set[str]:

@@ -1,10 +1,11 @@
-"""Load and run mutated GGUFs: `python tests/native/fuzz_loader.py FOLDER ROUNDS [SEED]`.
+"""Load and run mutated model files: `python tests/native/fuzz_loader.py FOLDER ROUNDS [SEED]`.
 
 Prints how many ran and how many were refused. After a crash, FOLDER/mutant.gguf is the file that caused it.
 """
 
 import os
 import random
+import re
 import resource
 import sys
 from pathlib import Path
@@ -43,13 +44,24 @@ def mutations(path, dice):
         )
 
 
-def main(folder, rounds, seed="0"):
+def any_numbers(path, dice):
+    """For whisper.cpp's format: the sizes at its start, and the numbers before each tensor's name."""
+    content = path.read_bytes()
+    numbers = [*range(4, 56, 4)] * 8
+    numbers += [m.start() - back for m in re.finditer(rb"encoder\.", content) for back in range(-4, 28, 4)]
+    while True:
+        yield dice.choice(numbers), dice.choice([*EDGES, dice.randrange(45)]).to_bytes(4, "little")
+
+
+def main(folder, rounds, seed="0", *others):
+    """`others` are files of whisper.cpp or llama.cpp, to mutate in place of ours."""
     resource.setrlimit(resource.RLIMIT_AS, (2 << 30, 2 << 30))
     dice, mutant = random.Random(seed), Path(folder) / "mutant.gguf"
     ran = refused = 0
-    for arch in ARCHS:
-        clean = tiny(arch).write(Path(folder) / "clean.gguf", "q8_0")
-        content, edits = clean.read_bytes(), mutations(clean, dice)
+    for each in others or ARCHS:
+        clean = Path(each) if others else tiny(each).write(Path(folder) / "clean.gguf", "q8_0")
+        content = clean.read_bytes()
+        edits = (mutations if content.startswith(b"GGUF") else any_numbers)(clean, dice)
         for _ in range(int(rounds)):
             changed = bytearray(content)
             for offset, new in (next(edits) for _ in range(dice.choice([1, 1, 2]))):
@@ -57,7 +69,8 @@ def main(folder, rounds, seed="0"):
             mutant.write_bytes(changed)
             try:
                 kernels, flash = dice.choice(["tuned", "stock"]), dice.random() < 0.5
-                native.load(mutant, threads=1, kernels=kernels, flash=flash).run(**input_of(arch, 0.3))
+                encoder = native.load(mutant, threads=1, kernels=kernels, flash=flash)
+                encoder.run(**input_of(encoder.arch, 0.3))
                 ran += 1
             except native.EngineError:
                 refused += 1

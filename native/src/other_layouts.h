@@ -1,0 +1,12 @@
+// The files of whisper.cpp and llama.cpp hold the same weights as ours, under other names.
+#pragma once
+
+#include "model_file.h"
+
+namespace engine {
+
+// Each renames the encoder's tensors and adds the settings that our architecture reads.
+void adopt_whisper_cpp(ModelFile& file);
+void adopt_llama_cpp_projector(ModelFile& file);
+
+}  // namespace engine
