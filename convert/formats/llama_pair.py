@@ -179,7 +179,11 @@ def _put_text(plan: Plan, ours: Mapping[str, Any]) -> None:
     plan.put(
         f"{prefix}.rope", dimension_sections=[*(ours[f"rope_mrope_section_{axis}"] for axis in "thw"), 0]
     )
-    neutral = {"attention.causal": True, "rope.dimension_count": ours["head_dim"], "vocab_size": ours["vocab_size"]}
+    neutral = {
+        "attention.causal": True,
+        "rope.dimension_count": ours["head_dim"],
+        "vocab_size": ours["vocab_size"],
+    }
     neutral |= {"rope.scaling.type": "none", "rope.scaling.factor": 1.0, "expert_count": 0}
     plan.implied |= {f"{prefix}.{key}": value for key, value in neutral.items()}
     plan.closed = (f"{prefix}.",)
