@@ -15,7 +15,7 @@ from dumps.errors import DumpError
 Array = NDArray[Any]
 
 MANIFEST_KEY = "ggml_parity"
-VERSION = 1
+VERSION = 2
 _TEXT_FIELDS = ("arch", "engine", "device", "precision", "input_hash", "model_hash", "gguf_hash")
 
 
@@ -50,7 +50,7 @@ def read_manifest(path: Path, metadata: Mapping[str, str]) -> dict[str, Any]:
             f"{path} is a version {version} dump, and this ggml-parity reads up to version {VERSION}.\n"
             "Upgrade ggml-parity."
         )
-    if version != VERSION or not _well_formed(manifest):
+    if version not in range(1, VERSION + 1) or not _well_formed(manifest):
         raise DumpError(f"{path} has a damaged manifest.\nWrite the dump again.")
     return dict(manifest)
 
@@ -61,5 +61,6 @@ def _well_formed(manifest: dict[str, Any]) -> bool:
         isinstance(order, list)
         and all(isinstance(name, str) for name in order)
         and all(isinstance(manifest.get(key), str | None) for key in _TEXT_FIELDS)
-        and all(isinstance(manifest.get(key, {}), dict) for key in ("options", "versions", "floors"))
+        and all(isinstance(manifest.get(key, {}), dict) for key in ("options", "versions", "floors", "work_floors", "skips"))
+        and isinstance(manifest.get("allow", []), list)
     )

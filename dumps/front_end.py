@@ -4,6 +4,7 @@ Upstream's front ends run in float32 only and stay the judge. Ours gives their f
 settings is something that a port can get wrong.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,14 +22,19 @@ class FrontEndSpec:
 
     mels: int
     at_least: int = 0  # shorter input is zero-padded to this many samples
+    fill: float | None = None  # the features are padded with this value, in place of the input with zeros
     gain: float = 1.0
     padding: str | None = "reflect"  # how centred frames are padded; None does not centre them
+    end_padding: str | None = None  # where the end is padded otherwise than the start
+    offset: int = 0  # samples by which every frame starts late
+    snip_edges: bool = True  # Kaldi's; without it, frames are centred between hops
     frame: int = 400
     hop: int = 160
     extra_frames: int = -1
     dither: float = 0.0
     remove_dc: bool = False
     preemphasis: float = 0.0
+    preemphasis_by_frame: bool = True
     window: str = "hann"
     periodic: bool = True
     fft: int = 400
@@ -37,53 +43,84 @@ class FrontEndSpec:
     triangles: str = "Hz"
     unit_area: bool = True
     low: float = 0.0
+    high: float = SAMPLE_RATE / 2
     log_floor: float = 1e-10
+    floor_added: bool = False
+    other_logarithm: bool = False  # natural for base 10, or the reverse
     decades: float | None = 8.0  # log10 clamped to this range and rescaled; None is the natural log
+    clamp_frames: int | None = None  # the maximum is that of so many frames, and not of all
+    clamp_before_cut: bool = False
+    rescaled: bool = True
     stack: int = 1
     stride: int = 1
     stack_edges: str = "edge"
     stack_centred: bool = True
+    stack_whole: bool = False  # only rows whose frames are all there
+    stack_by_channel: bool = False
     cmvn: Any = field(default=None, compare=False)  # [2, channels]: shift, then scale
     cmvn_times: int = 1
+    cmvn_form: str = "shift-scale"
 
     def __call__(self, samples: Array, dtype: type[np.floating[Any]] = np.float64) -> Array:
         frames = self._frames(samples.astype(dtype))
         spectrum = np.abs(np.fft.rfft(frames * self._window().astype(dtype), self.fft)) ** self.power
-        energy = np.maximum(spectrum @ self._filters().astype(dtype), self.log_floor)
-        if self.decades is None:
-            features = np.log(energy)
-        else:
-            log = np.log10(energy)
-            features = (np.maximum(log, log.max() - self.decades) + 4) / 4
+        features = self._logarithm(spectrum @ self._filters().astype(dtype))
+        if self.fill is not None:
+            missing = max(self.at_least // self.hop - len(features), 0)
+            features = np.pad(features, ((0, missing), (0, 0)), constant_values=self.fill)
         features = self._stacked(features)
         for _ in range(self.cmvn_times if self.cmvn is not None else 0):
-            features = (features + self.cmvn[0].astype(dtype)) * self.cmvn[1].astype(dtype)
+            features = _CMVN[self.cmvn_form](features, *self.cmvn.astype(dtype))
         return features
 
+    def _logarithm(self, energy: Array) -> Array:
+        kept = max(len(energy) + self.extra_frames, 1)
+        energy = energy if self.clamp_before_cut else energy[:kept]
+        energy = energy + self.log_floor if self.floor_added else np.maximum(energy, self.log_floor)
+        log: Array = np.log(energy) if (self.decades is None) != self.other_logarithm else np.log10(energy)
+        if self.decades is None:
+            return log[:kept]
+        parts = np.split(log, range(self.clamp_frames, len(log), self.clamp_frames)) if self.clamp_frames else [log]
+        log = np.concatenate([np.maximum(part, part.max() - self.decades) for part in parts])[:kept]
+        return (log + 4) / 4 if self.rescaled else log
+
+    def _padded(self, x: Array) -> Array:
+        x = np.pad(x, (0, max(self.at_least - len(x), 0) if self.fill is None else 0)) * self.gain
+        if not self.preemphasis_by_frame:
+            x = x - self.preemphasis * np.pad(x[:-1], (1, 0))
+        before = after = self.frame // 2 if self.padding else 0
+        start: Any = self.padding or "constant"
+        if not self.snip_edges:
+            before, start = (self.frame - self.hop) // 2, "symmetric"
+            after = ((len(x) + self.hop // 2) // self.hop - 1) * self.hop + self.frame - before - len(x)
+        before, after = before - self.offset, after + self.offset
+        end: Any = self.end_padding or start
+        head = np.pad(x, (max(before, 0), 0), start)[: max(before, 0)]
+        x = np.concatenate([head, np.pad(x, (0, max(after, 0)), end)])
+        return x[max(-before, 0) : len(x) + min(after, 0)]
+
     def _frames(self, x: Array) -> Array:
-        x = np.pad(x, (0, max(self.at_least - len(x), 0))) * self.gain
-        if self.padding:
-            x = np.pad(x, self.frame // 2, self.padding)  # type: ignore[call-overload]
+        x = self._padded(x)
         frames: Array = sliding_window_view(x, self.frame)[:: self.hop]
-        frames = frames[: max(len(frames) + self.extra_frames, 1)]
         if self.dither:
             frames = frames + self.dither * np.random.default_rng(0).normal(size=frames.shape).astype(x.dtype)
         if self.remove_dc:
             frames = frames - frames.mean(axis=1, keepdims=True)
-        if self.preemphasis:
+        if self.preemphasis and self.preemphasis_by_frame:
             frames = frames - self.preemphasis * np.concatenate([frames[:, :1], frames[:, :-1]], axis=1)
         return frames
 
     def _window(self) -> Array:
         cosine = np.cos(2 * np.pi * np.arange(self.frame) / (self.frame - (not self.periodic)))
         hann = 0.5 - 0.5 * cosine
-        return np.asarray({"hann": hann, "hamming": 0.54 - 0.46 * cosine, "povey": hann**0.85}[self.window])
+        shapes = {"hann": hann, "hamming": 0.54 - 0.46 * cosine, "povey": hann**0.85, "flat": np.ones(self.frame)}
+        return np.asarray(shapes[self.window])
 
     def _filters(self) -> Array:
         """[FFT bins, mels]"""
         to_mel, to_hz = (_slaney, _from_slaney) if self.mel_scale == "slaney" else (_htk, _from_htk)
         bins = np.fft.rfftfreq(self.fft, 1 / SAMPLE_RATE)[:, None]
-        low, high = to_mel(np.array([self.low, SAMPLE_RATE / 2]))
+        low, high = to_mel(np.array([self.low, self.high]))
         corners = np.linspace(low, high, self.mels + 2)
         hz = to_hz(corners)
         x, at = (bins, hz) if self.triangles == "Hz" else (to_mel(bins), corners)
@@ -96,9 +133,19 @@ class FrontEndSpec:
         before = (self.stack - 1) // 2 if self.stack_centred else 0
         padded = np.pad(features, ((before, self.stack), (0, 0)), self.stack_edges)  # type: ignore[call-overload]
         rows = np.arange(0, len(features), self.stride)[:, None] + np.arange(self.stack)
-        return np.asarray(padded[rows].reshape(len(rows), -1))
+        if self.stack_whole:
+            rows = rows[: max(np.count_nonzero(rows[:, -1] < before + len(features)), 1)]
+        stacked = padded[rows].swapaxes(1, 2) if self.stack_by_channel else padded[rows]
+        return np.asarray(stacked.reshape(len(rows), -1))
 
 
+_CMVN: dict[str, Callable[[Array, Array, Array], Array]] = {
+    "shift-scale": lambda x, shift, scale: (x + shift) * scale,
+    "scale-shift": lambda x, shift, scale: x * scale + shift,
+    "subtract": lambda x, shift, scale: (x - shift) * scale,
+    "divide": lambda x, shift, scale: (x + shift) / scale,
+    "own": lambda x, shift, scale: (x - x.mean(axis=0)) / np.maximum(x.std(axis=0), 1e-5),
+}
 _SLANEY_STEP = np.log(6.4) / 27
 
 

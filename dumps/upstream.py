@@ -119,37 +119,3 @@ def require(module: str, package: str) -> Any:
 def present(config: Mapping[str, Any] | None, *keys: str) -> dict[str, Any]:
     """The entries of a config that are not null; only `keys`, if any are given."""
     return {k: v for k, v in (config or {}).items() if v is not None and (not keys or k in keys)}
-
-
-class Weights(dict[str, Array]):
-    """A checkpoint's tensors under one prefix, by the names that an upstream module gives them."""
-
-    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
-        found = ((re.fullmatch(f"(?:{prefix})(.+)", name), name) for name in checkpoint.names)
-        super().__init__({match[1]: checkpoint.tensor(name) for match, name in found if match})
-        self.label = checkpoint.label
-
-    def __missing__(self, name: str) -> Array:
-        raise DumpError(
-            f"{self.label} has no tensor {name}.\nCheck --arch, and that the checkpoint is whole."
-        )
-
-    def blocks(self, stack: str) -> int:
-        return len({name[len(stack) + 1 :].split(".")[0] for name in self if name.startswith(stack + ".")})
-
-    def fill(self, build: Callable[[], nn.Module]) -> nn.Module:
-        """Build a module and load these weights strictly: none may be missing, unused or misshapen."""
-        import torch
-        from transformers.initialization import no_init_weights
-
-        with no_init_weights():
-            module = build()
-        state = {name: torch.from_numpy(value.astype(np.float32)) for name, value in self.items()}
-        try:
-            module.load_state_dict(state, strict=True, assign=True)
-        except RuntimeError as error:
-            detail = " ".join(str(error).split())[:400]
-            raise DumpError(
-                f"{self.label} does not fit upstream's model: {detail}\nCheck --arch and the checkpoint's config."
-            ) from error
-        return module

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from parity.errors import ParityError
 import contextlib
 import html
 import os
@@ -81,7 +82,7 @@ def run(**flags: Any) -> Report:
         files, flags = ReportFiles.split(flags, str)
         job = Job.of(flags, spell=str)
         files.check(job.input_files())
-        return Report(files.write(work.run(job, files.draws)))
+        return _concluded(files.write(work.run(job, files.draws)))
 
 
 def compare(expected: Tensors, actual: Tensors, limit: float | None = None, **flags: Any) -> Report:
@@ -92,7 +93,7 @@ def compare(expected: Tensors, actual: Tensors, limit: float | None = None, **fl
 
         files, flags = ReportFiles.split(flags, str)
         files.check(side for side in (expected, actual) if isinstance(side, str | os.PathLike))
-        return Report(files.write(work.compare(expected, actual, {"limit": limit, **flags}, str)))
+        return _concluded(files.write(work.compare(expected, actual, {"limit": limit, **flags}, str)))
 
 
 def gate(file: str | os.PathLike[str] = "parity.toml", **flags: Any) -> Report:
@@ -104,7 +105,16 @@ def gate(file: str | os.PathLike[str] = "parity.toml", **flags: Any) -> Report:
         files, flags = ReportFiles.split(flags, str)
         selection = config.select(file, flags, str)
         files.check(selection.input_files())
-        return Report(files.write(check.gate(selection)))
+        return _concluded(files.write(check.gate(selection)))
+
+
+def _concluded(judgement: Judgement) -> Report:
+    report = Report(judgement)
+    if judgement.verdict == "inconclusive":
+        error = ParityError(str(report).splitlines()[-1])
+        error.report = report
+        raise error
+    return report
 
 
 @contextlib.contextmanager

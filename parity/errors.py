@@ -1,8 +1,14 @@
-"""The two ways in which a run ends without a table of taps."""
+"""The ways in which a run ends without a verdict."""
+
+from typing import Any
+
+LESS_MEMORY = "Use a shorter input, fewer inputs or a smaller --type, or give it more memory."
 
 
 class ParityError(Exception):
     """Nothing could be judged. The message gives the cause and, on its next line, the fix."""
+
+    report: Any = None  # the `Report` of a check that was inconclusive
 
 
 class EngineCrash(Exception):

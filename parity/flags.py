@@ -37,6 +37,7 @@ class Flag:
     choices: Sequence[Any] = ()
     bounds: tuple[float, float] = (0, math.inf)  # of a number
     many: bool = False  # it is repeatable, and its value is a tuple
+    listed: bool = False  # one flag takes several values, too
     blank: bool = False  # text of spaces alone means something
     in_memory: Callable[[Any], bool] | None = None  # objects that Python may pass in place of a name
 

@@ -24,8 +24,7 @@ def _flags(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
-            if value or name != "sweep":
-                yield f"--{flag}" if value else f"--no-{flag}"
+            yield f"--{flag}" if value else f"--no-{flag}"
         elif value is not None:
             yield from (
                 f"--{flag}={each}" for each in (value if isinstance(value, list | tuple) else [value])
@@ -47,7 +46,7 @@ def _judge(command: str, options: Mapping[str, Any], *paths: StrPath) -> dict[st
         if done.returncode == 1 and done.stdout:
             raise AssertionError(f"parity does not hold\n{done.stdout}")
         if done.returncode:
-            raise ParityError(f"nothing could be judged\n{done.stderr}")
+            raise ParityError(f"nothing could be judged\n{done.stdout}{done.stderr}")
         print(done.stdout, end="")
         return dict(json.loads(report.read_text(encoding="utf-8")))
 

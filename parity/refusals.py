@@ -1,11 +1,15 @@
 """Every reason for exit status 2 as one exception, for the command line and the Python API alike."""
 
+from dumps.errors import out_of_memory
+from parity.errors import LESS_MEMORY
 import contextlib
 from collections.abc import Iterator
 
 from convert import ConvertError
 from dumps import DumpError
 from parity.errors import EngineCrash, ParityError
+
+_REPORT_IT = "this is a bug in ggml-parity, and nothing was judged.\nPlease report it with the lines above."
 
 
 class Bug(ParityError):
@@ -20,14 +24,14 @@ def as_parity_error() -> Iterator[None]:
         raise
     except (ConvertError, DumpError) as error:
         raise ParityError(str(error)) from error
-    except OSError as error:
+    except (OSError, MemoryError, RuntimeError) as error:
+        if out_of_memory(error):
+            raise ParityError(f"out of memory.\n{LESS_MEMORY}") from error
+        if not isinstance(error, OSError):
+            raise Bug(_REPORT_IT) from error
         raise ParityError(
             f"{error.filename or 'input or output'}: {error.strerror or error}.\n"
             "Check the path, its rights and the free space."
         ) from error
-    except MemoryError as error:
-        raise ParityError("out of memory.\nUse a shorter input or a smaller model.") from error
     except Exception as error:
-        raise Bug(
-            "this is a bug in ggml-parity, and nothing was judged.\nPlease report it with the lines above."
-        ) from error
+        raise Bug(_REPORT_IT) from error

@@ -9,7 +9,8 @@ import numpy as np
 
 from dumps.architectures import sanm
 from dumps.taps import Tap, TapTable
-from dumps.upstream import Architecture, Options, Site, Upstream, Weights, present
+from dumps.weights import Unread, Weights
+from dumps.upstream import Architecture, Options, Site, Upstream, present
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,7 +60,7 @@ def _from_transformers(checkpoint: Checkpoint, encoder: Weights, adaptor: Weight
             encoder[f"tp_encoders.{n - first_tier}.{rest}"] = value
     for name in [name for name in encoder if ".linear_q." in name]:
         parts = [encoder.pop(name.replace("linear_q", f"linear_{part}")) for part in "qkv"]
-        encoder[name.replace("linear_q", "linear_q_k_v")] = np.concatenate(parts)
+        encoder[name.replace("linear_q", "linear_q_k_v")] = Unread.joined(parts)
     for name, value in Weights(checkpoint, r"(?:model\.)*multi_modal_projector\.").items():
         adaptor[_funasr_name(name).replace("layers.", "blocks.")] = value
     return {

@@ -105,7 +105,7 @@ static inline bool parity_dump_callback(struct ggml_tensor* t, bool ask, void* d
 
 // The safetensors header, with the manifest as an escaped string. Returns its length.
 static inline uint64_t parity_dump_header(const parity_dump* dump, FILE* file) {
-    int length = fprintf(file, "{\"__metadata__\":{\"ggml_parity\":\"{\\\"version\\\":1,\\\"order\\\":[");
+    int length = fprintf(file, "{\"__metadata__\":{\"ggml_parity\":\"{\\\"version\\\":2,\\\"order\\\":[");
     for (size_t i = 0; i < dump->count; ++i) {
         length += fprintf(file, "%s\\\"%s\\\"", i ? "," : "", dump->tensors[i].name);
     }

@@ -1,8 +1,13 @@
 """The reference: upstream's own code, called and hooked. Importing this imports torch."""
 
+from typing import Any
+from dumps.errors import out_of_memory
+from dumps.reference.ops import Result, hollow
+from dumps.reference.parameters import Parameters, Recent
+from dumps.spool import Spool
 import contextlib
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,6 +22,8 @@ from dumps.reference.ops import Choice, Context, Edit, FrontEnd, Op, Place
 from dumps.reference.steps import Finished, Steps
 from dumps.upstream import Architecture, Options
 
+_OPERATIONS_BYTES = 256 << 20
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -25,9 +32,10 @@ class Pass:
     source: Array  # samples or token ids
     options: Options = field(default_factory=dict)  # those left out have their defaults
     float64: bool = True  # else float32, starting from our float64 front end
-    given: Mapping[str, Array] = field(default_factory=dict)  # these replace taps once they are recorded
+    given: Mapping[str, Array] = field(default_factory=dict)  # those that fit replace the taps, once recorded
     edits: Sequence[Edit] = ()
     only: str | None = None  # compute this tap alone, from the given taps before it
+    skip: bool = True  # with `only`, earlier steps need not run; an edit that reshapes one of them forbids that
 
 
 class HookedModel:
@@ -43,10 +51,9 @@ class HookedModel:
                 f"{' '.join(str(error).split())}\nCheck --arch and the checkpoint's config."
             ) from error
         model, sites = self.upstream.model, self.upstream.sites
-        self._hooked = {
-            True: ModuleHooks(copy.deepcopy(model).double(), sites),
-            False: ModuleHooks(model, sites),
-        }
+        self._hooks, recent = ModuleHooks(model, sites), Recent()
+        self._parameters = {dtype: Parameters(model, dtype, recent) for dtype in (torch.float32, torch.float64)}
+        self.size = sum(parameter.numel() for parameter in model.parameters())
         self._order = [architecture.taps.first, *sites] if self.upstream.spec else list(sites)
         self._features: tuple[Array, dict[bool, Array]] | None = None
         self.taps = architecture.taps.ordered(self._order)
@@ -72,39 +79,62 @@ class HookedModel:
                 break
         return steps
 
-    def run(self, request: Pass) -> dict[str, Array]:
-        """Each tap as the reference computes it, before any replacement."""
-        recorded = self._run(request, None)
-        return {name: recorded[name] for name in self.taps if name in recorded}
+    def run(self, request: Pass, on_tap: Callable[[], None] = lambda: None) -> Spool:
+        """Each tap as the reference computes it, before any replacement.
+
+        After an edit that reshapes, the taps that upstream could not go on to are left out.
+        """
+        recorded = self._run(request, on_tap=on_tap)
+        recorded.reorder(self.taps)
+        return recorded
 
     def operations(self, request: Pass) -> dict[Place, Op]:
-        """The operations that a pass performs."""
+        """The operations that a pass performs. Those of a long span's later steps keep their shapes alone."""
         found: dict[Place, Op] = {}
-        self._run(request, found)
         span = self.span(request.only, request.given) if request.only else self._order
-        return {place: op for place, op in found.items() if place[0] in span or isinstance(op, Choice)}
+        room = _OPERATIONS_BYTES
 
-    def _run(self, request: Pass, seen: dict[Place, Op] | None) -> dict[str, Array]:
-        hooked = self._hooked[request.float64]
-        context = Context(hooked.parameters, self.upstream.rope_base)
+        def note(place: Place, op: Op) -> None:
+            nonlocal room
+            if place[0] in span or isinstance(op, Choice):
+                keep = room > 0 or len(span) == 1 or place[:2] == (span[-1], Result)
+                found[place] = op if keep else hollow(op)
+                room -= sum(value.nbytes for value in vars(op).values() if isinstance(value, torch.Tensor))
+
+        self._run(request, on_operation=note)
+        return found
+
+    def _run(self, request: Pass, **listeners: Any) -> Spool:
+        parameters = self._parameters[torch.float64 if request.float64 else torch.float32]
+        context = Context(parameters, self.upstream.rope_base)
         steps = Steps(self._order, context, request.edits)
-        steps.given, steps.seen = request.given, seen
+        vars(steps).update(listeners, given=request.given)
         if request.only:
-            steps.wanted = [request.only]
-            steps.skipped = set(self._order) - set(self.span(request.only, request.given))
-        hooked.begin(steps)
-        with torch.no_grad(), contextlib.suppress(Finished):
-            chosen = {**self.architecture.defaults, **request.options}
-            options = steps.perform(Choice("", context, chosen), lambda: chosen)
-            x = self._start(request, steps)
-            steps.context = replace(steps.context, frames=len(x))
-            with Calls(steps, self.upstream, request.float64):
-                self.upstream.forward(hooked.model, x[None], options)
-            raise DumpError(
-                f"this version of {self.upstream.library} never computed {steps.current}.\n"
-                "Install the version that constraints.txt pins."
-            )
-        return steps.recorded
+            span, constants = self.span(request.only, request.given), self.architecture.taps.constants
+            steps.wanted, steps.skipped = [request.only], set(self._order) - set(span) if request.skip else ()
+            before = [name for name in self._order[: self._order.index(span[0])] if name not in constants]
+            steps.unused = set(before[:-1]) if request.skip else ()
+        self._hooks.begin(steps, parameters.dtype)
+        try:
+            with torch.no_grad():
+                chosen = {**self.architecture.defaults, **request.options}
+                options = steps.perform(Choice("", context, chosen), lambda: chosen)
+                x = self._start(request, steps)
+                steps.context = replace(steps.context, frames=len(x))
+                with Calls(steps, self.upstream, parameters):
+                    self.upstream.forward(self._hooks.model, x[None], options)
+        except Finished:
+            return steps.recorded
+        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
+            if steps.reshaped and not out_of_memory(error):
+                return steps.recorded
+            raise
+        finally:
+            self._hooks.end()
+        raise DumpError(
+            f"this version of {self.upstream.library} never computed {steps.current}.\n"
+            "Install the version that constraints.txt pins."
+        )
 
     def _start(self, request: Pass, steps: Steps) -> torch.Tensor:
         if self.upstream.spec is None:

@@ -31,10 +31,9 @@ class ModuleHooks:
 
     def __init__(self, model: nn.Module, sites: Mapping[str, Site]) -> None:
         self.model = model.eval().requires_grad_(False)
-        self.parameters = dict(model.named_parameters())
         self._sites = sites
         self._counts: Counter[str] = Counter()
-        self._outputs: dict[str, tuple[torch.Size, torch.Size, tuple[Any, ...] | None]] = {}
+        self._outputs: dict[tuple[str, torch.dtype], tuple[torch.Size, torch.Size, tuple[Any, ...] | None]] = {}
         tapped = {site.name for site in sites.values() if site.at in ("input", "output")}
         for name, module in model.named_modules():
             if name in tapped or _is_norm(module) or isinstance(module, nn.Conv1d | nn.Conv2d):
@@ -42,9 +41,12 @@ class ModuleHooks:
                 skippable = not any(other.startswith(name + ".") for other in tapped)
                 module.forward = partial(self._forward, name, module, module.forward, skippable)
 
-    def begin(self, steps: Steps) -> None:
-        self._steps = steps
+    def begin(self, steps: Steps, dtype: torch.dtype) -> None:
+        self._steps, self._dtype = steps, dtype
         self._counts.clear()
+
+    def end(self) -> None:
+        del self._steps  # it holds the pass's tensors
 
     def _tap(self, at: str, name: str, nth: int, value: Tensor) -> Tensor:
         site = self._sites[self._steps.current]
@@ -67,9 +69,9 @@ class ModuleHooks:
         steps, nth = self._steps, self._counts[name]
         self._counts[name] += 1
         x = self._tap("input", name, nth, x)
-        seen, shape, rest = self._outputs.get(name, (None, torch.Size(), None))
+        seen, shape, rest = self._outputs.get((name, self._dtype), (None, torch.Size(), None))
         if skippable and steps.current in steps.skipped and seen == x.shape:
-            value = torch.zeros(shape, dtype=x.dtype if x.is_floating_point() else self._dtype)
+            value = torch.zeros(shape, dtype=self._dtype)
         else:
             call = partial(forward, x, *args, **kwargs)
             output = (
@@ -78,14 +80,13 @@ class ModuleHooks:
                 else call()
             )
             value, rest = _split(output)
-            self._outputs[name] = (x.shape, value.shape, rest)
+            if not steps.reshaped:
+                self._outputs[name, self._dtype] = (x.shape, value.shape, rest)
         return _join(self._tap("output", name, nth, value), rest)
-
-    @property
-    def _dtype(self) -> torch.dtype:
-        return next(iter(self.parameters.values())).dtype
 
     def _norm(self, name: str, module: Any, x: Tensor) -> ops.Norm:
         centred = isinstance(module, nn.LayerNorm)
-        eps, bias = (module.eps, module.bias) if centred else (module.variance_epsilon, None)
-        return ops.Norm(name, self._steps.context, x, module.weight, bias, eps, centred)
+        eps, context = module.eps if centred else module.variance_epsilon, self._steps.context
+        weight, bias = (context.parameters.get(f"{name}.{part}") for part in ("weight", "bias"))
+        assert weight is not None
+        return ops.Norm(name, context, x, weight, bias, eps, centred)

@@ -4,9 +4,10 @@ An operation that no edit selects is computed by upstream's own call. `run` here
 hypothesis, or for an engine's declared rounding.
 """
 
+from dumps.reference.parameters import Parameters
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from dumps.upstream import Options
 class Context:
     """What surrounds an operation."""
 
-    parameters: Mapping[str, Tensor]
+    parameters: Parameters
     rope_base: float | None
     frames: int = 0
     step_input: Tensor | None = None
@@ -106,6 +107,8 @@ class Activation(Op):
     def run(self) -> Any:
         if self.name == "gelu_tanh":
             return functional.gelu(self.x, approximate="tanh")
+        if self.name == "gelu_quick":
+            return self.x * torch.sigmoid(1.702 * self.x)
         return getattr(functional, self.name)(self.x)
 
 
@@ -171,6 +174,19 @@ class Result(Op):
         return self.value
 
 
+def hollow(op: Op) -> Op:
+    """The operation with its large tensors' shapes and not their values."""
+    large: dict[str, Any] = {
+        name: torch.zeros((), dtype=value.dtype).expand(value.shape)
+        for name, value in vars(op).items()
+        if isinstance(value, Tensor) and value.ndim > 1
+    }
+    source = op.context.step_input
+    source = None if source is None else torch.zeros((), dtype=source.dtype).expand(source.shape)
+    earlier = tuple(hollow(replace(each, context=replace(each.context, earlier=()))) for each in op.context.earlier)
+    return replace(op, context=replace(op.context, step_input=source, earlier=earlier), **large)
+
+
 # An operation's step, its class, and which one of that class it is in the step.
 Place = tuple[str, type[Op], int]
 Proceed = Callable[[Any], Any]
@@ -184,3 +200,9 @@ class Edit:
     apply: Callable[[Any, Proceed], Any]
     places: Collection[Place] | None = None  # None selects every operation of the kind
     reshapes: bool = False  # it may change the number of rows
+    where: Callable[[Any, Place], bool] | None = None  # a further condition
+    piecewise: bool = False  # it may be applied to the items of a batch apart
+
+    def selects(self, op: Op, place: Place) -> bool:
+        listed = isinstance(op, self.kind) and (self.places is None or place in self.places)
+        return listed and (self.where is None or self.where(op, place))

@@ -1,5 +1,7 @@
 """How honest engines round, as edits to the reference."""
 
+from typing import Any
+from dumps.reference.ops import Norm, Op, Proceed, Weighted
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,6 +11,7 @@ from torch import Tensor
 from dumps.reference.ops import Attention, Conv, Edit, FrontEnd, Linear, Result
 
 _Q8_BLOCK = 32
+_CANCELS = 8  # from this ratio of squared mean to variance on, a one-pass variance loses over three bits
 
 
 def to_f16(x: Tensor) -> Tensor:
@@ -31,30 +34,89 @@ def to_q8(x: Tensor) -> Tensor:
     return (torch.round(blocks / scale.where(scale > 0, 1.0)) * to_f16(scale)).reshape(x.shape)
 
 
-ROUND: dict[str, Callable[[Tensor], Tensor]] = {"f16": to_f16, "bf16": to_bf16, "q8": to_q8}
+def to_int8(x: Tensor, axes: int | tuple[int, ...] = -1) -> Tensor:
+    """One scale for each row, as in CTranslate2."""
+    scale = x.abs().amax(dim=axes, keepdim=True) / 127
+    return torch.round(x / scale.where(scale > 0, 1.0)) * scale
 
 
-def declared(precision: str, stored: bool) -> tuple[Edit, ...]:
+Rounding = Callable[[Tensor], Tensor]
+ROUND: dict[str, Rounding] = {"f16": to_f16, "bf16": to_bf16, "q8": to_q8}
+
+
+def _edit(kind: type[Op], apply: Callable[[Any, Proceed], Any]) -> Edit:
+    return Edit(kind, apply, piecewise=True)
+
+
+def declared(precision: str, stored: bool, vary: Callable[[Rounding], Rounding] = lambda same: same) -> tuple[Edit, ...]:
     """Round what enters each product, convolution and attention; with `stored`, each tap as well."""
     if precision == "f32":
         return ()
-    product = ROUND[precision]
-    other = to_f16 if precision == "q8" else product
-    edits = (
-        Edit(Linear, lambda op, run: run(replace(op, x=product(op.x)))),
-        Edit(Conv, lambda op, run: run(replace(op, x=other(op.x)))),
-        Edit(Attention, lambda op, run: run(replace(op, q=other(op.q), k=other(op.k), v=other(op.v)))),
-    )
-    return (*edits, Edit(Result, lambda op, run: other(run(op)))) if stored else edits
+    other = vary(ROUND["bf16" if precision == "bf16" else "f16"])
+    product = vary(to_int8 if precision == "int8" else ROUND[precision])
+    edits = [
+        _edit(Linear, lambda op, run: run(replace(op, x=product(op.x)))),
+        _edit(Conv, lambda op, run: run(replace(op, x=other(op.x)))),
+        _edit(Attention, lambda op, run: run(replace(op, q=other(op.q), k=other(op.k), v=other(op.v)))),
+    ]
+    if precision == "int8":  # such an engine quantizes the weights itself, as it loads them
+        edits.append(_edit(Weighted, _int8_weights))
+    return (*edits, _edit(Result, lambda op, run: other(run(op)))) if stored else tuple(edits)
+
+
+def _int8_weights(op: Weighted, run: Proceed) -> Any:
+    if isinstance(op, Norm):
+        return run(op)
+    x = to_int8(op.x, 1) if isinstance(op, Conv) else op.x
+    return run(replace(op, x=x, weight=to_int8(op.weight, tuple(range(1, op.weight.ndim)))))
+
+
+def shifted(seed: int) -> Callable[[Rounding], Rounding]:
+    """The same rounding on a grid that lies elsewhere, for noise of the same size and another direction.
+
+    Each channel is scaled a little, alike in every frame, so frames that are equal still round alike.
+    """
+
+    def vary(rounding: Rounding) -> Rounding:
+        def varied(x: Tensor) -> Tensor:
+            gains = 1 + 0.1 * (torch.rand(x.shape[-1], generator=torch.Generator().manual_seed(seed)) - 0.5)
+            return rounding(x * gains) / gains
+
+        return varied
+
+    return vary
+
+
+def _one_pass_norm(op: Norm, run: Proceed) -> Any:
+    """Sums taken one value after another, and the variance as the mean square less the squared mean.
+
+    That loses many digits in a frame whose mean far outweighs its spread. In any other it is a few times the usual
+    error, which limits allow already.
+    """
+    result, variance, mean = run(op), *torch.var_mean(op.x, -1, correction=0, keepdim=True)
+    cancels = mean * mean > _CANCELS * variance
+    if not (op.centred and cancels.any()):
+        return result
+    x, bias = op.x.numpy(), 0 if op.bias is None else op.bias
+    rough, square = (torch.from_numpy(each.cumsum(-1, x.dtype)[..., -1:] / x.shape[-1]) for each in (x, x * x))
+    spread = ((square - rough * rough).clamp(min=0) + op.eps).sqrt()
+    # As a correction to the norm, which other edits may have changed.
+    changed = ((result - bias) * (variance + op.eps).sqrt() + (mean - rough) * op.weight) / spread + bias
+    return torch.where(cancels, changed, result)
 
 
 def _summed(order: Callable[[Tensor], Tensor]) -> Edit:
-    return Edit(Linear, lambda op, run: run(replace(op, x=order(op.x), weight=order(op.weight))))
+    return _edit(Linear, lambda op, run: run(replace(op, x=order(op.x), weight=order(op.weight))))
 
 
-# The same sums in other orders. An edit of the front end makes it ours, in float32.
-REORDERINGS: tuple[tuple[Edit, ...], ...] = (
-    (),
-    (_summed(lambda x: x.flip(-1)), Edit(FrontEnd, lambda op, run: run(op))),
-    (_summed(lambda x: x.roll(x.shape[-1] // 3, -1)),),
+def reordered(seed: int) -> tuple[Edit, ...]:
+    return (_summed(lambda x: x.roll(7 * seed, -1)),)
+
+
+_PLAIN_NORMS = _edit(Norm, _one_pass_norm)
+# Ways to compute the same thing, the roughest first. An edit of the front end makes it ours, in float32.
+HONEST_WAYS: tuple[tuple[Edit, ...], ...] = (
+    (_PLAIN_NORMS,),
+    (_summed(lambda x: x.flip(-1)), _edit(FrontEnd, lambda op, run: run(op))),
+    (_summed(lambda x: x.roll(x.shape[-1] // 3, -1)), _PLAIN_NORMS),
 )

@@ -1,7 +1,11 @@
 """One pass of the reference, seen as steps: each ends at a tap, which is recorded and may be replaced."""
 
+import contextlib
+import numpy as np
+from dumps.spool import Spool
+from dumps.taps import conform
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -25,11 +29,13 @@ class Steps:
         self.given: Mapping[str, Array] = {}
         self.wanted: Collection[str] = order
         self.skipped: Collection[str] = ()
-        self.seen: dict[Place, Op] | None = None
-        self.recorded: dict[str, Array] = {}
+        self.unused: Collection[str] = ()  # taps that no wanted step reads
+        self.on_operation: Callable[[Place, Op], None] | None = None
+        self.on_tap: Callable[[], None] = lambda: None
+        self.recorded = Spool()
         self.busy = False  # our own tensor work is going on, which is not upstream's
+        self.reshaped = False  # an edit has changed a shape, so upstream may not be able to go on
         self._index = 0
-        self._reshaped = False
         self._counts: Counter[type[Op]] = Counter()
 
     @property
@@ -38,31 +44,39 @@ class Steps:
 
     @property
     def watching(self) -> bool:
-        return (bool(self.edits) or self.seen is not None) and self.current not in self.skipped
+        return bool(self.edits or self.on_operation) and self.current not in self.skipped
 
-    def perform(self, op: Op, upstream: Callable[[], Any]) -> Any:
-        """The result of `op`: upstream's own, unless an edit selects it."""
+    @contextlib.contextmanager
+    def ours(self) -> Iterator[None]:
+        was_busy, self.busy = self.busy, True
+        try:
+            yield
+        finally:
+            self.busy = was_busy
+
+    def meet(self, op: Op) -> list[Edit]:
+        """Note an operation, and return the edits that select it."""
         kind = type(op)
         place = (self.current, kind, self._counts[kind])
         self._counts[kind] += 1
-        if self.seen is not None:
-            self.seen[place] = op
-        edits = [e for e in self.edits if isinstance(op, e.kind) and (e.places is None or place in e.places)]
-        result = self.apply(op, edits) if edits else upstream()
-        if any(edit.reshapes for edit in edits):
-            self._reshaped |= result.shape != upstream().shape
         self.context = replace(self.context, earlier=(*self.context.earlier, op))
-        return result
+        with self.ours():
+            if self.on_operation:
+                self.on_operation(place, op)
+            return [edit for edit in self.edits if edit.selects(op, place)]
+
+    def perform(self, op: Op, upstream: Callable[[], Any]) -> Any:
+        """The result of `op`: upstream's own, unless an edit selects it."""
+        edits = self.meet(op)
+        self.reshaped |= any(edit.reshapes for edit in edits)
+        return self.apply(op, edits) if edits else upstream()
 
     def apply(self, op: Op, edits: Sequence[Edit]) -> Any:
         def wrap(proceed: Callable[[Any], Any], edit: Edit) -> Callable[[Any], Any]:
             return lambda changed: edit.apply(changed, proceed)
 
-        was_busy, self.busy = self.busy, True
-        try:
+        with self.ours():
             return reduce(wrap, reversed(edits), lambda changed: changed.run())(op)
-        finally:
-            self.busy = was_busy
 
     def reach(self, value: Tensor) -> Tensor:
         """End the current step with `value`, and return what the next one starts from."""
@@ -72,12 +86,14 @@ class Steps:
             value = self.perform(Result(name, self.context, value), lambda: computed)
         if name in self.wanted:
             self.recorded[name] = value.numpy().copy()
-        # Upstream cannot go on from a tensor that an edit has reshaped.
-        if len(self.recorded) == len(self.wanted) or self._reshaped:
+            self.on_tap()
+        if len(self.recorded) == len(self.wanted):
             raise Finished
-        if name in self.given:
-            value = torch.tensor(self.given[name].copy(), dtype=value.dtype)
         self._index += 1
         self._counts.clear()
+        if name in self.given and name not in self.unused:
+            given = conform(self.given[name], tuple(value.shape))[0]
+            if given.shape == value.shape and np.isfinite(given).all():
+                value = torch.from_numpy(given.astype(value.numpy().dtype, order="C"))
         self.context = replace(self.context, earlier=(), step_input=value)
-        return value.clone()  # upstream changes some tensors in place
+        return value if name in self.unused else value.clone()  # upstream changes some tensors in place

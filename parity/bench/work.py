@@ -1,5 +1,6 @@
 """What every runtime is timed on. It is small enough to send to each one's process."""
 
+from dumps.weights import read_all
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -58,5 +59,5 @@ class Work:
     def upstream(self) -> Upstream:
         """Upstream's own model, unhooked, with the weights that the file holds."""
         upstream = self.reference.architecture.load(self.reference.verify(self.file).stored)
-        upstream.model.eval().requires_grad_(False)
+        read_all(upstream.model)
         return upstream

@@ -28,6 +28,7 @@ def add_flags(parser: argparse.ArgumentParser, flags: Iterable[Flag], **helps: s
                 "metavar": metavar,
                 "type": partial(_typed, flag),
             }
+        options |= {"action": "extend", "nargs": "+"} if flag.listed else {}
         parser.add_argument(as_flag(flag.name), default=None, help=helps.get(flag.name, flag.help), **options)
 
 

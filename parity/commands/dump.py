@@ -1,3 +1,4 @@
+from parity.jobs.settings import SEARCHES
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +23,7 @@ class _NoEngine(Engine):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_job_flags(parser, without=("engine", "dump", "sweep"))
+    add_job_flags(parser, without=("engine", "dump", *SEARCHES))
     engine = run_flags()["engine"]
     choices: Sequence[str] = [REFERENCE, *engine.choices]
     add_flags(parser, [replace(engine, choices=choices)], engine="whose taps to write (default: native)")
@@ -37,6 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
         # One set of flags may serve for both dumps, and these two change nothing here.
         settings |= {"engine": _NoEngine(), THREADS.name: None, FLASH.name: None}
     job = Job.of(settings)
+    if job.allow and not of_reference:
+        raise ParityError("--allow changes the reference, and not an engine.\nAdd --engine reference, or leave it out.")
     check_writable([arguments.out], job.input_files())
     with Cache() as store:
         reference, engine = job.reference(), job.engine()
@@ -47,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
                 "a dump holds one input, and several were given.\nRun parity dump once for each."
             )
         if of_reference:
-            made = record_reference(reference, file, clip, job["precision"])
+            made = record_reference(reference, file, clip, job["precision"], job.allow)
         else:
             made = record_engine(reference, file, engine, clip, job["precision"])
     save(arguments.out, made.to_bytes())

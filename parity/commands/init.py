@@ -1,3 +1,4 @@
+from parity.jobs.settings import SEARCHES
 import argparse
 import json
 import os
@@ -30,11 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "toml", metavar="file", nargs="?", type=Path, default=FILE_NAME, help=f"default: {FILE_NAME}"
     )
     parser.add_argument("--name", help="the case's name (default: from the model)")
-    add_job_flags(parser, without=["sweep"], arch="the architecture (default: the file's, or whisper)")
+    add_job_flags(parser, without=SEARCHES, arch="the architecture (default: the file's, or whisper)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     file: Path = arguments.toml
+    if len(arguments.audio or ()) > 1 and arguments.audio[-1].endswith(".toml"):  # --audio takes several paths
+        file = Path(arguments.audio.pop())
     if os.path.lexists(file):
         raise ParityError(f"{file} already exists.\nAdd a [[case]] to it, or name another file.")
     job = job_from(arguments, {"arch": "whisper"})

@@ -24,9 +24,13 @@ def summarise(content: str) -> None:
             log(f"warning: cannot append to GITHUB_STEP_SUMMARY ({path}): {error.strerror}")
 
 
-def publish(judgement: Judgement, files: ReportFiles) -> int:
-    """Write the reports, and return the exit status."""
+def show_verdict(judgement: Judgement) -> None:
+    print(text.verdict_part(judgement), end="", flush=True)
+
+
+def publish(judgement: Judgement, files: ReportFiles, shown: bool = False) -> int:
+    """Write the reports, and return the exit status. `shown`: the verdict is already printed."""
     files.write(judgement)
     summarise(markdown.render(judgement))
-    print(text.render(judgement), end="")
-    return 0 if judgement.passed else 1
+    print(text.findings_part(judgement) if shown else text.render(judgement), end="")
+    return {"pass": 0, "fail": 1, "inconclusive": 2}[judgement.verdict]

@@ -1,3 +1,4 @@
+from parity.commands.publish import show_verdict
 import argparse
 
 from parity.commands.arguments import add_flags, add_job_flags, job_from
@@ -14,4 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     job, files = job_from(arguments), report_files(arguments)
     files.check(job.input_files())
-    return publish(work.run(job, files.draws), files)
+    return publish(work.run(job, files.draws, show_verdict), files, shown=True)

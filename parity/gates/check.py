@@ -23,6 +23,10 @@ from parity.verdict.precision import allowed
 from parity.verdict.result import Case, Judgement, Problem, crashed
 
 FROM_GOLDENS = "judged against goldens: errors are accumulated and estimated, and no cause is searched for"
+OLD_GOLDEN = (
+    "warning: the golden is of version 1, which holds nothing of each block's own work, so it may miss a skipped "
+    "block; run parity freeze"
+)
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,16 @@ def gate(selection: Selection) -> Judgement:
                 cases = _judged(ready, found.provenance)
             _label(entry, cases, alone=len(selection.entries) == 1)
             found.cases += cases
-            for note in ready.golden.notes:
+            found.allowed += [each for each in entry.job.allow if each not in found.allowed]
+            for note in _notes(ready):
                 noted.setdefault(note, []).append(entry.name)
     found.notes = [FROM_GOLDENS, *(f"{', '.join(names)}: {note}" for note, names in noted.items())]
     return found
+
+
+def _notes(ready: _Ready) -> list[str]:
+    allow = ready.parts.entry.job.allow
+    return ready.golden.notes + [f"allowed: {', '.join(allow)}"] * bool(allow) + [OLD_GOLDEN] * (ready.golden.version == 1)
 
 
 def _all_ready(entries: Sequence[Entry], store: Cache) -> list[_Ready]:
@@ -96,7 +106,7 @@ def _run_engine(ready: _Ready, facts: dict[str, str], provenance: dict[str, str]
         precision, why = allowed(job["precision"], engine.info.declared, golden.allowed, frozen=True)
         facts |= engine_facts(engine.info, engine.task, precision, why)
         provenance |= engine.info.versions
-        judge = GoldenJudge(job.architecture.taps, windows, precision, golden.own_precision)
+        judge = GoldenJudge(job.architecture.taps, windows, precision, golden.own_precision, golden.version)
         return Session(engine, judge, job.command_line).check(ready.clips)
 
 
@@ -116,5 +126,7 @@ def _label(entry: Entry, cases: list[Case], alone: bool) -> None:
         case.minor = case.minor or (case.passed and not alone)
         if case.command and folder != Path():
             case.command = f"cd {shlex.quote(str(folder))} && {case.command}"
+        if case.first_bad and entry.job.allow:
+            case.notes.append("if the engine no longer has a departure that is allowed, take it out and freeze again")
         if case.first_bad and case.command:
             case.notes.append(f"to search for the cause, replay against the checkpoint: {case.command}")

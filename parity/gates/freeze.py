@@ -1,5 +1,10 @@
 """`parity freeze`: from a case to its golden."""
 
+from parity.gates.golden import FrozenWork
+from parity.replay.accumulated import accumulated
+from parity.runs.replay_judge import Scrutiny
+from parity.verdict.blocks import work
+from parity.verdict.sketch import work_sketch
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -70,7 +75,7 @@ def _golden(parts: Parts, store: Cache) -> Golden:
             staleness.input_file_digest(clip),
             clip.source.tolist() if reference.inputs.from_checkpoint else None,
             [
-                frozen_window(Baseline(model, window.source, reference.options), precisions)
+                frozen_window(Baseline(model, window.source, reference.options, job.allow), precisions)
                 for window in clip.windows(job.architecture)
             ],
         )
@@ -91,14 +96,22 @@ def _golden(parts: Parts, store: Cache) -> Golden:
 
 
 def frozen_window(baseline: Baseline, precisions: Sequence[Precision]) -> Window:
-    floors = {each.name: baseline.accumulated_floors(each) for each in precisions}
+    found = accumulated([baseline], precisions)
+
+    def frozen_work(name: str) -> FrozenWork | None:
+        if (before := found.blocks.get(name)) is None:
+            return None
+        floors = {each: by_block[name] for each, by_block in found.work_floors.items()}
+        return FrozenWork(before, work_sketch(name, work(found.truth, name, found.truth[before])), floors, found.skips[name])
+
     return {
         name: FrozenTap(
             sketch(name, value),
-            {each: by_tap[name] for each, by_tap in floors.items()},
+            {each: by_tap[name] for each, by_tap in found.floors.items()},
             float(np.abs(value).max()),
+            work=frozen_work(name),
         )
-        for name, value in baseline.truth.items()
+        for name, value in found.truth.items()
     }
 
 
@@ -112,13 +125,14 @@ def _accepting(accept: Accepted, parts: Parts, clips: Sequence[Clip], golden: Go
     frozen = []
     with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
         precision, _ = allowed(job["precision"], engine.info.declared, golden.allowed, frozen=True)
-        session = Session(engine, ReplayJudge(parts.reference, parts.file, precision, store))
+        session = Session(engine, ReplayJudge(parts.reference, parts.file, precision, store, Scrutiny(job.allow, details=False)))
         for clip, truth in zip(clips, golden.inputs, strict=True):
-            cases, dumps = session.single(clip, causes=False)
-            if crash := next((p for case in cases for p in case.problems if p.crash), None):
-                raise EngineCrash(crash.message)
-            deviating |= {row.name for case in cases for row in case.failures}
-            windows = [_own(parts, first, *pair) for pair in zip(dumps, truth.windows, strict=True)]
+            windows = []
+            for (cases, single), window in zip(session.windows(clip), truth.windows, strict=True):
+                if single is None:
+                    raise EngineCrash(cases[0].problems[0].message)
+                deviating |= {row.name for case in cases for row in case.failures}
+                windows.append(_own(parts, first, single.dump, window))
             frozen.append(replace(truth, windows=windows))
     steps = [name for name in taps[taps.index(first) :] if name in deviating]
     found = f"deviated in {', '.join(steps)}" if steps else "did not deviate from there on, so accept can go"
@@ -130,7 +144,7 @@ def _accepting(accept: Accepted, parts: Parts, clips: Sequence[Clip], golden: Go
 def _own(parts: Parts, first: str, dump: Dump, truth: Window) -> Window:
     names = list(truth)
     shapes = {name: tap.sketch.shape for name, tap in truth.items()}
-    engine = align(dump, shapes, parts.reference.architecture.taps, parts.engine.info.reading)
+    engine = align(dump, shapes, parts.reference.architecture.taps, parts.engine.info.reading).shaped(shapes)
     window = dict(truth)  # absent taps stay, as aliases such as encoders_mid count on the whole stack
     for name in names[names.index(first) :]:
         value = engine.tensors.get(name)
@@ -140,4 +154,10 @@ def _own(parts: Parts, first: str, dump: Dump, truth: Window) -> Window:
             problem = "it is missing" if value is None else flaw
             raise ParityError(f"the engine's {name} cannot be accepted: {problem}.\nFix that first.")
         window[name] = replace(truth[name], sketch=sketch(name, value), own=True)
+        if (frozen := truth[name].work) and frozen.before in engine.tensors:
+            before = engine.tensors[frozen.before]
+            own = work_sketch(name, work(engine.tensors, name, before)) if before.shape == value.shape else None
+            if own is not None and not own.any():
+                raise ParityError(f"the engine's {name} cannot be accepted: its block is skipped.\nFix that first.")
+            window[name] = replace(window[name], work=None if own is None else replace(frozen, sketch=own))
     return window

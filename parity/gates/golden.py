@@ -1,5 +1,7 @@
 """The golden of one case: a safetensors file of sketches, with a versioned and checksummed manifest."""
 
+from parity.verdict.blocks import Change
+from parity.verdict.sketch import WORK_SKETCH
 import hashlib
 import json
 import re
@@ -18,11 +20,21 @@ from parity.errors import ParityError
 from parity.verdict.limits import Floor
 from parity.verdict.sketch import Sketch, sketch_shapes
 
-VERSION = 1
+VERSION = 2
 _KEY = "ggml_parity_golden"
 # The checksum is the SHA-256 of the whole file with this in its place.
 _BLANK = "0" * 64
 _AGAIN = "Restore it from version control, or run parity freeze."
+
+
+@dataclass(frozen=True)
+class FrozenWork:
+    """What a block adds to the stream."""
+
+    before: str  # the tap that it reads
+    sketch: Array
+    floors: dict[str, Change]  # by precision
+    skip: float  # how far skipping the block moves the output, at least
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class FrozenTap:
     floors: dict[str, Floor]  # accumulated, by precision
     peak: float
     own: bool = False  # the engine's output under an accepted deviation, and not upstream's
+    work: FrozenWork | None = None
 
 
 Window = dict[str, FrozenTap]
@@ -55,6 +68,7 @@ class Golden:
     facts: dict[str, str]
     notes: list[str]
     versions: dict[str, str]
+    version: int = VERSION
 
     def to_bytes(self) -> bytes:
         tensors: dict[str, Array] = {}
@@ -63,7 +77,12 @@ class Golden:
             tensors[f"{where}/frames"] = tap.sketch.frames.astype(np.float32)
             tensors[f"{where}/channels"] = tap.sketch.channels.astype(np.float32)
             floors = {name: floor.stored() for name, floor in tap.floors.items()}
-            return {"shape": tap.sketch.shape, "floors": floors, "peak": tap.peak, "own": tap.own}
+            entry = {"shape": tap.sketch.shape, "floors": floors, "peak": tap.peak, "own": tap.own}
+            if work := tap.work:
+                tensors[f"{where}/work"] = work.sketch.astype(np.float32)
+                work_floors = {name: floor.stored() for name, floor in work.floors.items()}
+                entry["work"] = {"before": work.before, "floors": work_floors, "skip": work.skip}
+            return entry
 
         def windows(number: int, frozen: FrozenInput) -> list[dict[str, Any]]:
             return [
@@ -91,7 +110,7 @@ def read(path: Path) -> Golden:
     try:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         manifest = json.loads(header["__metadata__"][_KEY])
-        version, checksum = manifest.pop("version"), manifest.pop("sha256", "")
+        version, checksum = manifest["version"], manifest.pop("sha256", "")
         if version > VERSION:
             raise ParityError(
                 f"{path} is a version {version} golden, and this ggml-parity reads up to version {VERSION}.\n"
@@ -113,7 +132,10 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
         floors = {name: Floor.restored(floor) for name, floor in stored["floors"].items()}
         if (sketch.frames.shape, sketch.channels.shape) != sketch_shapes(sketch.shape):
             raise ValueError(where)
-        return FrozenTap(sketch, floors, stored["peak"], stored["own"])
+        if work := stored.get("work"):
+            work_floors = {name: Change.restored(floor) for name, floor in work["floors"].items()}
+            work = FrozenWork(work["before"], tensors[f"{where}/work"].reshape(WORK_SKETCH), work_floors, work["skip"])
+        return FrozenTap(sketch, floors, stored["peak"], stored["own"], work)
 
     def frozen(number: int, stored: dict[str, Any]) -> FrozenInput:
         windows = [

@@ -1,5 +1,10 @@
 """Judge a dump against a golden: accumulated error, as sketches estimate it, against the accumulated floor."""
 
+from dumps.format import Array
+from parity.gates.golden import VERSION
+from parity.verdict.blocks import judge_work, norm, see_without_replay, work
+from parity.verdict.doubt import settle
+from parity.verdict.sketch import estimate_work, work_sketch
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -23,32 +28,49 @@ class GoldenJudge:
     windows: Mapping[str, Window]  # by the digest of their input
     precision: Precision
     own_precision: str | None = None
+    version: int = VERSION
 
-    def case(
-        self, clip: Clip, dump: Dump, reading: Reading, *, causes: bool = True, draw: bool = True
-    ) -> Case:
+    def case(self, clip: Clip, dump: Dump, reading: Reading, minor: bool = False) -> Case:
         window, case = self.windows[clip.digest], Case(clip.name)
-        engine = align(dump, {name: tap.sketch.shape for name, tap in window.items()}, self.table, reading)
+        shapes = {name: tap.sketch.shape for name, tap in window.items()}
+        engine = align(dump, shapes, self.table, reading).shaped(shapes)
 
         def judge(name: str) -> Row:
             value, tap = engine.tensors[name], window[name]
-            floor = self._floor(tap)
 
-            def measure() -> Measurement:
+            def measure(floor: Floor) -> Measurement:
                 found = estimate(sketch(name, value), tap.sketch, floor)
-                case.profiles[name] = found.frames, found.channels
+                case.profiles.setdefault(name, (found.frames, found.channels))
                 return found.distance, partial(describe_estimate, found)
 
-            row = judged(name, value, tap.sketch.shape, floor, measure)
+            row = judged(name, value, tap.sketch.shape, tap.floors[self._precision(tap)], measure)
             row.peak, row.accumulated = tap.peak, row.error.tensor if row.error else None
             return row
 
         case.rows = tabulate(list(window), engine.tensors, engine.required, self.table, judge)
+        self._judge_blocks(case.rows, window, engine.tensors, reading.alone)
         mark_echoes(case.rows, engine.tensors)
         case.notes = engine.notes + coverage(case.rows)
+        settle(case, replayed=False, excuse=None if self.version > 1 else "its golden is of version 1")
         return case
 
-    def _floor(self, tap: FrozenTap) -> Floor:
+    def _judge_blocks(self, rows: list[Row], window: Window, tensors: Mapping[str, Array], alone: bool) -> None:
+        works = {name: tap.work for name, tap in window.items() if tap.work}
+        measurable = {row.name for row in rows if row.error}
+        for row in rows:
+            if (frozen := works.get(row.name)) and {row.name, frozen.before} <= measurable:
+                found = work_sketch(row.name, work(tensors, row.name, tensors[frozen.before]))
+                judge_work(row, estimate_work(found, frozen.sketch), frozen.floors[self._precision(window[row.name])])
+        if alone:
+            see_without_replay(
+                rows,
+                {name: frozen.before for name, frozen in works.items()},
+                lambda tap: norm(window[tap].sketch.frames[:, -1]),
+                lambda block: float(works[block].sketch[-1]),
+                {name: frozen.skip for name, frozen in works.items()},
+            )
+
+    def _precision(self, tap: FrozenTap) -> str:
         """The engine's own frozen output carries the rounding that the engine had then."""
         own = [self.own_precision] if tap.own and self.own_precision else []
-        return tap.floors[coarsest([self.precision.name, *own])]
+        return coarsest([self.precision.name, *own])

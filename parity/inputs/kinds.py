@@ -16,6 +16,7 @@ from parity.flags import Flag
 from parity.inputs import audio, signals
 from parity.inputs.clip import Clip
 
+_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".webm", ".mp4")
 SIGNAL = Flag("signal", "one of the sweep's made-up inputs; repeatable", metavar="KIND:LENGTH", many=True)
 
 
@@ -47,7 +48,7 @@ class Inputs:
 
     def named(self, given: Sequence[Any] = (), made_up: Sequence[str] = ()) -> list[Named]:
         """The inputs asked for, or the bundled one if there are none."""
-        found = [self._given(value, number) for number, value in enumerate(given, 1)]
+        found = [self._given(value, number) for number, value in enumerate(self._expanded(given), 1)]
         return found + [self._made_up(name) for name in made_up] or [self._bundled()]
 
     def clips(self, given: Sequence[Any] = (), made_up: Sequence[str] = ()) -> list[Clip]:
@@ -75,6 +76,9 @@ class Inputs:
         """The input as a file that another program reads."""
         raise NotImplementedError
 
+    def _expanded(self, given: Sequence[Any]) -> Sequence[Any]:
+        return given
+
     def _lengths(self) -> list[int]:
         declared = self.architecture.input
         around = {edge + step for edge in declared.boundaries for step in (-1, 0, 1)}
@@ -96,10 +100,11 @@ class Inputs:
 class Recordings(Inputs):
     flag = Flag(
         "audio",
-        "a recording (default: bundled speech); repeatable",
+        "recordings, or folders of them (default: bundled speech)",
         Path,
-        metavar="FILE",
+        metavar="PATH",
         many=True,
+        listed=True,
         in_memory=lambda value: hasattr(value, "shape"),
     )
     placeholder = "audio"
@@ -116,6 +121,21 @@ class Recordings(Inputs):
     def write(source: Array, folder: Path) -> Path:
         audio.write_wav(path := folder / "input.wav", source)
         return path
+
+    def _expanded(self, given: Sequence[Any]) -> Sequence[Any]:
+        return [each for value in given for each in (self._inside(value) if self._is_folder(value) else [value])]
+
+    def _is_folder(self, value: Any) -> bool:
+        return isinstance(value, Path) and (self._folder / value).is_dir()
+
+    def _inside(self, folder: Path) -> list[Path]:
+        """Its recordings at any depth, by name. Hidden files, such as those that macOS leaves, are none."""
+        home = self._folder / folder
+        found = (path.relative_to(home) for path in home.rglob("*") if path.suffix.lower() in _SUFFIXES and not path.is_dir())
+        names = sorted(path for path in found if not any(part.startswith(".") for part in path.parts))
+        if not names:
+            raise ParityError(f"{folder} holds no recordings.\nPass files, or a folder with some that end in {', '.join(_SUFFIXES)}.")
+        return [folder / name for name in names]
 
     def _signal(self, name: str) -> Array:
         return signals.make(name, None)

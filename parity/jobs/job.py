@@ -1,5 +1,6 @@
 """A job: the settings of one run, checked, from which its reference, file, engine and inputs are built."""
 
+from parity.jobs.settings import allowed_ids
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -93,6 +94,10 @@ class Job:
     def inputs(self) -> tuple[tuple[Any, ...], tuple[str, ...]]:
         """The recordings or texts, and the made-up signals."""
         return self[kind_of(self.architecture).flag.name], self[SIGNAL.name]
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        return allowed_ids(self["allow"])
 
     @property
     def path(self) -> Path | None:

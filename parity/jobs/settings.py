@@ -1,5 +1,7 @@
 """Every flag of `parity run`, gathered from the architectures, the inputs, the formats and the engines."""
 
+from collections.abc import Iterable
+from parity.runs.live import CAUSE_BUDGET
 from pathlib import Path
 
 import convert
@@ -12,6 +14,12 @@ from parity.inputs.kinds import KINDS, SIGNAL
 from parity.verdict.precision import PRECISIONS
 
 PRECISION = Flag("precision", "rounding allowed in activations (default: as declared)", choices=PRECISIONS)
+ALLOW = Flag("allow", "a known departure, by the id beside its cause; the reference is changed alike", metavar="ID[,ID...]", many=True)
+SEARCHES = ("sweep", "deep", "cause_budget", "details")  # what only a run with a reference can do
+
+
+def allowed_ids(values: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(each.strip() for value in values for each in value.split(",") if each.strip()))
 
 
 def arch_flag() -> Flag:
@@ -63,7 +71,11 @@ def run_flags() -> dict[str, Flag]:
             ),
             *engine_flags(),
             PRECISION,
+            ALLOW,
             *option_flags(),
             Flag("sweep", "add boundary lengths, hard signals and invariance checks", bool, False),
+            Flag("deep", "also seek known faults that are smaller than the engine's rounding", bool, False),
+            Flag("cause_budget", f"time for finding causes (default: {CAUSE_BUDGET:g}; 0 is off)", float, CAUSE_BUDGET, "SECONDS"),
+            Flag("details", "also compute what is shown and not judged (default: for small models)", bool),
         ]
     )

@@ -1,5 +1,8 @@
 """From checked settings to a judgement. The commands and the Python API both end here."""
 
+from collections.abc import Callable
+from parity.jobs.settings import ALLOW, allowed_ids
+from parity.runs.replay_judge import Scrutiny
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,14 +21,15 @@ LIMIT = Flag("limit", "relative L2 error allowed, in place of the limits in EXPE
 
 
 def compare_flags() -> dict[str, Flag]:
-    return by_name([LIMIT, PRECISION, arch_flag(), MAP])
+    return by_name([LIMIT, PRECISION, arch_flag(), MAP, ALLOW])
 
 
-def run(job: Job, keep_tensors: bool = False) -> Judgement:
+def run(job: Job, keep_tensors: bool = False, on_verdict: Callable[[Judgement], None] = lambda found: None) -> Judgement:
     with Cache() as store:
         reference, engine = job.reference(), job.engine()
         file = job.file(reference, store, engine.needs_file)
-        wishes = live.Wishes(job["precision"], job["sweep"], keep_tensors, job.command_line)
+        scrutiny = Scrutiny(job.allow, job["deep"], job["details"], keep_tensors)
+        wishes = live.Wishes(job["precision"], job["sweep"], scrutiny, job["cause_budget"], on_verdict, job.command_line)
         judgement = live.run(reference, file, engine, job.clips(reference), wishes, store)
     judgement.command = job.command_line()
     return judgement
@@ -42,6 +46,7 @@ def compare(expected: Any, actual: Any, given: Mapping[str, Any], spell: Spellin
         precision=settings.get("precision"),
         arch=settings.get("arch"),
         renames=settings.get("map", ()),
+        allow=allowed_ids(settings.get("allow", ())),
     )
     paths = [str(value) if isinstance(value, Path) else "<in memory>" for value in sides.values()]
     judgement.command = flags.command_line(["compare", *paths], compare_flags(), settings)

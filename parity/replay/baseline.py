@@ -1,6 +1,6 @@
 """Upstream on one input: the truth, and the honest runs that give its floors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,10 +9,14 @@ import numpy as np
 from dumps.format import Array
 from dumps.reference import HookedModel, Pass, rounding
 from dumps.reference.ops import Edit
+from dumps.spool import Spool
 from dumps.upstream import Options
 from parity.errors import ParityError
+from parity.progress import waiting
+from parity.replay import allowances
+from parity.verdict import blocks
 from parity.verdict.describe import unusable
-from parity.verdict.limits import FLOAT32_ROUNDING, Floor, distance, floors_of
+from parity.verdict.limits import FLOAT32_ROUNDING, distance
 from parity.verdict.precision import Precision
 
 # Upstream's front end may be this many float32 floors from ours before ours counts as wrong.
@@ -20,20 +24,33 @@ _FRONT_END_SLACK = 100
 
 
 class Baseline:
-    def __init__(self, model: HookedModel, source: Array, options: Options) -> None:
-        self.model = model
-        self.request = Pass(source, options)
+    def __init__(self, model: HookedModel, source: Array, options: Options, allow: Sequence[str] = ()) -> None:
+        """`allow` names known departures, which change upstream in the same way."""
+        self.model, self.allow = model, allow
+        edits = [allowances.edit(each) for each in allow]
+        self.request = Pass(source, options, edits=edits, skip=not any(edit.reshapes for edit in edits))
+        self._check_front_end()
+
+    def run(self, request: Pass, doing: str) -> Spool:
+        """A whole pass, with its progress shown."""
+        with waiting(doing, len(self.model.taps)) as advance:
+            taps = self.model.run(request, advance)
+        if len(taps) < len(self.model.taps):
+            raise ParityError(
+                f"upstream cannot go on after {[*taps, 'its start'][len(taps) - 1]} with the rows that --allow gives it.\n"
+                "A departure that changes the number of rows there cannot be allowed; mend the engine."
+            )
+        return taps
 
     @cached_property
-    def truth(self) -> dict[str, Array]:
+    def truth(self) -> Spool:
         """Upstream in float64, running free."""
-        truth = self.model.run(self.request)
+        truth = self.run(self.request, "computing the truth in float64")
         for name, value in truth.items():
             if flaw := unusable(value, value.shape):
                 raise ParityError(
                     f"upstream itself fails at {name}: {flaw}.\nCheck the checkpoint and the input."
                 )
-        self._check_front_end()
         return truth
 
     def _check_front_end(self) -> None:
@@ -49,16 +66,31 @@ class Baseline:
                 "does not.\nCheck the checkpoint's front-end settings against the published model's."
             )
 
-    def honest(self, request: Pass, precision: Precision, variant: Sequence[Edit] = ()) -> dict[str, Array]:
+    def honest(self, request: Pass, precision: Precision, way: Iterable[Edit] | None = None) -> Spool:
         """The same pass in float32, with activations rounded as the engine declares."""
-        edits = (*request.edits, *rounding.declared(precision.name, precision.stored), *variant)
-        return self.model.run(replace(request, float64=False, edits=edits))
+        rounded = rounding.declared(precision.name, precision.stored)
+        edits = (*request.edits, *rounded, *(rounding.HONEST_WAYS[0] if way is None else way))
+        request = replace(request, float64=False, edits=edits)
+        return self.model.run(request) if request.only else self.run(request, f"deriving limits for {precision.name}")
 
-    def honest_runs(self, request: Pass, precision: Precision) -> Iterator[dict[str, Array]]:
+    def honest_runs(self, request: Pass, precision: Precision) -> Iterator[Spool]:
         """Runs that round in different places. Accumulated error is too much a matter of chance for one."""
-        for edits in rounding.REORDERINGS:
-            yield self.honest(request, precision, edits)
+        for way in rounding.HONEST_WAYS:
+            yield self.honest(request, precision, way)
 
-    def accumulated_floors(self, precision: Precision) -> dict[str, Floor]:
-        """The floors for an engine that cannot be replayed."""
-        return floors_of(self.honest_runs(self.request, precision), self.truth)
+    def skip_effects(
+        self, request: Pass, expected: Mapping[str, Array], inputs: Mapping[str, str], tap: str, needed: float
+    ) -> dict[str, float]:
+        """How far skipping each block of `inputs` moves `tap` from `expected`, or a lower bound."""
+        with waiting("finding what a skipped block would do") as advance:
+
+            def measure(block: str) -> float:
+                skipped, _ = expected[inputs[block]], advance()
+                if block != tap:
+                    given = {block: skipped}
+                    skipped = self.model.run(replace(request, float64=False, given=given, only=tap))[tap]
+                return distance(skipped, expected[tap]).tensor
+
+            sizes = {block: distance(expected[before], expected[block]).tensor for block, before in inputs.items()}
+            return blocks.skip_effects(sizes, measure, needed)
+

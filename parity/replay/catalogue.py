@@ -4,17 +4,7 @@ FSMN, occur in one family of models alone.
 Where two faults compute the same thing, the one that comes first is reported.
 """
 
-from parity.replay.faults import (
-    formula,
-    front_end,
-    layout,
-    length,
-    local,
-    mask,
-    options,
-    positions,
-    precision,
-)
+from parity.replay.faults import formula, front_end, layout, length, local, mask, options, order, positions, precision
 
 KINDS = {
     "front end": front_end.FAULTS,
@@ -25,6 +15,7 @@ KINDS = {
     "length": length.FAULTS,
     "layout": layout.FAULTS,
     "local": local.FAULTS,
+    "order": order.FAULTS,
     "precision": precision.FAULTS,
 }
 

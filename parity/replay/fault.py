@@ -2,15 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dumps.format import Array
-from dumps.reference.ops import Edit, Op, Place, Proceed
+from dumps.reference.ops import Activation, Edit, Op, Place, Proceed, Result
 
 Change = Callable[[Any, Any, Proceed], Any]  # the operation, the fault's value, how to compute a changed one
-
-_MOST_SINGLE_PLACES = 16
 
 
 @dataclass(frozen=True)
@@ -33,64 +31,88 @@ class Fault:
     guess: Callable[[Any, Clues], Sequence[Any]] | None = None  # values read from the error
     neutral: Callable[[Any], float] | None = None  # for a value that is fitted: the one that changes nothing
     scope: Literal["all", "one", "any"] = "all"  # how many of a step's operations it strikes at once
+    common: bool = False  # shipping runtimes have it, so it is tried first
     subtle: bool = False  # its error is usually small, so it is tried first on a small one
+    deep: bool = False  # --deep seeks it under the rounding noise
     rounds: bool = False  # two honest runs of it differ by far more than float32's floor
     reshapes: bool = False
+    inner: bool = False  # a fault of a step's result that is sought inside a span too, not only at its end
     provable: bool = True  # random faults can be planted, and never replayed
+
+    @property
+    def id(self) -> str:
+        return slug(self.name)
 
     def usual(self, op: Op) -> list[Any]:
         values = self.values(op) if callable(self.values) else self.values
         return [value for value in values if not self.neutral or value != self.neutral(op)]
 
-    def groups(self, seen: Mapping[Place, Op]) -> Iterator[tuple[str, dict[Place, Op]]]:
-        """The sets of operations that this fault may have struck, widest first, each with a label."""
-        found = {place: op for place, op in seen.items() if isinstance(op, self.on) and self.when(op)}
-        if found and (self.scope != "one" or len(found) == 1):
-            yield "", found
-        if self.scope == "all" or len(found) <= 1:
+    def places(self, ops: Mapping[Place, Op]) -> Iterator["Hypothesis"]:
+        """Where in a span it may have struck, widest first. Each hypothesis is still without a value."""
+        found = {place: op for place, op in ops.items() if isinstance(op, self.on) and self.when(op)}
+        if self.on is Result:
+            last = list(ops)[-1][0]
+            inside = [place for place in reversed(found) if self.inner or place[0] == last]
+            yield from (Hypothesis(self, found[at], tap=at[0], in_span=at[0] != last) for at in inside)
             return
-        roles: dict[str, dict[Place, Op]] = {}
+        roles: dict[str, dict[str, Op]] = {}
         for place, op in found.items():
-            roles.setdefault(_role(place, op), {})[place] = op
-        yield from (role for role in roles.items() if self.scope == "one" or len(roles) > 1)
-        if len(roles) < len(found) <= _MOST_SINGLE_PLACES:
-            for role, members in roles.items():
-                for place, op in members.items() if len(members) > 1 else ():
-                    yield f"{role} of {place[0]}", {place: op}
+            roles.setdefault(role_of(place, op), {})[place[0]] = op
+        if found and self.scope != "one":
+            yield Hypothesis(self, next(iter(found.values())))
+        if self.scope == "one" or (self.scope == "any" and len(roles) > 1):
+            yield from (Hypothesis(self, next(iter(steps.values())), role=role) for role, steps in roles.items())
+        for role, steps in roles.items() if self.scope != "all" else ():
+            for tap, op in steps.items() if len(steps) > 1 else ():
+                yield Hypothesis(self, op, role=role, tap=tap, in_span=True)
 
 
-def _role(place: Place, op: Op) -> str:
+def slug(text: str) -> str:
+    return re.sub(r"[^\w.]+", "-", text.lower())
+
+
+def role_of(place: Place, op: Op) -> str:
     """An operation's name within its block."""
-    return op.in_stack[2] if op.in_stack else op.name or f"{place[1].__name__.lower()} {place[2] + 1}"
+    if op.name and not isinstance(op, Activation):
+        return op.in_stack[2] if op.in_stack else op.name
+    return f"{place[1].__name__.lower()} {place[2] + 1}"
+
+
+def edit_of(fault: Fault, value: Any, role: str = "", tap: str = "") -> Edit:
+    """The fault in every operation that it fits, or only in those of this role or of the step to this tap."""
+
+    def where(op: Op, place: Place) -> bool:
+        return tap in ("", place[0]) and role in ("", slug(role_of(place, op))) and fault.when(op)
+
+    return Edit(fault.on, lambda op, run: fault.change(op, value, run), reshapes=fault.reshapes, where=where)
 
 
 @dataclass(frozen=True, eq=False)
 class Hypothesis:
     fault: Fault
-    value: Any
-    label: str
-    places: Mapping[Place, Op]
+    op: Op = field(repr=False)  # one of the operations that it strikes
+    value: Any = None
+    role: str = ""
+    tap: str = ""
+    in_span: bool = False  # it strikes one step of several, so its sentence says which
 
     @property
-    def op(self) -> Op:
-        return next(iter(self.places.values()))
+    def where(self) -> tuple[str, str]:
+        return self.role, self.tap
 
     @property
     def key(self) -> tuple[Any, ...]:
-        return self.fault.name, self.value, self.label
+        return self.fault.name, self.value, *self.where
 
     @property
     def edit(self) -> Edit:
-        fault = self.fault
-        return Edit(
-            fault.on, lambda op, run: fault.change(op, self.value, run), set(self.places), fault.reshapes
-        )
+        return edit_of(self.fault, self.value, slug(self.role), self.tap)
 
     def __str__(self) -> str:
-        says, at = self.fault.says, self.label or _role(next(iter(self.places)), self.op)
+        says, at = self.fault.says, " of ".join(filter(None, (self.role, self.tap * self.in_span)))
         text = says(self.op, self.value) if callable(says) else says.format(v=self.value, op=self.op, at=at)
-        if self.label and (callable(says) or "{at}" not in says):
-            text += f", in {self.label} only"
+        if at and (callable(says) or "{at}" not in says):
+            text += f", in {at} only"
         return plain_exponents(text)
 
 

@@ -1,6 +1,7 @@
 """One failing step, ready to be replayed under any hypothesis."""
 
 import hashlib
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -12,16 +13,22 @@ import torch
 from dumps.format import Array
 from dumps.reference import Pass
 from dumps.reference.ops import Attention, Edit, Linear, Op, Place, Result
+from dumps.taps import conform
 from parity.replay.fault import Hypothesis
+from parity.replay.preview import FewFrames
 from parity.replay.replay import Replay
-from parity.verdict.limits import Distance, as_rows, distance
+from parity.verdict.limits import Distance, as_rows, distance, limit_of, slice_errors
 from parity.verdict.result import F16_MAX
+
+
+class OutOfTime(Exception):
+    """The search's budget is spent."""
 
 
 class Memo:
     """Replays that are already done. Faults planted in one layer share its input, and so these."""
 
-    def __init__(self, capacity: int = 1 << 30) -> None:
+    def __init__(self, capacity: int = 256 << 20) -> None:
         self._values: OrderedDict[Hashable, Array] = OrderedDict()
         self._free = capacity
 
@@ -36,12 +43,12 @@ class Memo:
 
 
 class Step:
-    def __init__(self, replay: Replay, tap: str, memo: Memo) -> None:
+    def __init__(self, replay: Replay, tap: str, memo: Memo, deadline: float = np.inf) -> None:
+        """`deadline` is a time of `time.monotonic`, after which nothing more is replayed."""
         self.tap = tap
         self.actual = replay.engine.tensors[tap]
         self.expected = replay.expected[tap]
-        self._replay, self._memo = replay, memo
-        self._model = replay.baseline.model
+        self._replay, self._memo, self._model, self._deadline = replay, memo, replay.model, deadline
         self._request = replace(replay.request, only=tap)
         self.floor = replay.floors[tap]
         self.span = self._model.span(tap, self._request.given)
@@ -50,42 +57,75 @@ class Step:
 
     @cached_property
     def ops(self) -> dict[Place, Op]:
-        seen = self._model.operations(self._request)
-        return {place: op for place, op in seen.items() if place[1] is not Result or place[0] == self.tap}
+        self.check_time()
+        return self._model.operations(self._request)
+
+    @cached_property
+    def few(self) -> FewFrames | None:
+        """For a block over many frames: a way to compute some of them alone."""
+        return FewFrames.of(self.tap, self.ops, self.actual, self.expected)
+
+    def check_time(self) -> None:
+        if time.monotonic() > self._deadline:
+            raise OutOfTime
 
     def _under(self, edits: Sequence[Edit]) -> Pass:
-        return replace(self._request, edits=edits)
+        self.check_time()
+        return replace(self._request, edits=[*edits, *self._request.edits])
+
+    def _replayed(self, request: Pass) -> Array:
+        # Upstream may not get past an earlier step of the span that an edit has reshaped.
+        return self._model.run(request, self.check_time).get(self.tap, np.zeros(0))
+
+    def _is_outer(self, hypothesis: Hypothesis) -> bool:
+        return hypothesis.fault.on is Result and hypothesis.tap == self.tap
 
     def output(self, hypotheses: Sequence[Hypothesis]) -> Array:
         """The step's result in float64. A fault of the result alone needs no replay."""
-        inner = [hypothesis for hypothesis in hypotheses if hypothesis.fault.on is not Result]
+        inner = [hypothesis for hypothesis in hypotheses if not self._is_outer(hypothesis)]
         value = self.expected
         if inner:
-            request = self._under([hypothesis.edit for hypothesis in inner])
             key = (self._identity, *(hypothesis.key for hypothesis in inner))
-            # An edit that reshapes an earlier step of the span ends the pass there, with no result.
-            value = self._memo.get(key, lambda: self._model.run(request).get(self.tap, np.zeros(0)))
-        for hypothesis in hypotheses:
-            if hypothesis.fault.on is Result and value.shape == self.expected.shape:
+            value = self._memo.get(key, lambda: self._replayed(self._under([each.edit for each in inner])))
+        for hypothesis in filter(self._is_outer, hypotheses):
+            if value.size:
                 op = replace(hypothesis.op, value=torch.from_numpy(value))  # type: ignore[call-arg]
                 value = hypothesis.edit.apply(op, Result.run).numpy()
-        return value
+        return conform(value, self.actual.shape)[0] if value.shape != self.expected.shape else value
+
+    def preview(self, hypotheses: Sequence[Hypothesis]) -> Array:
+        """`output`, at the frames of `few` alone."""
+        assert self.few
+        request = self._under([hypothesis.edit for hypothesis in hypotheses])
+        value = self._replayed(replace(request, edits=[*request.edits, *self.few.edits]))
+        return np.asarray(value[self.few.frames]) if value.shape == self.expected.shape else value
 
     def floor_under(self, hypotheses: Sequence[Hypothesis]) -> Distance:
         """How far an honest implementation of the faulty step lands from `output`."""
         request = self._under([hypothesis.edit for hypothesis in hypotheses])
-        honest = self._replay.baseline.honest(request, self._replay.precision)[self.tap]
-        return distance(finite_part(honest), finite_part(self.output(hypotheses))).at_least(self.floor)
+        honest, output = self._replay.baseline.honest(request, self._replay.precision)[self.tap], self.output(hypotheses)
+        return distance(finite_part(conform(honest, output.shape)[0]), finite_part(output)).at_least(self.floor)
 
     def remarks(self) -> list[str]:
         """What the inside of the step adds to the description of an error that nothing explains."""
         if self.actual.shape != self.expected.shape:
-            return []
+            return self._shared_rows()
         if np.isfinite(self.actual).all():
             return self._heads()
         inside = [op.x for op in self.ops.values() if isinstance(op, Linear)]
         peak = max([float(np.abs(self.expected).max()), *(float(x.abs().max()) for x in inside)])
         return [f"activations in this step reach {peak:.3g}, past f16's range"] if peak > F16_MAX else []
+
+    def _shared_rows(self) -> list[str]:
+        if not self.actual.size or self.actual.shape[-1:] != self.expected.shape[-1:]:
+            return []
+        actual, expected = as_rows(self.actual), as_rows(self.expected)
+        count, found = min(len(actual), len(expected)), []
+        for end, order in (("first", 1), ("last", -1)):
+            errors = slice_errors(actual[::order][:count], expected[::order][:count])[1]
+            right = int(np.argmin(np.append(errors <= limit_of(self.floor).frame, False)))
+            found += [f"its {end} {right} rows are right"] * (right > 0)
+        return found
 
     def _heads(self) -> list[str]:
         """Each head writes to its own subspace, through its columns of the output projection."""

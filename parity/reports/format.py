@@ -19,6 +19,14 @@ def times(value: float | None) -> str:
     return (f"{value:.2f}" if value < 10 else f"{value:.0f}" if value < 1e5 else number(value)) + "x"
 
 
+def percent(value: float) -> str:
+    """In two digits, rounded up."""
+    if not 0 < value < math.inf:
+        return f"{100 * value:g}%"
+    places = max(1 - math.floor(math.log10(100 * value)), 0)
+    return f"{math.ceil(100 * value * 10**places) / 10**places:.{places}f}%"
+
+
 def printable(text: str) -> str:
     """Names and metadata cannot move the cursor, colour the terminal or start a line of their own."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

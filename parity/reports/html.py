@@ -3,6 +3,7 @@
 Words and tables are written here, so that they can be read with no script; assets/report.js draws the rest.
 """
 
+import shlex
 import base64
 import hashlib
 import html
@@ -21,6 +22,7 @@ _CELLS = (1_500, 24_000)  # in one heat map: the fewest worth drawing, and the m
 _BYTES_PER_CELL = 4  # three maps, in base64
 _BYTES_PER_PICTURE = 1_600  # its profiles and worst elements
 _MOST_FINDINGS = 6
+_SIGNS = {"pass": "✓", "fail": "✕", "inconclusive": "?"}
 
 
 class _Markup(str):
@@ -44,7 +46,7 @@ def render(report: Judgement) -> str:
         (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
         for name in ("report.css", "report.js")
     )
-    cases = sorted(report.cases, key=lambda case: case.passed)
+    cases = summary.worst_first(report.cases)
     body = _tag(
         "main",
         _verdict(report, cases),
@@ -72,8 +74,8 @@ def _json(data: object) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
-def _mark(passed: bool) -> _Markup:
-    return _tag("span", "✓ pass" if passed else "✕ FAIL", class_="mark pass" if passed else "mark fail")
+def _mark(case: Case) -> _Markup:
+    return _tag("span", f"{_SIGNS[case.verdict]} {summary.word(case)}", class_="mark pass" if case.passed else "mark fail")
 
 
 def _pairs(items: Mapping[str, str], kind: str = "facts") -> _Markup:
@@ -92,12 +94,12 @@ def _verdict(report: Judgement, cases: Sequence[Case]) -> _Markup:
         "header",
         _tag(
             "h1",
-            _tag("span", "✓" if report.passed else "✕", class_="badge", aria_hidden="true"),
+            _tag("span", _SIGNS[report.verdict], class_="badge", aria_hidden="true"),
             summary.headline(report),
         ),
         *findings,
         *more,
-        _pairs(report.facts, "inline"),
+        _pairs(summary.report_facts(report), "inline"),
         *_notes(report.notes),
         class_="pass" if report.passed else "fail",
     )
@@ -109,6 +111,8 @@ def _finding(case: Case, index: int, named: bool) -> _Markup:
         said["first bad tap"] = _tag("span", _tag("strong", _tag("code", row.name)), summary.span(row))
         if why := summary.cause(row):
             said["cause"] = _tag("strong", why) if row.cause else why
+        said |= {"closest": row.closest} if row.closest else {}
+        said |= {"if that is meant": _tag("code", f"--allow {shlex.quote(ids)}")} if (ids := summary.allow_ids(case.rows)) else {}
         said["error"] = row.description or ""
     if others := [row for row in case.failures if row is not case.first_bad]:
         lines = [row.name + (f": {row.cause}" if row.cause else "") for row in others]
@@ -116,7 +120,8 @@ def _finding(case: Case, index: int, named: bool) -> _Markup:
     if case.problems:
         said["problems"] = _some([f"{problem.name}: {problem.message}" for problem in case.problems])
     elif not case.first_bad:
-        said["problems"] = "nothing was judged"
+        said["problems"] = case.doubt or "nothing was judged"
+    said |= {"advice": _some(case.advice)} if case.advice else {}
     return _pairs(said, "finding")
 
 
@@ -135,7 +140,7 @@ def _shown(case: Case) -> list[Row]:
 def _case(case: Case, index: int) -> _Markup:
     rows = _shown(case)
     detail = f"at most {summary.worst_share(case)} its limit" if case.passed else summary.one_line(case)
-    parts = [_tag("summary", _mark(case.passed), _tag("h2", case.name), _tag("span", detail, class_="muted"))]
+    parts = [_tag("summary", _mark(case), _tag("h2", case.name), _tag("span", detail, class_="muted"))]
     if rows:
         head = _tag("thead", _tag("tr", *(_tag("th", name) for name in (*summary.COLUMNS, "finding"))))
         table = _tag("div", _tag("table", head, _tag("tbody", *map(_table_row, rows))), class_="scroll")

@@ -5,9 +5,9 @@ import math
 from typing import Any
 
 from parity.reports import summary
-from parity.verdict.result import Case, Judgement, Row, verdict
+from parity.verdict.result import Case, Judgement, Row
 
-VERSION = 1
+VERSION = 2
 
 
 def render(report: Judgement) -> str:
@@ -15,11 +15,14 @@ def render(report: Judgement) -> str:
 
 
 def document(report: Judgement) -> dict[str, Any]:
+    tap, block = summary.smallest_fault(report)
     return {
         "version": VERSION,
-        "verdict": verdict(report.passed),
+        "verdict": report.verdict,
         "command": report.command,
-        "facts": report.facts,
+        "facts": summary.report_facts(report),
+        "allowed": report.allowed,
+        "smallest_fault": {"tap": _finite(tap), "block_work": _finite(block.sees) if block else None},
         "notes": report.notes,
         "provenance": report.provenance,
         "cases": [_case(case) for case in report.cases],
@@ -29,14 +32,14 @@ def document(report: Judgement) -> dict[str, Any]:
 def _case(case: Case) -> dict[str, Any]:
     return {
         "name": case.name,
-        "verdict": verdict(case.passed),
+        "verdict": case.verdict,
         "first_bad": case.first_bad.name if case.first_bad else None,
         "cause": case.cause,
         "description": case.description,
         "problems": [{"name": problem.name, "message": problem.message} for problem in case.problems],
         "command": case.command,
         "facts": summary.facts(case),
-        "notes": case.notes,
+        "notes": case.notes + case.advice,
         "tensors": [_row(row) for row in case.rows],
     }
 
@@ -56,6 +59,7 @@ def _row(row: Row) -> dict[str, Any]:
         **measures("tensor"),
         "frame": measures("frame"),
         "channel": measures("channel"),
+        "work": {"error": _finite(row.work_error), "limit": _finite(row.work_limit)},
         "accumulated": _finite(row.accumulated),
         "f16_headroom": _finite(row.headroom),
         "shape": None if row.shape is None else list(row.shape),
@@ -63,5 +67,8 @@ def _row(row: Row) -> dict[str, Any]:
         "covers": row.covers,
         "follows": row.follows,
         "cause": row.cause and str(row.cause),
+        "cause_ids": row.cause.ids if row.cause else [],
+        "closest": row.closest,
+        "no_cause": row.no_cause,
         "description": row.description,
     }

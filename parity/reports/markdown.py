@@ -7,6 +7,7 @@ from parity.reports import summary
 from parity.reports.format import printable
 from parity.verdict.result import Case, Judgement
 
+_MARKS = {"pass": "✅", "fail": "❌", "inconclusive": "⚠️"}
 _MOST_CHARACTERS = 200_000  # GitHub drops a step's summary of over 1 MiB
 
 
@@ -34,9 +35,11 @@ def _folded(title: str, lines: list[str]) -> list[str]:
 
 
 def render(report: Judgement) -> str:
-    lines = [f"## {'✅' if report.passed else '❌'} {summary.headline(report)}", ""]
+    lines = [f"## {_MARKS[report.verdict]} {summary.headline(report)}", ""]
+    said = {name: value for name, value in summary.report_facts(report).items() if name not in report.facts}
+    lines += [line for name, value in said.items() for line in (f"{name.capitalize()}: {_code(value)}", "")]
     lines += [line for note in report.notes for line in (f"Note: {_code(note)}", "")]
-    cases = sorted(report.cases, key=lambda case: case.passed)
+    cases = summary.worst_first(report.cases)
     sections = [_table(("case", "verdict", "first bad tap", "worst error / limit"), map(_line, cases[:500]))]
     sections += [_details(case) for case in cases if not (case.passed and case.minor)]
     room = _MOST_CHARACTERS
@@ -52,7 +55,7 @@ def render(report: Judgement) -> str:
 
 def _line(case: Case) -> list[str]:
     first_bad = _code(case.first_bad.name) if case.first_bad else ""
-    return [_code(case.name), "pass" if case.passed else "**FAIL**", first_bad, summary.worst_share(case)]
+    return [_code(case.name), "pass" if case.passed else f"**{summary.word(case)}**", first_bad, summary.worst_share(case)]
 
 
 def _details(case: Case) -> list[str]:

@@ -1,28 +1,67 @@
 """The words and cells that all reports share."""
 
+import shlex
+from collections.abc import Iterable
+from parity.reports.format import percent
 import math
 
 from parity.reports.format import number, times
 from parity.verdict.result import Case, Judgement, Row
 
 COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
-NO_CAUSE = "none found; no fault in the catalogue reproduces this error"
 SHORTEST = "shortest input found to show it"
 _MOST_PROBLEMS = 12
 _LITTLE_ROOM = 4
 
 
 def headline(report: Judgement) -> str:
-    count, failed = len(report.cases), sum(not case.passed for case in report.cases)
+    count = len(report.cases)
     if report.passed:
         return "PASS: parity holds" + (f" in all {count} cases" if count > 1 else "")
     if not count:
         return "FAIL: nothing was judged"
-    return "FAIL: parity does not hold" + (f" in {failed} of {count} cases" if count > 1 else "")
+    said = "FAIL: parity does not hold" if report.verdict == "fail" else "INCONCLUSIVE: parity is not shown"
+    return said + share_of_cases(report)
+
+
+def share_of_cases(report: Judgement) -> str:
+    count, alike = len(report.cases), sum(case.verdict == report.verdict for case in report.cases)
+    return f" in {alike} of {count} cases" if count > 1 else ""
+
+
+def word(case: Case) -> str:
+    return case.verdict if case.passed else case.verdict.upper()
+
+
+def worst_first(cases: Iterable[Case]) -> list[Case]:
+    return sorted(cases, key=lambda case: ("fail", "inconclusive", "pass").index(case.verdict))
+
+
+def smallest_fault(report: Judgement) -> tuple[float | None, Row | None]:
+    """The error in any judged tap, and the block whose own work shows least, that every case was sure to catch."""
+    cases = [case for case in report.cases if not case.against_single]
+    rows = [row for case in cases for row in case.rows]
+    limits = [row.limit.tensor + row.error.tensor * (row.status == "pass") for row in rows if row.limit and row.error]
+    blocks = [] if any(case.failed for case in cases) else [row for row in rows if row.sees is not None]
+    return max(limits, default=None), max(blocks, key=lambda row: row.sees or 0, default=None)
+
+
+def report_facts(report: Judgement) -> dict[str, str]:
+    tap, block = smallest_fault(report)
+    facts = report.facts | ({"allowed": ", ".join(report.allowed)} if report.allowed else {})
+    if tap is not None:
+        facts["would catch"] = f"any judged tap that is {percent(tap)} off"
+    if tap is not None and block and block.sees is not None:
+        facts["would catch"] += (
+            f", and a fault of {percent(block.sees)} of any block's own work"
+            if block.sees < 1
+            else f", but not the whole block of {block.name} left out"
+        )
+    return facts
 
 
 def one_line(case: Case) -> str:
-    """Why a case failed."""
+    """Why a case did not pass."""
     if case.first_bad:
         return f"first bad tap {case.first_bad.name}: {case.cause or case.description}"
     return case.description or "nothing was judged"
@@ -57,7 +96,7 @@ def span(row: Row) -> str:
 
 
 def cause(row: Row) -> str | None:
-    return str(row.cause) if row.cause else NO_CAUSE if row.searched else None
+    return str(row.cause) if row.cause else row.no_cause
 
 
 def findings(case: Case) -> list[str]:
@@ -73,13 +112,21 @@ def findings(case: Case) -> list[str]:
         lines.append(f"  error: {first.description}")
         if why := cause(first):
             lines.append(f"  cause: {why}")
+        if first.closest:
+            lines.append(f"  closest, though more than noise remains: {first.closest}")
+        if ids := allow_ids([first, *others]):
+            lines.append(f"  if that is meant: --allow {shlex.quote(ids)}")
         if others:
             lines.append(f"  the same cause in: {', '.join(row.name for row in others)}")
-    return lines
+    return lines + [each for each in (case.doubt, *case.advice) if each]
+
+
+def allow_ids(rows: Iterable[Row]) -> str:
+    return ",".join(dict.fromkeys(each for row in rows if row.cause for each in row.cause.ids))
 
 
 def status(row: Row) -> str:
-    return row.status if row.status != "fail" else "FAIL (follows)" if row.follows else "FAIL"
+    return "INCONCLUSIVE" if row.status == "inconclusive" else row.status if row.status != "fail" else "FAIL (follows)" if row.follows else "FAIL"
 
 
 def cells(row: Row) -> list[str]:

@@ -1,5 +1,6 @@
 """The report for a terminal."""
 
+from collections import Counter
 from parity.reports import summary
 from parity.reports.format import heading, number, printable, table, times
 from parity.verdict.result import Case, Judgement, Row
@@ -10,15 +11,42 @@ _LEGEND = (
 )
 
 
+_MOST_IN_FULL = 3
+
+
 def render(report: Judgement) -> str:
-    lines = heading(report.facts, report.notes)
-    for previous, case in zip([None, *report.cases], report.cases, strict=False):
-        if not (case.minor and previous and previous.minor):
+    return verdict_part(report) + findings_part(report)
+
+
+def verdict_part(report: Judgement) -> str:
+    """All that is known before causes are sought."""
+    lines = heading(summary.report_facts(report), report.notes)
+    full = [case for case in report.cases if not case.minor]
+    cases = report.cases
+    if len(full) > _MOST_IN_FULL:
+        full = [max(full, key=_badness)]
+        counts = Counter(case.verdict for case in cases)
+        tally = ", ".join(f"{count} {verdict}" for verdict, count in sorted(counts.items()))
+        lines += ["", printable(f"{len(cases)} cases: {tally}. The worst is {full[0].name}.")]
+        cases = [*full, *(case for case in cases if case is not full[0])]
+    shown = set(map(id, full))
+    for previous, case in zip([None, *cases], cases, strict=False):
+        if previous is None or {id(case), id(previous)} & shown:
             lines.append("")
-        lines += _one_line(case) if case.minor else _full(case)
-    if any(case.rows and not case.minor for case in report.cases):
+        lines += _full(case) if id(case) in shown else _one_line(case)
+    if any(case.rows for case in full):
         lines += ["", _LEGEND]
-    return "\n".join([*lines, "", *_failures(report), last_line(report)]) + "\n"
+    return "\n".join([*lines, "", summary.headline(report)]) + "\n"
+
+
+def findings_part(report: Judgement) -> str:
+    if report.passed or not report.cases:
+        return ""
+    return "\n".join(["", *_failures(report), last_line(report)]) + "\n"
+
+
+def _badness(case: Case) -> tuple[bool, bool, float]:
+    return case.failed, not case.passed, max((row.share or 0 for row in case.rows), default=0)
 
 
 def _cells(row: Row) -> tuple[str, ...]:
@@ -39,7 +67,7 @@ def _one_line(case: Case) -> list[str]:
         )
     else:
         detail = f"at {case.first_bad.name}" if case.first_bad else summary.one_line(case)
-    return [printable(f"{'pass' if case.passed else 'FAIL'}  {case.name}: {detail}")]
+    return [printable(f"{summary.word(case)}  {case.name}: {detail}")]
 
 
 def _failures(report: Judgement) -> list[str]:
@@ -47,7 +75,7 @@ def _failures(report: Judgement) -> list[str]:
     for case in (case for case in report.cases if not case.passed):
         # A sweep meets one fault at many lengths; it is told once.
         causes = ((row.name, *(row.cause.faults if row.cause else ())) for row in case.failures[:1])
-        symptom = (*causes, *(problem.message for problem in case.problems))
+        symptom = (*causes, *(problem.message for problem in case.problems), case.doubt)
         if not (case.minor and symptom in seen):
             seen.add(symptom)
             notes = [f"{summary.SHORTEST}: {case.shortest}"] if case.shortest else []
@@ -57,9 +85,9 @@ def _failures(report: Judgement) -> list[str]:
 
 
 def last_line(report: Judgement) -> str:
-    failed, count = [case for case in report.cases if not case.passed], len(report.cases)
-    if not failed:
+    if report.passed or not report.cases:
         return summary.headline(report)
-    first, share = failed[0], f" in {len(failed)} of {count} cases" if count > 1 else ""
+    first = summary.worst_first(report.cases)[0]
     where = f"the first bad tap is {first.first_bad.name}: " if first.first_bad else ""
-    return printable(f"FAIL{share}: {where}{first.description or 'nothing was judged'}")
+    said = f"{summary.word(first)}{summary.share_of_cases(report)}: {where}{first.description or 'nothing was judged'}"
+    return printable(said)

@@ -1,5 +1,9 @@
 """`parity run`: a reference, a file and an engine meet, and give a judgement."""
 
+from dataclasses import field
+from collections.abc import Callable
+from parity.runs.replay_judge import Scrutiny
+from parity.progress import waiting
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +20,8 @@ from parity.runs.sweep import sweep
 from parity.verdict.precision import Precision, allowed, called_for
 from parity.verdict.result import Judgement, crashed
 
+CAUSE_BUDGET = 60.0  # seconds
+
 
 @dataclass(frozen=True)
 class Wishes:
@@ -23,7 +29,9 @@ class Wishes:
 
     precision: str | None = None
     sweep: bool = False
-    keep_tensors: bool = False  # for reports that draw them
+    scrutiny: Scrutiny = field(default_factory=Scrutiny)
+    cause_budget: float = CAUSE_BUDGET
+    on_verdict: Callable[[Judgement], None] = lambda judgement: None  # called before causes are sought
     repeat: Repeat = lambda settings: None
 
 
@@ -39,7 +47,8 @@ def run(
     wishes: Wishes,
     store: Cache | None = None,
 ) -> Judgement:
-    problems = file_problems(reference, file)
+    with waiting("preparing the model file, and checking it against the checkpoint"):
+        problems, judge = file_problems(reference, file), None
     found = Judgement(
         [], model_facts(reference, file), model_notes(reference, file), model_provenance(reference, file)
     )
@@ -48,15 +57,20 @@ def run(
             precision, why = allowed(wishes.precision, engine.info.declared, called_for(weight_types(file)))
             found.facts |= engine_facts(engine.info, engine.task, precision, why)
             found.provenance |= engine.info.versions | {f"{clip.name} sha256": clip.digest for clip in clips}
-            judge = ReplayJudge(reference, file, precision, store, keep_tensors=wishes.keep_tensors)
+            judge = ReplayJudge(reference, file, precision, store, wishes.scrutiny)
             session = Session(engine, judge, wishes.repeat)
             found.cases += session.check(clips)
             found.cases += sweep(session, reference.inputs) if wishes.sweep else []
-            if judge.library:
-                found.facts["reference"] = f"{judge.library}, float64"
     except EngineCrash as crash:
         found.cases.append(crashed("loading the model", crash))
     found.cases[0].problems += problems  # where readers of the JSON report look for them
+    found.allowed = list(wishes.scrutiny.allow)
+    if judge and judge.library:
+        found.facts["reference"] = f"{judge.library}, float64"
+        found.notes += [f"warning: --allow {id} is no longer needed: {why}" for id, why in (judge.unneeded or {}).items()]
+    wishes.on_verdict(found)
+    if judge:
+        judge.explain(wishes.cause_budget)
     return found
 
 

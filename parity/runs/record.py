@@ -1,5 +1,6 @@
 """`parity dump`: one input's taps, from the reference or from an engine."""
 
+from parity.progress import waiting
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,33 +20,31 @@ from parity.verdict.limits import floors_of
 from parity.verdict.precision import to_store
 
 
-def record_reference(reference: Reference, file: ModelFile | None, clip: Clip, precision: str | None) -> Dump:
+def record_reference(
+    reference: Reference, file: ModelFile | None, clip: Clip, precision: str | None, allow: Sequence[str] = ()
+) -> Dump:
     """The truth, and its accumulated floors at each precision that an engine on these weights may declare."""
+    from parity.replay.accumulated import accumulated
     from parity.replay.baseline import Baseline
 
-    model = reference.hooked(file)
-    baselines = [
-        Baseline(model, window.source, reference.options) for window in clip.windows(reference.architecture)
-    ]
-    truth = _joined([baseline.truth for baseline in baselines])
-    floors = {}
-    for each in to_store(precision, weight_types(file)):
-        runs = zip(*(baseline.honest_runs(baseline.request, each) for baseline in baselines), strict=True)
-        floors[each.name] = {
-            tap: floor.stored() for tap, floor in floors_of(map(_joined, runs), truth).items()
-        }
+    model, windows = reference.hooked(file), clip.windows(reference.architecture)
+    baselines = [Baseline(model, window.source, reference.options, allow) for window in windows]
+    found = accumulated(baselines, to_store(precision, weight_types(file)))
+    limits = {
+        key: {name: {tap: floor.stored() for tap, floor in by_tap.items()} for name, by_tap in floors.items()}
+        for key, floors in (("floors", found.floors), ("work_floors", found.work_floors))
+    }
     maker = {"engine": f"reference ({model.upstream.library}, float64)", "device": "CPU"}
-    return Dump(
-        truth,
-        _manifest(reference, file, clip, True) | maker | {"versions": library_versions(), "floors": floors},
-    )
+    made = maker | {"versions": library_versions(), "allow": list(allow), **limits, "skips": found.skips}
+    tensors = {name: value.astype(np.float32) for name, value in found.truth.items()}
+    return Dump(tensors, _manifest(reference, file, clip, True) | made)
 
 
 def record_engine(
     reference: Reference, file: ModelFile | None, engine: Engine, clip: Clip, precision: str | None
 ) -> Dump:
     table = reference.architecture.taps
-    with engine.started(task_of(reference, file)):
+    with waiting("running the engine"), engine.started(task_of(reference, file)):
         engine.begin(clip)
         dumps = [engine.run([window.source])[0] for window in clip.windows(reference.architecture)]
     info = engine.info

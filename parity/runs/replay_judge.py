@@ -2,35 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
-from dataclasses import asdict
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+from functools import cache as once
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from dumps import Dump
+from dumps.spool import Spool
 from parity import cache
 from parity.inputs.clip import Clip
 from parity.models.file import ModelFile
 from parity.models.reference import Reference
-from parity.progress import log
+from parity.progress import log, waiting
 from parity.verdict.align import Reading, align
+from parity.verdict.doubt import excuse_for, settle
 from parity.verdict.limits import distance
 from parity.verdict.precision import Precision
 from parity.verdict.result import Case, Row
 from parity.verdict.rows import attach_tensors, coverage
 
 if TYPE_CHECKING:
-    from parity.replay.baseline import Baseline
+    from parity.replay.replay import Replay
+
+SMALL_MODEL = 30_000_000  # parameters; under this, the details cost little
 
 
-def _digest(dump: Dump) -> str:
-    state = hashlib.sha256(json.dumps(dump.promised).encode())
-    for name, value in dump.tensors.items():
-        state.update(json.dumps([name, value.shape, value.dtype.str]).encode())
-        state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-    return state.hexdigest()
+@dataclass(frozen=True)
+class Scrutiny:
+    """How closely to look."""
+
+    allow: tuple[str, ...] = ()  # the ids of known departures
+    deep: bool = False
+    details: bool | None = None  # compute what is shown and not judged; by default, for a small model
+    keep_tensors: bool = False  # for reports that draw them
+
+
+@dataclass(frozen=True)
+class _Failed:
+    case: Case
+    key: str
+    replay: Callable[[], Replay]
+
+
+class _Unfinished(Exception):
+    """A search that was cut short is not kept."""
 
 
 class ReplayJudge:
@@ -40,73 +61,142 @@ class ReplayJudge:
         file: ModelFile | None,
         precision: Precision,
         store: cache.Cache | None = None,
-        *,
-        keep_tensors: bool = False,
-        causes: bool = True,
+        scrutiny: Scrutiny | None = None,
     ) -> None:
         self.precision = precision
         self.library: str | None = None  # upstream's, once a dump has been judged
-        self._reference, self._file, self._store, self._keep_tensors = reference, file, store, keep_tensors
-        self._causes = causes
-        self._baseline: Baseline | None = None
+        self.unneeded: dict[str, str] | None = None  # the allowances that no dump has needed, each with why
+        self._reference, self._file, self._store, self._scrutiny = reference, file, store, scrutiny or Scrutiny()
+        self._failed: list[_Failed] = []
 
-    def case(
-        self, clip: Clip, dump: Dump, reading: Reading, *, causes: bool = True, draw: bool = True
-    ) -> Case:
+    def case(self, clip: Clip, dump: Dump, reading: Reading, minor: bool = False) -> Case:
         """The engine always runs; only the reference's work on its exact output is ever recalled."""
-        reference, draw, causes = self._reference, draw and self._keep_tensors, causes and self._causes
-        if draw or not self._store:
-            return self._replayed(clip, dump, reading, causes, draw)
+        scrutiny = replace(self._scrutiny, details=False, keep_tensors=False) if minor else self._scrutiny
         key = cache.key(
             ("convert", "dumps", "parity"),
-            [reference.identity(), self._file and self._file.digest],
-            [clip.digest, _digest(dump), reading.renames, reading.complete],
-            [reference.options, asdict(self.precision), causes],
+            [self._reference.identity(), self._file and self._file.digest, asdict(self.precision), asdict(scrutiny)],
+            [clip.digest, _digest(dump), excuse_for(dump), asdict(replace(reading, label=""))],
         )
+        tensors = Spool(dump.tensors)
 
-        def compute() -> str:
-            case = self._replayed(clip, dump, reading, causes, draw=False)
-            rows = [asdict(row) for row in case.rows]
-            return json.dumps(
-                {"rows": rows, "notes": case.notes, "facts": case.facts, "library": self.library}
-            )
+        @once
+        def replayed() -> tuple[Replay, dict[str, str]]:
+            return self._replay(clip, replace(dump, tensors=dict(tensors)), reading)
 
-        stored = json.loads(self._store.text(key, compute))
+        def compute() -> dict[str, Any]:
+            replay, unneeded = replayed()
+            found = self._case(replay, scrutiny, reading, excuse_for(dump))
+            return asdict(found) | {"library": replay.model.upstream.library, "unneeded": unneeded}
+
+        stored = compute() if scrutiny.keep_tensors else self._recalled(key, compute)
         self.library = stored["library"]
-        return Case(
-            clip.name, list(map(Row.restored, stored["rows"])), notes=stored["notes"], facts=stored["facts"]
-        )
+        self.unneeded = {id: why for id, why in stored["unneeded"].items() if self.unneeded is None or id in self.unneeded}
+        rows = list(map(Row.restored, stored["rows"]))
+        case = Case(clip.name, rows, notes=stored["notes"], facts=stored["facts"], doubt=stored["doubt"])
+        if scrutiny.keep_tensors:
+            replay = replayed()[0]
+            attach_tensors(case, replay.engine.tensors, replay.expected, replay.floors)
+        if case.first_bad:
+            self._failed.append(_Failed(case, key, lambda: replayed()[0]))
+        return case
 
-    def _replayed(self, clip: Clip, dump: Dump, reading: Reading, causes: bool, draw: bool) -> Case:
+    def explain(self, budget: float) -> None:
+        """Seek the causes of every failure so far, for at most `budget` seconds. Ctrl-C only ends the search."""
+        deadline, failed, self._failed = time.monotonic() + budget, self._failed, []
+        failed = [each for each in failed if any(not row.cause for row in each.case.failures)]
+        if not (failed and budget):
+            return
+        log("replaying the failing steps under each known fault; Ctrl-C skips this")
+        while failed:
+            try:
+                self._explain(failed[0], deadline)
+            except KeyboardInterrupt:
+                _give_up(failed, "none found; the search was interrupted")
+                return
+            except Exception as error:  # the verdict stands, whatever went wrong here
+                _give_up(failed[:1], f"none found; the search broke off ({type(error).__name__}: {error})")
+            del failed[0]
+
+    def _explain(self, failed: _Failed, deadline: float) -> None:
+        case = failed.case
+
+        def compute() -> dict[str, Any]:
+            from parity.replay.causes import explain, widen_ids
+
+            replay = failed.replay()
+            replay.rows = case.rows
+            causes = explain(replay, deadline=deadline)
+            if time.monotonic() < deadline:
+                widen_ids(replay, causes)
+            rounding = all(any(h.fault.rounds for h in trial.hypotheses) for trial in causes.values())
+            if rounding and (name := replay.coarser_precision()):
+                case.advice.append(f"the errors are of the size of rounding to {name}; if the engine is meant to round so, it passes with --precision {name}")
+            if time.monotonic() > deadline or any(row.unfinished for row in case.rows):
+                raise _Unfinished
+            return {"rows": list(map(asdict, case.rows)), "advice": case.advice}
+
+        if time.monotonic() > deadline:
+            _give_up([failed], "none was sought, as --cause-budget was spent")
+            return
+        with contextlib.suppress(_Unfinished):
+            stored = self._recalled(f"{failed.key}-causes", compute)
+            case.rows[:], case.advice[:] = map(Row.restored, stored["rows"]), list(stored["advice"])
+
+    def _recalled(self, key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        return dict(json.loads(self._store.text(key, lambda: json.dumps(compute())))) if self._store else compute()
+
+    def _replay(self, clip: Clip, dump: Dump, reading: Reading) -> tuple[Replay, dict[str, str]]:
+        with waiting("loading the reference"):
+            model = self._reference.hooked(self._file)
+        from parity.replay import allowances
         from parity.replay.baseline import Baseline
-        from parity.replay.causes import explain
         from parity.replay.replay import Replay
 
-        reference, architecture = self._reference, self._reference.architecture
-        if self._baseline is None or self._baseline.request.source is not clip.source:
-            self._baseline = Baseline(reference.hooked(self._file), clip.source, reference.options)
-        baseline = self._baseline
-        self.library = baseline.model.upstream.library
-        shapes = {name: value.shape for name, value in baseline.truth.items()}
-        engine = align(dump, shapes, architecture.taps, reading)
-        replay = Replay(baseline, engine, self.precision)
-        if causes and any(row.status == "fail" for row in replay.rows):
-            log("replaying the failing steps under each known fault")
-            explain(replay)
-        case = Case(clip.name, replay.rows, notes=engine.notes + coverage(replay.rows))
-        if finer := replay.finest_precision():
-            case.notes.append(f"the engine would also pass at --precision {finer}")
+        allow, options = self._scrutiny.allow, self._reference.options
+        engine = align(dump, model.taps, model.architecture.taps, reading)
+        baseline = Baseline(model, clip.source, options, allow)
+        with waiting("checking what is allowed"):
+            unneeded = allowances.unneeded(model, baseline.request, allow, engine.tensors) if allow else {}
+        if unneeded:
+            baseline = Baseline(model, clip.source, options, [each for each in allow if each not in unneeded])
+        return Replay(baseline, engine, self.precision), unneeded
 
-        output = architecture.taps.output
-        if self._file and reference.verify(self._file).lossy:
-            loss = distance(baseline.truth[output], reference.hooked().run(baseline.request)[output]).tensor
-            case.facts["weight rounding"] = (
-                f"moves {output} by {loss:.2g}, whatever the engine; no limit includes it"
-            )
-        if architecture.remarks and output in replay.request.given:
-            case.facts |= architecture.remarks(
-                reference.checkpoint, baseline.truth[output], engine.tensors[output]
-            )
-        if draw:
-            attach_tensors(case, engine.tensors, replay.expected, replay.floors)
+    def _case(self, replay: Replay, scrutiny: Scrutiny, reading: Reading, excuse: str | None) -> Case:
+        case = Case("", replay.rows, notes=replay.engine.notes + coverage(replay.rows))
+        if scrutiny.deep:
+            from parity.replay.deep import seek
+
+            with waiting("seeking faults under the rounding noise"):
+                case.notes.append(seek(replay))
+        if not replay.failed and reading.alone:
+            replay.see_spans()
+        settle(case, replayed=True, excuse=excuse)
+        if replay.model.size < SMALL_MODEL if scrutiny.details is None else scrutiny.details:
+            self._add_details(case, replay)
         return case
+
+    def _add_details(self, case: Case, replay: Replay) -> None:
+        reference, baseline, output = self._reference, replay.baseline, replay.model.taps[-1]
+        replay.add_accumulated()
+        if case.passed and (finer := replay.finest_precision()):
+            case.notes.append(f"the engine would also pass at --precision {finer}")
+        if self._file and reference.verify(self._file).lossy:
+            with waiting("measuring what the weights lost"):
+                exact = reference.hooked().run(replace(baseline.request, only=output))[output]
+            loss = distance(baseline.truth[output], exact).tensor
+            case.facts["weight rounding"] = f"moves {output} by {loss:.2g}, whatever the engine; no limit includes it"
+        if (remarks := reference.architecture.remarks) and output in replay.request.given:
+            case.facts |= remarks(reference.checkpoint, baseline.truth[output], replay.engine.tensors[output])
+
+
+def _give_up(failed: list[_Failed], why: str) -> None:
+    for row in (row for each in failed for row in each.case.failures if row.shape is not None):
+        row.no_cause = None if row.cause else row.no_cause or why
+
+
+def _digest(dump: Dump) -> str:
+    state = hashlib.sha256(json.dumps(dump.promised).encode())
+    for name, value in dump.tensors.items():
+        state.update(json.dumps([name, value.shape, value.dtype.str]).encode())
+        state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    return state.hexdigest()

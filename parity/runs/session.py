@@ -1,14 +1,14 @@
 """A started engine and its judge."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from dumps import Dump
 from parity.engines.base import Engine
 from parity.errors import EngineCrash
 from parity.inputs.clip import Clip
-from parity.progress import log
+from parity.progress import log, waiting
 from parity.runs import invariance
 from parity.verdict.align import Reading
 from parity.verdict.precision import Precision
@@ -16,6 +16,8 @@ from parity.verdict.result import Case, crashed, depends_on
 
 # The command that runs the same engine on the inputs that these settings name.
 Repeat = Callable[[Mapping[str, Any]], str | None]
+# Many inputs are run in several batches, each of at most so many inputs or so many bytes of taps.
+_BATCH_INPUTS, _BATCH_BYTES = 8, 256 << 20
 
 
 class Judge(Protocol):
@@ -24,9 +26,20 @@ class Judge(Protocol):
     @property
     def precision(self) -> Precision: ...
 
-    def case(
-        self, clip: Clip, dump: Dump, reading: Reading, *, causes: bool = True, draw: bool = True
-    ) -> Case: ...
+    def case(self, clip: Clip, dump: Dump, reading: Reading, minor: bool = False) -> Case: ...
+
+
+@dataclass(frozen=True)
+class Single:
+    """One window, run alone and judged."""
+
+    clip: Clip
+    dump: Dump
+    case: Case
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.dump.tensors.values())
 
 
 class Session:
@@ -34,61 +47,66 @@ class Session:
         self.engine, self.judge, self.repeat = engine, judge, repeat
 
     def check(self, clips: Sequence[Clip]) -> list[Case]:
-        """Judge each input alone, and then all as one batch."""
-        cases, members, singles = [], [], []
-        batches = self.engine.info.batches and len(clips) > 1
-        for clip in clips:
-            found, dumps = self.single(clip)
-            cases += found
-            if batches:
-                members += clip.windows(self.engine.task.architecture)
-                singles += dumps
-        if batches and len(singles) == len(members):
-            cases += self.surviving("the batch", lambda: self._batch(members, singles))
-        return cases
+        """Judge each input alone, and then together with others in a batch."""
+        cases, batched, members = list[Case](), list[Case](), list[Single]()
 
-    def single(
-        self, clip: Clip, *, causes: bool = True, minor: bool = False
-    ) -> tuple[list[Case], list[Dump]]:
-        """Judge one input, window by window. The dumps are those that the engine gave without crashing."""
-        cases, dumps = [], []
+        def run_batch() -> None:
+            if len(members) > 1:
+                batched.extend(self.surviving("the batch", lambda: self._batch(members)))
+            members.clear()
+
+        with waiting("inputs", len(clips)) as advance:
+            for clip in clips:
+                for found, single in self.windows(clip):
+                    cases += found
+                    members += [single] if single and self.engine.info.batches and len(clips) > 1 else []
+                    full = len(members) == _BATCH_INPUTS or sum(each.nbytes for each in members) > _BATCH_BYTES
+                    if full and len(members) > 1:
+                        run_batch()
+                advance()
+            run_batch()
+        return cases + batched
+
+    def windows(self, clip: Clip, minor: bool = False) -> Iterator[tuple[list[Case], Single | None]]:
+        """Judge one input, window by window. There is no `Single` where the engine crashed."""
         self.engine.begin(clip)
+        single: Single | None
         for window in clip.windows(self.engine.task.architecture):
+            log(f"judging {window.name}")
+            try:
+                single = self.single(window, minor)
+                with waiting("running the engine with no taps"):
+                    untapped = list(invariance.untapped(self.engine, window.source))
+                changed = [each for each in untapped if not single.case.failed and each.first_difference(single.dump)]
+                cases = [single.case, *(case for case in self.variants(single, changed) if case.failed)]
+            except EngineCrash as crash:
+                self.engine.restart()
+                cases, single = [crashed(window.name, crash)], None
+            for case in cases:
+                case.command, case.minor = self.repeat(clip.settings), minor
+            yield cases, single
 
-            def work(window: Clip = window) -> list[Case]:
-                log(f"judging {window.name}")
-                (dump,) = self.engine.run([window.source])
-                case = self.judge.case(window, dump, self.engine.info.reading, causes=causes, draw=not minor)
-                case.notes += self.engine.notes() + ([] if case.passed else self._hints(dump))
-                untapped = invariance.untapped(self.engine, window.source)
-                changed = [each for each in untapped if case.passed and each.first_difference(dump)]
-                dumps.append(dump)
-                return [case, *(each for each in self.variants(window, dump, changed) if not each.passed)]
+    def single(self, clip: Clip, minor: bool = False, engine: Engine | None = None) -> Single:
+        engine = engine or self.engine
+        with waiting("running the engine"):
+            (dump,) = engine.run([clip.source])
+        case = self.judge.case(clip, dump, engine.info.reading, minor)
+        case.notes += engine.notes() + (self._hints(dump) if case.failed else [])
+        return Single(clip, dump, case)
 
-            cases += self.surviving(window.name, work)
-        for case in cases:
-            case.command, case.minor = self.repeat(clip.settings), minor
-        return cases, dumps
-
-    def variants(self, clip: Clip, single: Dump, variants: Iterable[invariance.Variant]) -> list[Case]:
-        """Judge other ways of running `clip`, whose own run gave `single`."""
-        reading, cases = self.engine.info.reading, []
+    def variants(self, single: Single, variants: Iterable[invariance.Variant]) -> list[Case]:
+        """Judge other ways of running the same input."""
+        cases, reading = [], self.engine.info.reading
         for variant in variants:
-            changed = variant.first_difference(single)
+            changed = variant.first_difference(single.dump)
             if changed is None:
-                case = self.judge.case(clip, single, reading, draw=False)
+                case = Case("", single.case.rows, doubt=single.case.doubt)
             else:
-                case = self.judge.case(
-                    clip,
-                    variant.dump,
-                    reading if variant.tapped else replace(reading, complete=False),
-                    draw=False,
-                )
-                if variant.exact or (
-                    not case.passed and self.judge.case(clip, single, reading, draw=False).passed
-                ):
+                how = reading if variant.tapped else replace(reading, complete=False, alone=False)
+                case = self.judge.case(single.clip, variant.dump, how, minor=True)
+                if variant.exact or (case.failed and not single.case.failed):
                     case.problems.append(depends_on(changed, variant.factor))
-            case.name, case.minor, case.facts = f"{clip.name}, whatever {variant.factor}", True, {}
+            case.name, case.minor = f"{single.clip.name}, whatever {variant.factor}", True
             case.against_single = "bit-identical" if changed is None else f"differs from {changed} on"
             cases.append(case)
         return cases
@@ -101,14 +119,16 @@ class Session:
             self.engine.restart()
             return [crashed(name, crash)]
 
-    def _batch(self, clips: list[Clip], singles: list[Dump]) -> list[Case]:
-        log(f"judging a batch of {len(clips)}")
-        variants = invariance.batched(self.engine, [clip.source for clip in clips])
-        return [
-            replace(case, name=f"{clip.name}, in a batch of {len(clips)}")
-            for clip, single, variant in zip(clips, singles, variants, strict=True)
-            for case in self.variants(clip, single, [variant])
-        ]
+    def _batch(self, members: Sequence[Single]) -> list[Case]:
+        log(f"judging a batch of {len(members)}")
+        with waiting("running the engine"):
+            variants = invariance.batched(self.engine, [each.clip.source for each in members])
+        cases = []
+        for single, variant in zip(members, variants, strict=True):
+            (case,) = self.variants(single, [variant])
+            case.name = f"{single.clip.name}, in a batch of {len(members)}"
+            cases.append(case)
+        return cases
 
     def _hints(self, dump: Dump) -> list[str]:
         """Where a dump says that it was made otherwise than it is judged."""

@@ -1,5 +1,8 @@
 """`parity compare`: two dumps and no model, so accumulated error against the accumulated floor."""
 
+from collections.abc import Mapping
+from parity.verdict.blocks import Change, block_inputs, judge_work, norm, see_without_replay, work
+from parity.verdict.doubt import settle
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,6 +40,7 @@ def compare(
     precision: str | None = None,
     arch: str | None = None,
     renames: Sequence[str] = (),
+    allow: Sequence[str] = (),
 ) -> Judgement:
     """Judge `right` against `left`."""
     expected, actual = left.dump, right.dump
@@ -45,8 +49,14 @@ def compare(
     )
     table, truth, notes = _expectation(expected, left.label, arch)
     facts = {"expected": str(left), "actual": str(right)}
+    allowed = [str(each) for each in expected.manifest.get("allow", [])]
+    if missing := [each for each in allow if each not in allowed]:
+        raise ParityError(
+            f"{left.label} was not made with --allow {missing[0]}, and compare has no reference to change.\n"
+            "Pass it to parity dump --engine reference, or use parity run --dump."
+        )
     if limit is None:
-        facts["precision"], floors = _floors(
+        precision, facts["precision"], floors = _floors(
             expected, left.label, precision, actual.manifest.get("precision")
         )
     else:
@@ -61,7 +71,7 @@ def compare(
     shapes = {name: value.shape for name, value in truth.items()}
     engine = align(
         actual, shapes, table, Reading(right.label, renames), every_tap="floors" in expected.manifest
-    )
+    ).shaped(shapes)
 
     def judge(name: str) -> Row:
         row = measured(
@@ -78,14 +88,46 @@ def compare(
         rows.append(
             Row(table.output, "fail", description=f"missing from {left.label}, so the output is not judged")
         )
+    if table and table.output in truth:
+        _judge_blocks(rows, table, left, truth, engine.tensors, precision if limit is None else None)
     mark_echoes(rows, engine.tensors)
     if len({dump.manifest.get("model_hash") for dump in (expected, actual)} - {None}) > 1:
         notes.append("the two dumps were made from different checkpoints")
     case = Case(right.label, rows, notes=notes + engine.notes + coverage(rows))
+    excuse = "--limit was given" if limit is not None else None if "skips" in expected.manifest else f"{left.label} is of version 1"
+    settle(case, replayed=False, excuse=excuse)
     attach_tensors(case, engine.tensors, truth, floors)
     seeded = any(dump.manifest.get("seeded") for dump in (expected, actual))
     hashes = {key: str(value) for key, value in expected.manifest.items() if key.endswith("_hash") and value}
-    return Judgement([case], facts, [SEEDED] * seeded, hashes | library_versions())
+    return Judgement([case], facts, [SEEDED] * seeded, hashes | library_versions(), allowed=allowed)
+
+
+def _judge_blocks(
+    rows: Sequence[Row],
+    table: TapTable,
+    expected: Side,
+    truth: Mapping[str, Array],
+    actual: Mapping[str, Array],
+    precision: str | None,
+) -> None:
+    inputs = block_inputs({name: value.shape for name, value in truth.items()}, table)
+    inputs = {block: before for block, before in inputs.items() if not np.array_equal(truth[block], truth[before])}
+    try:
+        stored = expected.dump.manifest.get("work_floors", {}).get(precision, {})
+        floors = {block: Change.restored(floor) for block, floor in stored.items()}
+        skips = {block: float(effect) for block, effect in expected.dump.manifest.get("skips", {}).items()}
+    except (TypeError, ValueError, AttributeError):
+        raise ParityError(f"{expected.label} has damaged limits.\nWrite the dump again.") from None
+
+    def expected_work(block: str) -> Array:
+        return work(truth, block, truth[inputs[block]])
+
+    measurable = {row.name for row in rows if row.error}
+    for row in rows:
+        if row.name in floors and {row.name, inputs.get(row.name)} <= measurable:
+            found = Change.between(work(actual, row.name, actual[inputs[row.name]]), expected_work(row.name))
+            judge_work(row, found, floors[row.name])
+    see_without_replay(rows, inputs, lambda tap: norm(truth[tap]), lambda block: norm(expected_work(block)), skips)
 
 
 def _expectation(
@@ -117,13 +159,14 @@ def _expectation(
     return table, {name: without_batch(name, tensors[name]) for name in order}, notes
 
 
-def _floors(dump: Dump, path: str, asked: str | None, declared: str | None) -> tuple[str, dict[str, Floor]]:
+def _floors(dump: Dump, path: str, asked: str | None, declared: str | None) -> tuple[str, str, dict[str, Floor]]:
+    """The precision to judge at, how to say so, and its floors."""
     stored = dump.manifest.get("floors", {})
     if not stored:
         raise ParityError(
             f"{path} holds no limits.\nPass --limit, or make it with parity dump --engine reference, which derives them."
         )
-    precision = asked or (declared if declared in stored else "f32")
+    precision = asked or (declared if declared and declared in stored else "f32")
     if precision not in stored:
         raise ParityError(
             f"{path} holds no limits for {precision}.\nDump it again with --precision {precision}."
@@ -134,7 +177,8 @@ def _floors(dump: Dump, path: str, asked: str | None, declared: str | None) -> t
         raise ParityError(f"{path} has damaged limits.\nWrite the dump again.") from None
     if not asked and declared not in (None, precision):
         return (
+            precision,
             f"f32; the engine declares {declared}, and limits for that need parity dump --precision {declared}",
             floors,
         )
-    return str(precision), floors
+    return precision, precision, floors

@@ -45,7 +45,7 @@ def honest_runs(test: Selftest) -> Iterator[Honest]:
         return Honest(variant, precision.name, passed, share, **hand_set_gates(taps, test.baseline.truth))
 
     def upstream(*edits: Edit) -> dict[str, Array]:
-        return test.baseline.honest(test.baseline.request, test.precision, edits)
+        return dict(test.baseline.honest(test.baseline.request, test.precision, edits))
 
     yield judged(
         "upstream, products summed in another order", upstream(Edit(Linear, _shuffled_sums)), test.precision

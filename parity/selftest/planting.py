@@ -1,5 +1,7 @@
 """Plant each fault in upstream's float32 model, and judge that as an engine."""
 
+from collections.abc import Mapping
+from dumps.reference import rounding
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,7 +17,8 @@ from parity.models.file import ModelFile
 from parity.models.reference import Reference
 from parity.replay.baseline import Baseline
 from parity.replay.catalogue import KINDS
-from parity.replay.causes import Trial, explain
+from parity.replay.causes import explain
+from parity.replay.search import Trial
 from parity.replay.fault import Fault, Hypothesis
 from parity.replay.replay import Replay
 from parity.replay.step import Memo, Step
@@ -70,7 +73,7 @@ class Selftest:
     @cached_property
     def honest(self) -> dict[str, Array]:
         """What an engine with no fault gives."""
-        return self.baseline.honest(self.baseline.request, self.precision)
+        return dict(self.baseline.honest(self.baseline.request, self.precision))
 
     def replay(self, taps: dict[str, Array], precision: Precision | None = None) -> Replay:
         return Replay(
@@ -92,16 +95,17 @@ class Selftest:
             yield Planted(kind, hypothesis, layer, self._run(hypothesis, self.precision))
 
     def _run(self, hypothesis: Hypothesis, precision: Precision) -> dict[str, Array]:
-        return self.baseline.honest(replace(self.baseline.request, edits=[hypothesis.edit]), precision)
+        request = replace(self.baseline.request, edits=[hypothesis.edit], float64=False)
+        rounded = rounding.declared(precision.name, precision.stored)
+        return dict(self.baseline.model.run(replace(request, edits=[hypothesis.edit, *rounded])))
 
     def _sites(self, fault: Fault, steps: dict[str, dict[Place, Op]]) -> Iterator[tuple[str, Hypothesis]]:
         for layer, ops in steps.items():
-            groups = list(fault.groups(ops))
-            if not groups:
+            blanks = list(fault.places(ops))
+            if not blanks:
                 continue
-            label, places = groups[-1 if fault.scope == "one" else 0]
-            blank = Hypothesis(fault, None, label, places)
-            hypothesis = replace(blank, value=fault.usual(blank.op)[0])
+            blank = blanks[-1 if fault.scope == "one" else 0]
+            hypothesis = replace(blank, value=fault.usual(blank.op)[0], tap=layer)
             if fault.on is Choice:  # it belongs to no layer, so find the first that it changes
                 changed = self.baseline.model.run(replace(self.baseline.request, edits=[hypothesis.edit]))
                 moved = (
@@ -141,7 +145,7 @@ class Selftest:
         return ours.shape == theirs.shape and distance(ours, theirs).tensor < 1e-11
 
 
-def hand_set_gates(taps: dict[str, Array], truth: dict[str, Array]) -> dict[str, bool]:
+def hand_set_gates(taps: Mapping[str, Array], truth: Mapping[str, Array]) -> dict[str, bool]:
     def cosine(a: Array, b: Array) -> float:
         return (
             float(np.vdot(a, b) / np.linalg.norm(a.astype(np.float64)) / np.linalg.norm(b))

@@ -53,18 +53,18 @@ class _Unsteady(Engine):
         if not in_play[self._factor]:
             return [Dump(self._test.honest) for _ in sources]  # every source is the selftest's clip
         request = replace(baseline.request, edits=[Edit(Result, spoil, {(self._layer, Result, 0)})])
-        return [Dump(baseline.honest(request, self._test.precision))] * len(sources)
+        return [Dump(dict(baseline.honest(request, self._test.precision)))] * len(sources)
 
 
 def state_faults(test: Selftest, layers: int) -> Iterator[Planting]:
     """Put engines that have such a fault through the sweep's own invariance checks."""
     blocks = list(filter(test.reference.architecture.taps.ends_block, test.baseline.model.taps))
-    judge = ReplayJudge(test.reference, test.file, test.precision, test.store, causes=False)
+    judge = ReplayJudge(test.reference, test.file, test.precision, test.store)
     for fault, factor in _FAULTS.items():
         for layer in spread(blocks, layers):
             with _Unsteady(test, factor, layer).started(task_of(test.reference, test.file)) as engine:
                 cases = invariance_cases(Session(engine, judge), test.clip, test.clip)
-            failed = [case for case in cases if not case.passed]
+            failed = [case for case in cases if case.failed]
             blamed = [problem for case in failed for problem in case.problems]
             planted = depends_on(layer, factor)
             yield Planting(

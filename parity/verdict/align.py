@@ -1,5 +1,7 @@
 """Bring an engine's tensors under our names and into our layout."""
 
+from dumps.spool import Spool
+from collections.abc import Collection
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -17,13 +19,22 @@ class Reading:
     label: str = "the engine's dump"
     renames: Sequence[str] = ()  # the rules of --map
     complete: bool = False  # it gives every tap, so that an absent one is a failure
+    alone: bool = True  # no fuller dump of the same run is judged, so this one must show a skipped block
 
 
 @dataclass
 class Aligned:
-    tensors: dict[str, Array]
+    tensors: Mapping[str, Array]
     required: set[str]  # taps whose absence is a failure
     notes: list[str] = field(default_factory=list)
+
+    def shaped(self, shapes: Mapping[str, tuple[int, ...]]) -> "Aligned":
+        """With each tensor in its tap's shape, where it differs only by axes of 1 or by a transposition."""
+        tensors, transposed = Spool(), []
+        for name, value in self.tensors.items():
+            tensors[name], flipped = conform(value, shapes[name])
+            transposed += [name] * flipped
+        return Aligned(tensors, self.required, [f"read transposed: {some(transposed)}"] * bool(transposed) + self.notes)
 
 
 def our_names(dump: Dump, table: TapTable | None, renames: Sequence[str] = ()) -> list[tuple[str, Array]]:
@@ -34,43 +45,40 @@ def our_names(dump: Dump, table: TapTable | None, renames: Sequence[str] = ()) -
 
 def align(
     dump: Dump,
-    shapes: Mapping[str, tuple[int, ...]],
+    taps: Collection[str],
     table: TapTable | None,
     reading: Reading,
     every_tap: bool = True,
 ) -> Aligned:
-    """Match a dump with the expected taps, whose last is the output. `every_tap`: the model has no others."""
-    aliases, label, renames = table.aliases(shapes) if table else {}, reading.label, reading.renames
+    """Name a dump's tensors by the expected taps, whose last is the output. `every_tap`: the model has no others."""
+    aliases, label, renames = table.aliases(taps) if table else {}, reading.label, reading.renames
     listed = Dump(dict.fromkeys([*dump.tensors, *dump.promised], np.zeros(0)))
     mapped = {ours for theirs, ours in rename(listed.tensors, renames).items() if ours != theirs}
     tensors: dict[str, Array] = {}
-    transposed, unknown = [], []
+    unknown = []
     for theirs, value in our_names(dump, table, renames):
         name = aliases.get(theirs, theirs)
-        if name not in shapes:
+        if name not in taps:
             if theirs in mapped or (every_tap and table and table.ordered([name])):
                 raise DumpError(
                     f"{label} holds {name}, and there is no such tap to judge it by.\n"
-                    f"Check --model and --map. The taps are {some(list(shapes))}."
+                    f"Check --model and --map. The taps are {some(list(taps))}."
                 )
             unknown.append(theirs)
             continue
-        value, flipped = conform(value, shapes[name])
-        if name in tensors and not np.array_equal(tensors[name], value, equal_nan=True):
+        if name in tensors and not np.array_equal(tensors[name], conform(value, tensors[name].shape)[0], equal_nan=True):
             raise DumpError(
                 f"{label} holds two different tensors for {name}.\nKeep one, or rename one with --map."
             )
         tensors[name] = value
-        transposed += [name] * flipped
     if not tensors:
         raise DumpError(
             f"{label} holds no known tap; it has {some(unknown) or 'no tensors'}.\n"
-            f"Name them with --map THEIRS=OURS. The taps are {some(list(shapes))}."
+            f"Name them with --map THEIRS=OURS. The taps are {some(list(taps))}."
         )
     promised = [aliases.get(name, name) for name, _ in our_names(listed, table, renames)]
-    notes = [f"read transposed: {some(transposed)}"] * bool(transposed)
-    notes += [f"not judged, as no expected tap has the name: {some(unknown)}"] * bool(unknown)
-    required = set(shapes) if reading.complete or not table else {*promised, list(shapes)[-1]}
+    notes = [f"not judged, as no expected tap has the name: {some(unknown)}"] * bool(unknown)
+    required = set(taps) if reading.complete or not table else {*promised, list(taps)[-1]}
     return Aligned(tensors, required, notes)
 
 

@@ -12,11 +12,12 @@ from dumps.format import Array
 TENSOR_FACTOR = 10
 SLICE_FACTOR = 30
 CEILING = 0.25  # no tensor may be further off than this, however coarse the precision and long the span
+SLICE_CEILING = CEILING * SLICE_FACTOR / TENSOR_FACTOR
 FLOAT32_ROUNDING = 2.0**-24
 # A frame or channel is measured against its own size, but against no less than this share of the median
 # one: a dead channel holds only rounding noise, and would otherwise set the floor for all the others.
 QUIET = 0.05
-_CHANCE = 3  # one slice's measured error can be this many times under what is usual for it
+CHANCE = 3  # one slice's measured error can be this many times under what is usual for it
 
 
 @dataclass(frozen=True)
@@ -90,13 +91,16 @@ class Floor(Distance):
 
     frames: Sensitive = ()
     channels: Sensitive = ()
+    lenient: bool = False  # its limits may pass the ceiling where honest runs need that; that gives no pass, only doubt
 
     def weigh(self, frames: Array, channels: Array) -> tuple[Array, Array]:
         """Slice errors, with each sensitive one's scaled down to stand beside the others'."""
         weighed = frames.copy(), channels.copy()
-        for errors, sensitive in zip(weighed, (self.frames, self.channels), strict=True):
+        limits = limit_of(self).parts[1:]
+        for errors, sensitive, floor, limit in zip(weighed, (self.frames, self.channels), self.parts[1:], limits, strict=True):
             for index, factor in sensitive:
-                errors[index : index + 1] /= factor
+                most = max(SLICE_CEILING, 2 * floor * factor * self.lenient)
+                errors[index : index + 1] /= max(min(factor, most / limit), 1)
         return weighed
 
     def measure(self, actual: Array, expected: Array) -> Distance:
@@ -122,14 +126,15 @@ class Floor(Distance):
 
 def floors_of(runs: Iterable[Mapping[str, Array]], truth: Mapping[str, Array]) -> dict[str, Floor]:
     """Each tap's floor, from the farthest of some honest runs; never less than float32's own rounding."""
-    found = [{name: slice_errors(run[name], value) for name, value in truth.items()} for run in runs]
+    runs = list(runs)
 
     def floor(name: str) -> Floor:
+        value = truth[name]
         whole, *slices = (
             np.max(part, axis=0, initial=FLOAT32_ROUNDING)
-            for part in zip(*(run[name] for run in found), strict=True)
+            for part in zip(*(slice_errors(run[name], value) for run in runs), strict=True)
         )
-        rows = as_rows(truth[name])
+        rows = as_rows(value)
         frame, frames = _common_and_sensitive(slices[0], _well_sampled(rows.T))
         channel, channels = _common_and_sensitive(slices[1], _well_sampled(rows))
         return Floor(float(whole), frame, channel, frames, channels)
@@ -148,8 +153,8 @@ def _common_and_sensitive(errors: Array, well_sampled: bool) -> tuple[float, Sen
     worst = errors.max()
     if not (well_sampled and np.isfinite(worst)):
         return float(worst), ()
-    common = np.minimum(worst, _CHANCE * np.quantile(errors, 0.75))
-    factors = np.minimum(worst, _CHANCE * errors) / common
+    common = np.minimum(worst, CHANCE * np.quantile(errors, 0.75))
+    factors = np.minimum(worst, CHANCE * errors) / common
     return float(common), tuple(
         (int(i), math.floor(100 * factors[i]) / 100) for i in np.flatnonzero(errors > common)
     )
@@ -158,9 +163,13 @@ def _common_and_sensitive(errors: Array, well_sampled: bool) -> tuple[float, Sen
 def limit_of(floor: Distance, ceiling: float = CEILING) -> Distance:
     factors = np.array([TENSOR_FACTOR, SLICE_FACTOR, SLICE_FACTOR])
     usable = np.where(np.isfinite(floor.parts), floor.parts, np.nan)  # a floor that overflowed allows nothing
-    return Distance(*np.minimum(factors * usable, factors * (ceiling / TENSOR_FACTOR)).tolist())
+    limits = np.minimum(factors * usable, factors * (ceiling / TENSOR_FACTOR))
+    if isinstance(floor, Floor) and floor.lenient:
+        limits = np.maximum(limits, CHANCE * usable)
+    return Distance(*limits.tolist())
 
 
-def too_coarse(floor: Distance) -> bool:
-    """Whether honest implementations land so far from the truth that they could pass the ceiling."""
-    return floor.share_of(limit_of(floor)) > 1 / _CHANCE
+def too_coarse(floor: Floor) -> bool:
+    """Whether honest implementations land so far from the truth that they could pass a ceiling."""
+    worst = [part * max((factor for _, factor in sensitive), default=1) for part, sensitive in ((floor.frame, floor.frames), (floor.channel, floor.channels))]
+    return CHANCE * floor.tensor > CEILING or CHANCE * max(worst) > SLICE_CEILING

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-PRECISIONS = ("f32", "f16", "bf16", "q8")  # finest first
+PRECISIONS = ("f32", "f16", "bf16", "q8", "int8")  # finest first
 _ON_A_GPU = "f16"  # what a GPU rounds even f32 products to
 
 

@@ -1,5 +1,6 @@
 """What was found: the one object that every report reads."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,7 +10,9 @@ from parity.verdict.limits import Distance
 F16_MAX = 65504.0
 
 # "skipped" is a tap that a sparse dump does not hold; the next tap that it does hold covers its step.
-Status = Literal["pass", "fail", "skipped"]
+# An "inconclusive" one is over its limit, where honest runs may be too.
+Status = Literal["pass", "fail", "skipped", "inconclusive"]
+Verdict = Literal["pass", "fail", "inconclusive"]
 
 
 @dataclass
@@ -19,6 +22,7 @@ class Cause:
     text: str
     evidence: str  # how the error fell when it was replayed so
     faults: list[str]  # the catalogue's names
+    ids: list[str] = field(default_factory=list)  # as --allow takes them
 
     def __str__(self) -> str:
         return f"{self.text} ({self.evidence})"
@@ -36,11 +40,17 @@ class Row:
     floor: Distance | None = None
     limit: Distance | None = None
     accumulated: float | None = None  # relative L2 from the truth, with no replay
-    peak: float | None = None  # the truth's largest magnitude
+    peak: float | None = None  # the expected tensor's largest magnitude
     covers: list[str] = field(default_factory=list)  # absent taps whose steps are judged in this row
     follows: bool = False  # it fails because an earlier tap did, and is no finding of its own
-    searched: bool = False  # a cause was looked for
+    # For the tap of a block: the error of what the block adds to the stream, and its limit.
+    work_error: float | None = None
+    work_limit: float | None = None
+    sees: float | None = None  # a fault of this share of the block's own work would have been caught
     cause: Cause | None = None
+    no_cause: str | None = None  # why a search gave none
+    closest: str | None = None  # a fault that explains most of the error, and not all of it
+    unfinished: bool = False  # the search was cut short
     description: str | None = None
 
     @classmethod
@@ -53,8 +63,11 @@ class Row:
 
     @property
     def share(self) -> float | None:
-        """The error as a multiple of its limit, in whichever of tensor, frame and channel is worst."""
-        return self.error.share_of(self.limit) if self.error and self.limit else None
+        """The error as a multiple of its limit, in whichever of tensor, frame, channel and work is worst."""
+        if not (self.error and self.limit):
+            return None
+        work = self.work_error / self.work_limit if self.work_error and self.work_limit else 0.0
+        return max(self.error.share_of(self.limit), work)
 
     @property
     def headroom(self) -> float | None:
@@ -68,7 +81,6 @@ class Problem:
 
     name: str
     message: str
-    crash: bool = False
 
 
 @dataclass
@@ -82,10 +94,12 @@ class Case:
     facts: dict[str, str] = field(default_factory=dict)
     command: str | None = None  # repeats this case alone
     minor: bool = False  # one of many checks, which a summary may give one line
+    doubt: str | None = None  # why it is no pass although nothing failed, and what to do
+    advice: list[str] = field(default_factory=list)  # what the search for causes adds
     against_single: str | None = None  # for a run in a batch, say: how it compares with the run alone
     shortest: str | None = None  # the shortest input that was found to show the same failure
     # Tap -> (expected, actual), kept only for reports that draw them.
-    tensors: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
+    tensors: Mapping[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
     # Tap -> the relative error of each frame and of each channel.
     profiles: dict[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
 
@@ -99,9 +113,18 @@ class Case:
         return next((row for row in self.rows if row.status == "fail"), None)
 
     @property
+    def verdict(self) -> Verdict:
+        if self.problems or self.first_bad or not any(row.status in ("pass", "inconclusive") for row in self.rows):
+            return "fail"
+        return "inconclusive" if self.doubt or any(row.status == "inconclusive" for row in self.rows) else "pass"
+
+    @property
     def passed(self) -> bool:
-        """Nothing failed, and something was judged."""
-        return not self.problems and not self.first_bad and any(row.status == "pass" for row in self.rows)
+        return self.verdict == "pass"
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict == "fail"
 
     @property
     def cause(self) -> str | None:
@@ -111,7 +134,7 @@ class Case:
     def description(self) -> str | None:
         if self.first_bad:
             return self.first_bad.description
-        return "; ".join(f"{problem.name}: {problem.message}" for problem in self.problems[:5]) or None
+        return "; ".join(f"{problem.name}: {problem.message}" for problem in self.problems[:5]) or self.doubt
 
 
 @dataclass
@@ -121,19 +144,21 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
     provenance: dict[str, str] = field(default_factory=dict)  # versions and hashes
     command: str = ""
+    allowed: list[str] = field(default_factory=list)  # the ids of known departures
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = {case.verdict for case in self.cases} or {"fail"}
+        return "fail" if "fail" in verdicts else "inconclusive" if "inconclusive" in verdicts else "pass"
 
     @property
     def passed(self) -> bool:
-        return bool(self.cases) and all(case.passed for case in self.cases)
+        return self.verdict == "pass"
 
 
 def crashed(name: str, why: Exception) -> Case:
-    return Case(name, problems=[Problem("engine", " ".join(str(why).split()), crash=True)])
+    return Case(name, problems=[Problem("engine", " ".join(str(why).split()))])
 
 
 def depends_on(tap: str, factor: str) -> Problem:
     return Problem(tap, f"the result depends on {factor}")
-
-
-def verdict(passed: bool) -> str:
-    return "pass" if passed else "fail"

@@ -1,5 +1,7 @@
 """Turn an engine's tensors and what was expected of them into rows."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
@@ -18,7 +20,7 @@ def judged(
     actual: Array,
     shape: tuple[int, ...],
     floor: Floor,
-    measure: Callable[[], Measurement],
+    measure: Callable[[Floor], Measurement],
     ceiling: float = CEILING,
 ) -> Row:
     """One tap against the limit that its floor gives. `measure` is called only if it can be measured."""
@@ -26,15 +28,16 @@ def judged(
     row = Row(name, "fail", shape=actual.shape, floor=Distance(*floor.parts), limit=limit)
     row.description = unusable(actual, shape)
     if row.description is None:
-        row.error, looks_like = measure()
+        row.error, looks_like = measure(floor)
         if row.error.within(limit):
             row.status = "pass"
         else:
             row.description = looks_like(limit) if actual.any() else "all zeros"
             if ceiling == CEILING and too_coarse(floor):
-                row.description += (
-                    "; honest engines may fail too at this precision, so dump more taps or use a finer one"
-                )
+                row.description += "; honest engines may land as far off here"
+                lenient = replace(floor, lenient=True)
+                if actual.any() and measure(lenient)[0].within(limit_of(lenient)):
+                    row.status = "inconclusive"
     return row
 
 
@@ -45,7 +48,7 @@ def measured(name: str, actual: Array, expected: Array, floor: Floor, ceiling: f
             name, "fail", shape=actual.shape, description=f"the expected tensor cannot judge it: {flaw}"
         )
 
-    def measure() -> Measurement:
+    def measure(floor: Floor) -> Measurement:
         return floor.measure(actual, expected), partial(describe, actual, expected, floor)
 
     return judged(name, actual, expected.shape, floor, measure, ceiling)
@@ -96,6 +99,25 @@ def attach_tensors(
     case: Case, actual: Mapping[str, Array], expected: Mapping[str, Array], floors: Mapping[str, Floor]
 ) -> None:
     """Keep what a report needs to draw the error."""
-    case.tensors = {name: (expected[name], value) for name, value in actual.items()}
+    case.tensors = _Pairs(expected, actual)
     for name in (row.name for row in case.rows if row.error):
         case.profiles[name] = floors[name].weigh(*slice_errors(actual[name], expected[name])[1:])
+
+
+class _Pairs(Mapping[str, tuple[Array, Array]]):
+    """Each tap's two tensors, read only when they are drawn."""
+
+    def __init__(self, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
+        self._expected, self._actual = expected, actual
+
+    def __getitem__(self, name: str) -> tuple[Array, Array]:
+        return self._expected[name], self._actual[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._actual
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._actual)
+
+    def __len__(self) -> int:
+        return len(self._actual)

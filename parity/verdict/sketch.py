@@ -4,6 +4,7 @@ Each slice is stored as its projections on random directions, and its norm. Proj
 difference of two sketches is the sketch of the error, and its length estimates the error's length.
 """
 
+from parity.verdict.blocks import Change
 import hashlib
 import math
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from parity.verdict.limits import Distance, Floor, as_rows, relative
 
 PROJECTIONS = 4
 MOST_CHANNELS = 4096  # a wider tap, such as a vocabulary, is sketched in bands of neighbouring channels
+_WORK_PROJECTIONS = 16
+WORK_SKETCH = (_WORK_PROJECTIONS**2 + 1,)
 _BANDS = 1024
 _CHUNK_VALUES = 1 << 17
 
@@ -64,6 +67,21 @@ def sketch(name: str, value: Array) -> Sketch:
     for table in (frames, channels):
         table[:, -1] = np.sqrt(table[:, -1])
     return Sketch(value.shape, frames, channels)
+
+
+def work_sketch(name: str, work: Array) -> Array:
+    """What a block adds to its stream, as projections on random directions in both axes, and then its norm."""
+    rows = as_rows(work)
+    along, across = (
+        np.hstack([_directions(f"{name} work {axis} {n}", size) for n in range(_WORK_PROJECTIONS // PROJECTIONS)])
+        for axis, size in enumerate(rows.shape)
+    )
+    return np.append(along.T @ (rows @ across), np.linalg.norm(rows))
+
+
+def estimate_work(actual: Array, expected: Array) -> Change:
+    size = abs(float(actual[-1]) / float(expected[-1]) - 1)
+    return Change(max(Change.between(actual[:-1], expected[:-1].astype(np.float64)).error, size), size)
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,8 @@ def test_a_failure_while_writing_leaves_the_earlier_output(
 def test_a_refused_write_or_a_kill_leaves_the_earlier_output(setup, status, files, checkpoint, tmp_path):
     (tmp_path / "m.gguf").write_bytes(b"earlier")
     imports = "from convert import cli; from convert.formats import gguf_writer"
-    code = f"import resource, signal, sys; {imports}; {setup}; sys.exit(cli.main())"
+    imports = "import resource, signal, sys; from convert import cli; from convert.formats import gguf_writer"
+    code = f"{imports}; {setup}; sys.exit(cli.main())"
     done = python(code, "whisper", checkpoint("whisper").files[0].parent, tmp_path / "m.gguf")
     assert (done.returncode, "Traceback" in done.stderr) == (status, False)
     assert (tmp_path / "m.gguf").read_bytes() == b"earlier"

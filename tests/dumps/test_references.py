@@ -1,3 +1,5 @@
+from dumps.reference.ops import Edit, FrontEnd
+from dumps.weights import read_all
 import dataclasses
 import functools
 import sys
@@ -52,7 +54,7 @@ def test_hooks_leave_upstreams_result_as_it_is(reference, checkpoint, speech, ar
     start = hooked.features(x, upstream=False).astype(np.float32) if plain.spec else x
     with torch.no_grad():
         expected = plain.forward(
-            plain.model.eval(), torch.tensor(start)[None], ARCHITECTURES[arch].defaults
+            read_all(plain.model), torch.tensor(start)[None], ARCHITECTURES[arch].defaults
         ).numpy()
     output = hooked.run(Pass(x, float64=False))[hooked.taps[-1]]
     assert np.array_equal(output, expected.reshape(output.shape))
@@ -99,7 +101,7 @@ def test_the_recipe_matches_upstreams_front_end(reference, arch, name):
 def test_short_whisper_features_match_upstream_with_its_table_cut(reference, gguf_of, speech, frames, flash):
     model = reference("whisper")
     mel = model.features(speech)[:frames]
-    expected = model.run(Pass(speech, given={"mel_in": mel}))["final_out"]
+    expected = model.run(Pass(speech, edits=[Edit(FrontEnd, lambda op, run: torch.tensor(mel))]))["final_out"]
     actual = native.load(gguf_of("whisper"), threads=1, flash=flash).run(features=mel)["final_out"]
     assert actual.shape == expected.shape == (frames // 2, expected.shape[1])
     assert distance(actual, expected).tensor < 5e-6

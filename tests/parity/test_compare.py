@@ -33,7 +33,7 @@ def judge(request, dumped, tmp_path):
             np.savez(path := tmp_path / "theirs.npz", **tensors)
         if request.param == "compare":
             return reported("compare", dumped("qwen3-asr", "reference"), path, *flags)
-        return seeded("qwen3-asr", "--dump", path, *flags)
+        return seeded("qwen3-asr", "--dump", path, "--cause-budget", 0, *flags)
 
     return judged
 
@@ -57,7 +57,7 @@ def test_one_frame_or_the_quietest_channel_off_by_a_thousandth_fails_on_whisper_
     (value if part == "frame" else value.T)[index] *= 1.001
     (tmp_path / "d").write_bytes(dump.to_bytes())
     outcome = reported("compare", dumped("whisper", "reference", model=TINY), tmp_path / "d")
-    assert (outcome.status, outcome.failing) == (1, [tap])
+    assert (outcome.status, [name for name in outcome.failing if not outcome.rows[name]["follows"]]) == (1, [tap])
     assert f"{part} {index}" in outcome.case["description"]
 
 
@@ -164,11 +164,11 @@ def test_no_precision_is_so_coarse_that_zeros_pass(dumped, tmp_path):
     reference = dumped("funasr-nano", "reference", *flags)
     np.savez(path := tmp_path / "z.npz", **{"adaptor.out": 0 * dumps.load(reference).tensors["adaptor.out"]})
     for outcome in (
-        seeded("funasr-nano", *flags, "--dump", path),
+        seeded("funasr-nano", *flags, "--dump", path, "--cause-budget", 0),
         reported("compare", reference, path, *flags[2:]),
     ):
         assert (outcome.status, outcome.rows["adaptor.out"]["limit"]) == (1, 0.25)
-        assert "honest engines may fail too" in outcome.case["description"]
+        assert "honest engines may land as far off" in outcome.case["description"]
 
 
 def test_a_lost_tap_fails_under_a_map_too(judge, taps, tmp_path):
@@ -198,5 +198,6 @@ def test_taps_without_an_output_never_pass_whatever_the_architecture(taps, tmp_p
 
 
 def test_a_dump_of_other_weights_fails_with_a_hint(dumped):
-    outcome = seeded("qwen3-embedding", "--dump", dumped("qwen3-embedding", "native", "--type", "q4_0"))
+    other = dumped("qwen3-embedding", "native", "--type", "q4_0")
+    outcome = seeded("qwen3-embedding", "--dump", other, "--cause-budget", 0)
     assert outcome.status == 1 and "pass its --file or --type" in outcome.out

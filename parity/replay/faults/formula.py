@@ -19,7 +19,7 @@ from dumps.reference.ops import (
 )
 from parity.replay.fault import Fault
 
-_ACTIVATIONS = {"gelu": "GELU", "relu": "ReLU", "silu": "SiLU"}
+ACTIVATIONS = {"gelu": "GELU", "relu": "ReLU", "silu": "SiLU"}
 
 
 def is_fsmn(op: Conv) -> bool:
@@ -31,7 +31,13 @@ def _unbiased(op: Norm, _: None, run: Proceed) -> Any:
     return run(replace(op, weight=op.weight * shrink**0.5, eps=op.eps * shrink))
 
 
-def _could_take_residual(op: Result) -> bool:
+def _epsilon_outside(op: Norm, _: None, run: Proceed) -> Any:
+    x = op.x - op.x.mean(dim=-1, keepdim=True) if op.centred else op.x
+    y = x / (x.square().mean(dim=-1, keepdim=True).sqrt() + op.eps) * op.weight
+    return y if op.bias is None else y + op.bias
+
+
+def keeps_shape(op: Result) -> bool:
     source = op.context.step_input
     return source is not None and source.shape == op.value.shape
 
@@ -54,6 +60,15 @@ FAULTS = [
         values=(1e-12, 1e-5, 1e-6),
         neutral=lambda op: op.eps,
         scope="any",
+        common=True,
+        subtle=True,
+        deep=True,
+    ),
+    Fault(
+        "epsilon outside the root",
+        Norm,
+        "the norm adds its epsilon to the standard deviation, not to the variance",
+        _epsilon_outside,
         subtle=True,
     ),
     Fault(
@@ -62,14 +77,24 @@ FAULTS = [
         "GELU is the tanh approximation, not the erf form",
         lambda op, _, run: run(replace(op, name="gelu_tanh")),
         when=lambda op: op.name == "gelu",
+        common=True,
         subtle=True,
+        deep=True,
+    ),
+    Fault(
+        "quick GELU",
+        Activation,
+        "GELU is the sigmoid approximation, x * sigmoid(1.702 x), not the erf form",
+        lambda op, _, run: run(replace(op, name="gelu_quick")),
+        when=lambda op: op.name == "gelu",
+        deep=True,
     ),
     Fault(
         "activation",
         Activation,
-        lambda op, v: f"the activation is {_ACTIVATIONS[v]}, not {_ACTIVATIONS[op.name]}",
+        lambda op, v: f"the activation is {ACTIVATIONS[v]}, not {ACTIVATIONS[op.name]}",
         lambda op, name, run: run(replace(op, name=name)),
-        values=lambda op: [name for name in _ACTIVATIONS if name != op.name],
+        values=lambda op: [name for name in ACTIVATIONS if name != op.name],
     ),
     Fault(
         "attention scale missing",
@@ -93,6 +118,13 @@ FAULTS = [
         subtle=True,
     ),
     Fault(
+        "softmax axis",
+        Attention,
+        "attention's softmax runs over the queries, not over the keys",
+        lambda op, _, run: torch.softmax(op.q @ op.k.mT * op.scale, dim=-2) @ op.v,
+        when=lambda op: not op.causal and 1 < op.q.shape[-2] <= 2000,
+    ),
+    Fault(
         "bias dropped",
         Weighted,
         "the bias of {at} is dropped",
@@ -112,7 +144,7 @@ FAULTS = [
         Result,
         "a residual connection adds the step's input where there is none",
         lambda op, _, run: run(op) + op.context.step_input,
-        when=_could_take_residual,
+        when=keeps_shape,
     ),
     Fault(
         "input scale",
@@ -137,6 +169,7 @@ FAULTS = [
         _unbiased,
         when=lambda op: op.centred,
         subtle=True,
+        deep=True,
     ),
     Fault(
         "gain plus one",

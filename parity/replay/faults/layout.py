@@ -1,5 +1,7 @@
 """The right numbers in the wrong places."""
 
+import torch
+from itertools import combinations
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +11,8 @@ from torch import Tensor
 from dumps.reference.ops import Attention, Conv, Linear, Proceed, Result, Weighted
 from parity.replay.fault import Clues, Fault
 from parity.verdict.limits import as_rows
+
+_FILLS = {"wrap": "wrapping round", "zeros": "filled with zeros", "edge": "repeating the edge"}
 
 
 def _interleaved_heads(op: Attention, _: None, run: Proceed) -> Any:
@@ -29,16 +33,56 @@ def _in_block(op: Weighted, offset: int) -> str | None:
 
 
 def _other_block(op: Weighted, offset: int, run: Proceed) -> Any:
-    name, parameters = _in_block(op, offset) or op.name, op.context.parameters
-    return run(replace(op, weight=parameters[f"{name}.weight"], bias=parameters.get(f"{name}.bias")))
+    return _with_weights(op, _in_block(op, offset) or op.name, run)
+
+
+def _block_shapes(op: Weighted) -> dict[str, tuple[int, ...]]:
+    """The shape of each module's weight in the operation's block, by the module's name there."""
+    prefix, parameters = op.name.removesuffix(op.in_stack[2]) if op.in_stack else "?", op.context.parameters
+    weights = (name for name in parameters if name.startswith(prefix) and name.endswith(".weight"))
+    return {name[len(prefix) :].removesuffix(".weight"): parameters.shape(name) for name in weights}
+
+
+def _siblings(op: Weighted) -> dict[str, str]:
+    """The paths of the block's other modules whose weights have this one's shape."""
+    role = op.in_stack[2] if op.in_stack else ""
+    alike = (name for name, shape in _block_shapes(op).items() if shape == op.weight.shape and name != role)
+    return {name: op.name.removesuffix(role) + name for name in alike}
+
+
+def _with_weights(op: Weighted, module: str, run: Proceed) -> Any:
+    parameters = op.context.parameters
+    return run(replace(op, weight=parameters[f"{module}.weight"], bias=parameters.get(f"{module}.bias")))
+
+
+def _pairs(op: Weighted) -> list[tuple[str, str]]:
+    shapes = _block_shapes(op)
+    return [(a, b) for a, b in reversed(list(combinations(shapes, 2))) if shapes[a] == shapes[b]]
+
+
+def _swapped(op: Weighted, pair: tuple[str, str], run: Proceed) -> Any:
+    role = op.in_stack[2] if op.in_stack else ""
+    other = _siblings(op).get(pair[1 - pair.index(role)]) if role in pair else None
+    return _with_weights(op, other, run) if other else run(op)
+
+
+def _tiled(op: Attention, _: None, run: Proceed) -> Any:
+    group = sum(torch.equal(op.k[:, 0], head) for head in op.k.unbind(1))
+    k, v = (x[:, ::group].repeat(1, group, 1, 1) for x in (op.k, op.v))
+    return run(replace(op, k=k, v=v))
+
+
+def _frequency_first(op: Linear, _: None, run: Proceed) -> Any:
+    channels = len([each for each in op.context.earlier if isinstance(each, Conv)][-1].weight)
+    return run(replace(op, x=torch.unflatten(op.x, -1, (channels, -1)).mT.flatten(-2)))
 
 
 def _shifted(op: Result, how: tuple[int, str], run: Proceed) -> Any:
     (frames, fill), value = how, run(op)
     rows = value.reshape(-1, value.shape[-1])
     moved, vacated = rows.roll(frames, 0), slice(0, frames) if frames > 0 else slice(frames, None)
-    if fill != "wrapping round":
-        moved[vacated] = 0 if fill == "filled with zeros" else rows[0 if frames > 0 else -1]
+    if fill != "wrap":
+        moved[vacated] = 0 if fill == "zeros" else rows[0 if frames > 0 else -1]
     return moved.reshape(value.shape)
 
 
@@ -47,7 +91,7 @@ def _shifts(op: Result, clues: Clues) -> list[tuple[int, str]]:
     reach = min(16, len(actual) - 1)
     shifts = [frames for frames in range(-reach, reach + 1) if frames]
     best = min(shifts, key=lambda frames: float(np.square(actual - np.roll(expected, frames, 0)).sum()))
-    return [(best, fill) for fill in ("wrapping round", "filled with zeros", "repeating the edge")]
+    return [(best, fill) for fill in _FILLS]
 
 
 FAULTS = [
@@ -86,6 +130,37 @@ FAULTS = [
         when=lambda op: op.q.shape[1] > 1,
     ),
     Fault(
+        "key heads tiled",
+        Attention,
+        "the shared key and value heads are tiled, not each repeated for its group of queries",
+        _tiled,
+        when=lambda op: op.k.shape[1] > 2 and torch.equal(op.k[:, 0], op.k[:, 1]),
+    ),
+    Fault(
+        "flatten order",
+        Linear,
+        "the convolutions' output is flattened frequency by frequency, not channel by channel",
+        _frequency_first,
+        when=lambda op: any(isinstance(each, Conv) and each.weight.ndim == 4 for each in op.context.earlier),
+    ),
+    Fault(
+        "modules swapped",
+        Weighted,
+        "the weights of {v[0]} and {v[1]} are swapped",
+        _swapped,
+        when=lambda op: bool(_siblings(op)),
+        values=_pairs,
+    ),
+    Fault(
+        "wrong weights",
+        Weighted,
+        "{at} has the weights of {v}",
+        lambda op, other, run: _with_weights(op, _siblings(op).get(other, op.name), run),
+        when=lambda op: bool(_siblings(op)),
+        values=lambda op: list(_siblings(op)),
+        scope="one",
+    ),
+    Fault(
         "layers swapped",
         Weighted,
         lambda op, v: (
@@ -98,10 +173,10 @@ FAULTS = [
     Fault(
         "output shifted",
         Result,
-        "the output is shifted by {v[0]:+} frames, {v[1]}",
+        lambda op, v: f"the output is shifted by {v[0]:+} frames, {_FILLS[v[1]]}",
         _shifted,
         when=lambda op: op.value.shape[-2] > 1,
-        values=((1, "repeating the edge"),),
+        values=((1, "edge"),),
         guess=_shifts,
     ),
     Fault(

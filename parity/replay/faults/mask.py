@@ -40,6 +40,13 @@ def _reach(op: Attention, clues: Clues) -> list[int]:
     return [max(int(np.argmax(errors > errors.max() * 1e-3)) - 1, 0)]  # the last row that is still right
 
 
+def _hidden(op: Attention, clues: Clues) -> list[int]:
+    """The small counts that come of miscounting, and the one that the best-matching row points to."""
+    rows = op.q.shape[-2]
+    seen = _matching_row(clues, lambda query, key: key <= query) + 1
+    return [count for count in dict.fromkeys([1, 2, 4, rows - seen]) if 0 < count < rows]
+
+
 def _zero_keys(op: Attention, count: float, run: Proceed) -> Any:
     """Equal keys are one key with the logarithm of their count added to its score."""
     bias = torch.zeros(1, op.k.shape[-2] + 1, dtype=op.k.dtype)
@@ -90,8 +97,26 @@ FAULTS = [
         "{v:.4g} rows of zero padding are visible to attention",
         _zero_keys,
         when=lambda op: not op.causal,
-        values=lambda op: [-op.k.shape[-2] % 256 or 256],
+        values=lambda op: list(dict.fromkeys(-op.k.shape[-2] % size or size for size in (256, 128, 64, 32))),
         neutral=lambda op: 0.0,
+        common=True,
+        deep=True,
+    ),
+    Fault(
+        "last keys hidden",
+        Attention,
+        lambda op, v: f"the mask hides the last {'row' if v == 1 else f'{v} rows'} from attention",
+        lambda op, count, run: _masked(op, run, lambda query, key: key < max(len(key) - count, 1) + 0 * query),
+        when=lambda op: not op.causal and op.q.shape[-2] > 2,
+        values=(1,),
+        guess=_hidden,
+    ),
+    Fault(
+        "causal mask off by one",
+        Attention,
+        "the causal mask is off by one, and shows each query the next row too",
+        lambda op, _, run: _masked(replace(op, causal=False), run, lambda query, key: key <= query + 1),
+        when=lambda op: op.causal and op.q.shape[-2] > 1,
     ),
     Fault("FSMN leak", Conv, "padding rows leak through the FSMN convolution", _fsmn_leak, when=is_fsmn),
 ]

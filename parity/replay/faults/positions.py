@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dumps.reference.ops import Attention, Positions, Proceed
+from dumps.reference.ops import Attention, Norm, Positions, Proceed
 from parity.replay.fault import Fault
 
 
-def _sinusoids(op: Positions, first: int, chunks: int = 1, steps_less: int = 1) -> Tensor:
+def _sinusoids(op: Positions, first: int, chunks: int = 1, steps_less: int = 1, base: float = 10000) -> Tensor:
     rows, half = len(op.table), op.table.shape[1] // 2
-    rates = torch.exp(torch.arange(half, dtype=op.table.dtype) * (-math.log(10000) / (half - steps_less)))
+    rates = torch.exp(torch.arange(half, dtype=op.table.dtype) * (-math.log(base) / (half - steps_less)))
     angles = torch.arange(first, first + rows * chunks, dtype=op.table.dtype)[:, None] * rates
     table = torch.cat([angles.sin(), angles.cos()], dim=1)
     return table if chunks == 1 else table.reshape(chunks, rows, -1)
@@ -48,6 +48,16 @@ def _rope(op: Attention, run: Proceed, base: float | None, adjacent: bool = Fals
     return run(replace(op, q=redo(op.q), k=redo(op.k)))
 
 
+def _head_norms(op: Attention) -> list[Norm]:
+    return [each for each in op.context.earlier if isinstance(each, Norm) and each.x.ndim == 4]
+
+
+def _normed_late(op: Attention, _: None, run: Proceed) -> Any:
+    assert op.context.rope_base
+    q, k = (replace(norm, x=_rotate(norm.x.transpose(1, 2), op.context.rope_base)).run() for norm in _head_norms(op))
+    return run(replace(op, q=q, k=k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)))
+
+
 def _has_rope(op: Attention) -> bool:
     return op.context.rope_base is not None
 
@@ -65,6 +75,19 @@ FAULTS = [
         Positions,
         "sine and cosine are interleaved, not concatenated",
         lambda op, _, run: _interleave(run(op)),
+    ),
+    Fault(
+        "cosines first",
+        Positions,
+        "the cosines come before the sines, not after them",
+        lambda op, _, run: run(op).roll(op.table.shape[1] // 2, dims=-1),
+    ),
+    Fault(
+        "sinusoid base",
+        Positions,
+        "the sinusoids' longest timescale is {v:g}, not 10000",
+        lambda op, base, run: _sinusoids(op, op.first, base=base),
+        values=(1e3, 1e5, 1e6, 1500.0),
     ),
     Fault(
         "positions run on",
@@ -92,6 +115,21 @@ FAULTS = [
         Positions,
         "no positions are added",
         lambda op, _, run: torch.zeros_like(op.table),
+    ),
+    Fault(
+        "positions scaled",
+        Positions,
+        lambda op, v: "the positions are added twice" if v == 2 else f"the positions are scaled by {v:.7g}",
+        lambda op, factor, run: run(op) * factor,
+        values=(2.0,),
+        neutral=lambda op: 1.0,
+    ),
+    Fault(
+        "norm after RoPE",
+        Attention,
+        "the queries and keys are normed after RoPE, not before it",
+        _normed_late,
+        when=lambda op: _has_rope(op) and len(_head_norms(op)) == 2,
     ),
     Fault(
         "RoPE base",

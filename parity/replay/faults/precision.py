@@ -73,6 +73,7 @@ FAULTS = [
         "the convolutions round their input to {v}",
         lambda op, to, run: run(replace(op, x=ROUND[to](op.x))),
         values=("f16", "bf16"),
+        common=True,
     ),
     _rounding(
         "convolution in f16",
@@ -121,6 +122,7 @@ FAULTS = [
         lambda op, _, run: torch.where(
             op.x.abs() < 10, to_f16(run(replace(op, name="gelu_tanh", x=to_f16(op.x)))), op.x.relu()
         ),
+        common=True,
         when=lambda op: op.name == "gelu",
     ),
     _rounding(

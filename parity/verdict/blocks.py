@@ -1,0 +1,149 @@
+"""A block's own work: what it adds to the stream. Judging that too is what makes a skipped block show.
+
+The stream alone can hide it, since the error that honest runs accumulate may be larger than one block's work.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from dumps.format import Array
+from dumps.taps import TapTable
+from parity.verdict.limits import CEILING, CHANCE, FLOAT32_ROUNDING, TENSOR_FACTOR
+from parity.verdict.result import Row
+
+# What a block adds stays in the stream, but later blocks may take some of it out again.
+_CARRIED = 0.25
+# A block that was not skipped for real is taken to show this many times less than the faintest that was.
+_UNMEASURED = 10
+
+
+@dataclass(frozen=True)
+class Change:
+    """How far a block's work is from the expected: as relative L2 error, and in size alone."""
+
+    error: float
+    size: float
+
+    @classmethod
+    def between(cls, actual: Array, expected: Array) -> "Change":
+        size = norm(expected)
+        return cls(norm(actual - expected) / size, abs(norm(actual) / size - 1))
+
+    def at_least(self, other: "Change") -> "Change":
+        return Change(max(self.error, other.error), max(self.size, other.size))
+
+    def limit(self) -> "Change":
+        """For a floor. Where honest runs drift too far for the ceiling, the work's size still holds steady."""
+        usual = min(TENSOR_FACTOR * self.error, CEILING)
+        return Change(max(usual, CHANCE * self.error), max(usual, CHANCE * self.size))
+
+    def stored(self) -> list[float]:
+        return [float(f"{part:.4g}") for part in (self.error, self.size)]
+
+    @classmethod
+    def restored(cls, stored: Sequence[float]) -> "Change":
+        error, size = map(float, stored)
+        if not (0 < error < math.inf and 0 <= size < math.inf):
+            raise ValueError("not a floor")
+        return cls(error, size)
+
+
+def norm(value: Array) -> float:
+    return float(np.linalg.norm(value.astype(np.float64, copy=False).ravel()))
+
+
+def block_inputs(shapes: Mapping[str, tuple[int, ...]], table: TapTable) -> dict[str, str]:
+    """Each block that could be skipped, with the tap that it reads. `shapes` has every tap, in order."""
+    return {
+        block: before
+        for before, block in pairwise(name for name in shapes if name not in table.constants)
+        if table.ends_block(block) and shapes[block] == shapes[before]
+    }
+
+
+def work(taps: Mapping[str, Array], block: str, before: Array) -> Array:
+    return np.asarray(taps[block].astype(np.float64, copy=False) - before)
+
+
+def least_floor(expected_work: Array, expected: Array) -> Change:
+    """Both taps are rounded to float32, however small the difference between them."""
+    return Change(2 * FLOAT32_ROUNDING * norm(expected) / norm(expected_work), 0.0)
+
+
+def judge_work(row: Row, found: Change, floor: Change) -> None:
+    """Add the verdict on a block's own work to its row."""
+    limit = floor.limit()
+    row.work_error, row.work_limit = found.error, limit.error
+    row.sees = min(limit.error + found.error, limit.size + found.size)
+    if row.status != "fail" and not (found.error <= limit.error and found.size <= limit.size):
+        row.status = "fail"
+        row.description = (
+            "the block adds nothing to the stream"
+            if found.error == found.size == 1
+            else f"what the block adds to the stream is {found.error:.2g} off"
+            + (f", where the limit is {limit.error:.2g}" if found.error > limit.error else ", and of another size")
+        )
+
+
+def room(row: Row) -> float:
+    """A fault that moves this tap by more is sure to fail it, whatever else is in its error."""
+    return row.limit.tensor + row.error.tensor if row.limit and row.error else math.inf
+
+
+def unseen_blocks(rows: Sequence[Row], blocks: Mapping[str, str]) -> list[tuple[Row, list[Row]]]:
+    """The blocks not yet shown to be visible, under the first judged tap at or after them."""
+    groups, waiting = [], []
+    for row in rows:
+        if row.name in blocks and (row.sees is None or row.sees >= 1):
+            waiting.append(row)
+        if row.error and waiting:
+            groups.append((row, waiting))
+            waiting = []
+    return groups
+
+
+def see(row: Row, effect: float, at: Row) -> None:
+    """Skipping the block of `row` moves the tap of `at` by `effect`."""
+    row.sees = min(math.inf if row.sees is None else row.sees, room(at) / effect if effect else math.inf)
+
+
+def skip_effects(sizes: Mapping[str, float], measure: Callable[[str], float], needed: float) -> dict[str, float]:
+    """How far skipping each block moves a later tap, or a lower bound where that is well over `needed`.
+
+    `sizes` is each block's work beside its stream. Blocks are skipped for real until the rest are beyond doubt,
+    or one is found that does not show.
+    """
+    weakest = sorted(sizes, key=sizes.__getitem__)
+    found = {block: measure(block) for block in dict.fromkeys([weakest[0], *sizes][:2] + [*sizes][-1:])}
+
+    def bound(block: str) -> float:
+        return sizes[block] * min(found[each] / sizes[each] for each in found) / _UNMEASURED
+
+    while min(found.values()) > needed:
+        doubtful = next((block for block in weakest if block not in found and bound(block) <= needed), None)
+        if doubtful is None:
+            break
+        found[doubtful] = measure(doubtful)
+    return {block: found[block] if block in found else bound(block) for block in sizes}
+
+
+def see_without_replay(
+    rows: Sequence[Row],
+    blocks: Mapping[str, str],
+    sizes: Callable[[str], float],
+    work_sizes: Callable[[str], float],
+    at_output: Mapping[str, float],
+) -> None:
+    """Say what shows of the blocks whose own work was not judged. `at_output` is from `skip_effects`."""
+    for at, group in unseen_blocks(rows, blocks):
+        for row in group:
+            see(row, at_output.get(row.name, 0.0), rows[-1])
+            tap = at.name
+            while tap != row.name and tap in blocks:
+                tap = blocks[tap]
+            if tap == row.name:  # nothing but blocks lies between the two
+                see(row, work_sizes(row.name) / sizes(at.name) * (1 if at is row else _CARRIED), at)
