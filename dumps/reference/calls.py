@@ -1,5 +1,6 @@
 """Watch the torch calls that upstream makes: give them their weights, keep float64 through casts, name each one."""
 
+from collections.abc import Callable
 import math
 from dataclasses import replace
 from dumps.reference.parameters import Parameters
@@ -56,7 +57,7 @@ class Calls(TorchFunctionMode):
             return later
         args = tuple(map(computed, args))
         idle = name in _ACTIVATIONS and steps.current in steps.skipped
-        call = (lambda: args[0]) if idle else partial(func, *args, **kwargs)
+        call: Callable[[], Any] = (lambda: args[0]) if idle else partial(func, *args, **kwargs)
 
         first_position = self._first_position()
         if first_position is not None and name in ("add", "iadd") and _both_real(args):

@@ -1,5 +1,7 @@
 """Keep an object in a child process, so that a crash is a reported failure and each ggml stays apart."""
 
+import re
+from parity.errors import LESS_MEMORY
 import contextlib
 import os
 import pickle
@@ -13,6 +15,8 @@ from typing import Any, Self
 from parity.errors import EngineCrash, ParityError
 from parity.shadowing import require_ours
 
+_NO_MEMORY = re.compile(rb"MemoryError|bad_alloc|[Oo]ut of memory|(Cannot|can't|failed to) allocate|insufficient memory")
+
 
 @contextlib.contextmanager
 def native_package() -> Iterator[Any]:
@@ -24,6 +28,14 @@ def native_package() -> Iterator[Any]:
         yield native
     except native.EngineError as error:
         raise ParityError(str(error)) from None
+
+
+def failure(status: int, log: bytes) -> Exception:
+    """Running out of memory says nothing of parity. Any other bad end is the engine's failure."""
+    # The system ends a process that takes too much with SIGKILL, which a shell reports as 137.
+    if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _NO_MEMORY.search(log[-4000:]):
+        return ParityError(f"the engine {how_it_ended(status, log)}; it seems to have run out of memory.\n{LESS_MEMORY}")
+    return EngineCrash(how_it_ended(status, log))
 
 
 def how_it_ended(status: int, log: bytes) -> str:
@@ -75,7 +87,7 @@ class Child:
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             status = self._process.wait()
             self._log.seek(0)
-            raise EngineCrash(how_it_ended(status, self._log.read())) from None
+            raise failure(status, self._log.read()) from None
         if error:
             raise error
         return answer
@@ -105,6 +117,7 @@ def _serve() -> None:
                 error = refusal
             pickle.dump((answer, error), answers, pickle.HIGHEST_PROTOCOL)
             answers.flush()
+            del answer  # the taps of a large model
 
 
 if __name__ == "__main__":

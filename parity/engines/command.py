@@ -11,7 +11,7 @@ import dumps
 from convert.formats.registry import FORMATS
 from dumps.format import Array
 from parity.engines.base import MAP, THREADS, Engine, EngineInfo, all_cores
-from parity.engines.child import how_it_ended
+from parity.engines.child import failure
 from parity.errors import EngineCrash, ParityError
 from parity.flags import Flag
 from parity.inputs.kinds import kind_of
@@ -99,4 +99,4 @@ class Command(Engine):
                 f"--command cannot start {words[0]}: {error.strerror}.\nCheck its path."
             ) from error
         if done.returncode:
-            raise EngineCrash(how_it_ended(done.returncode, done.stdout))
+            raise failure(done.returncode, done.stdout)
