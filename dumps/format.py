@@ -61,6 +61,9 @@ def _well_formed(manifest: dict[str, Any]) -> bool:
         isinstance(order, list)
         and all(isinstance(name, str) for name in order)
         and all(isinstance(manifest.get(key), str | None) for key in _TEXT_FIELDS)
-        and all(isinstance(manifest.get(key, {}), dict) for key in ("options", "versions", "floors", "work_floors", "skips"))
+        and all(
+            isinstance(manifest.get(key, {}), dict)
+            for key in ("options", "versions", "floors", "work_floors", "skips")
+        )
         and isinstance(manifest.get("allow", []), list)
     )

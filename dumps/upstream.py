@@ -6,12 +6,9 @@ Nothing here imports torch, so that tap tables stay cheap to read.
 from __future__ import annotations
 
 import importlib
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from dumps.errors import DumpError
 from dumps.format import Array

@@ -34,7 +34,9 @@ class Unread:
     def tensor(self, rows: Any = slice(None)) -> Tensor:
         import torch
 
-        return torch.from_numpy(self.read()[rows].astype(np.float32) if self.shape else np.array(self.read(), np.float32))
+        return torch.from_numpy(
+            self.read()[rows].astype(np.float32) if self.shape else np.array(self.read(), np.float32)
+        )
 
 
 def placeholder(shape: Sequence[int], dtype: Any = None) -> Tensor:
@@ -85,7 +87,10 @@ class Weights(dict[str, Unread]):
         with no_init_weights(), nn.modules.module.register_module_parameter_registration_hook(unallocated):
             module = build()
         large = {name for name, value in module.named_parameters() if value.ndim > 1}
-        state = {name: placeholder(value.shape) if name in large else value.tensor() for name, value in self.items()}
+        state = {
+            name: placeholder(value.shape) if name in large else value.tensor()
+            for name, value in self.items()
+        }
         try:
             module.load_state_dict(state, strict=True, assign=True)
         except RuntimeError as error:

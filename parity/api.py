@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from parity.errors import ParityError
 import contextlib
 import html
 import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from parity.errors import ParityError
 from parity.shadowing import require_ours
 
 if TYPE_CHECKING:

@@ -1,7 +1,5 @@
 """Progress goes to the logger `parity`. The command shows it on stderr; stdout holds results alone."""
 
-from typing import TypeVar
-from collections.abc import Sequence
 import contextlib
 import logging
 import math
@@ -9,8 +7,9 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -89,7 +88,9 @@ class _Display(logging.Handler):
 
     def show_waits(self) -> None:
         waits, now = list(_WAITS), time.monotonic()
-        if not waits or now - max(self._spoke, waits[0].started) < (QUIET_SECONDS if self._on_terminal else LOG_SECONDS):
+        if not waits or now - max(self._spoke, waits[0].started) < (
+            QUIET_SECONDS if self._on_terminal else LOG_SECONDS
+        ):
             return
         # An outer count, such as of the inputs, says more than the pass inside it.
         counted = [wait for wait in waits[:-1] if (wait.total or 0) > 1]

@@ -1,13 +1,12 @@
 """Every reason for exit status 2 as one exception, for the command line and the Python API alike."""
 
-from dumps.errors import out_of_memory
-from parity.errors import LESS_MEMORY
 import contextlib
 from collections.abc import Iterator
 
 from convert import ConvertError
 from dumps import DumpError
-from parity.errors import EngineCrash, ParityError
+from dumps.errors import out_of_memory
+from parity.errors import LESS_MEMORY, EngineCrash, ParityError
 
 _REPORT_IT = "this is a bug in ggml-parity, and nothing was judged.\nPlease report it with the lines above."
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from dumps.architectures import sanm
 from dumps.taps import Tap, TapTable
-from dumps.weights import Unread, Weights
 from dumps.upstream import Architecture, Options, Site, Upstream, present
+from dumps.weights import Unread, Weights
 
 if TYPE_CHECKING:
     from torch import Tensor

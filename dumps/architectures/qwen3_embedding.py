@@ -9,8 +9,8 @@ import numpy as np
 from dumps.errors import DumpError
 from dumps.format import Array
 from dumps.taps import Tap, TapTable
-from dumps.weights import Weights
 from dumps.upstream import Architecture, Site, TextInput, Upstream, present
+from dumps.weights import Weights
 
 if TYPE_CHECKING:
     from convert.checkpoint import Checkpoint

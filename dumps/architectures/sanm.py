@@ -7,8 +7,8 @@ from typing import Any
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.taps import FIRST, LAST, MIDDLE, Tap
-from dumps.weights import Weights
 from dumps.upstream import AudioInput, Site, present, require
+from dumps.weights import Weights
 
 # One frame; two; the second and third stacked rows; the first row whose FSMN kernel covers only real rows.
 INPUT = AudioInput((400, 560, 1200, 1360, 2320, 10000), shortest=400)

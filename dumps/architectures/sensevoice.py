@@ -9,8 +9,8 @@ from dumps.architectures import sanm
 from dumps.errors import DumpError
 from dumps.format import Array
 from dumps.taps import Tap, TapTable
-from dumps.weights import Weights
 from dumps.upstream import Architecture, Option, Options, Site, Upstream, require
+from dumps.weights import Weights
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.taps import FIRST, LAST, Tap, TapTable
-from dumps.weights import Weights
 from dumps.upstream import Architecture, AudioInput, Options, Site, Upstream, present, require
+from dumps.weights import Weights
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,25 +1,21 @@
 """The reference: upstream's own code, called and hooked. Importing this imports torch."""
 
-from typing import Any
-from dumps.errors import out_of_memory
-from dumps.reference.ops import Result, hollow
-from dumps.reference.parameters import Parameters, Recent
-from dumps.spool import Spool
-import contextlib
-import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
 
 from convert.checkpoint import Checkpoint, ConvertError
-from dumps.errors import DumpError
+from dumps.errors import DumpError, out_of_memory
 from dumps.format import Array
 from dumps.reference.calls import Calls
 from dumps.reference.modules import ModuleHooks
-from dumps.reference.ops import Choice, Context, Edit, FrontEnd, Op, Place
+from dumps.reference.ops import Choice, Context, Edit, FrontEnd, Op, Place, Result, hollow
+from dumps.reference.parameters import Parameters, Recent
 from dumps.reference.steps import Finished, Steps
+from dumps.spool import Spool
 from dumps.upstream import Architecture, Options
 
 _OPERATIONS_BYTES = 256 << 20
@@ -35,7 +31,9 @@ class Pass:
     given: Mapping[str, Array] = field(default_factory=dict)  # those that fit replace the taps, once recorded
     edits: Sequence[Edit] = ()
     only: str | None = None  # compute this tap alone, from the given taps before it
-    skip: bool = True  # with `only`, earlier steps need not run; an edit that reshapes one of them forbids that
+    skip: bool = (
+        True  # with `only`, earlier steps need not run; an edit that reshapes one of them forbids that
+    )
 
 
 class HookedModel:
@@ -52,7 +50,9 @@ class HookedModel:
             ) from error
         model, sites = self.upstream.model, self.upstream.sites
         self._hooks, recent = ModuleHooks(model, sites), Recent()
-        self._parameters = {dtype: Parameters(model, dtype, recent) for dtype in (torch.float32, torch.float64)}
+        self._parameters = {
+            dtype: Parameters(model, dtype, recent) for dtype in (torch.float32, torch.float64)
+        }
         self.size = sum(parameter.numel() for parameter in model.parameters())
         self._order = [architecture.taps.first, *sites] if self.upstream.spec else list(sites)
         self._features: tuple[Array, dict[bool, Array]] | None = None

@@ -1,12 +1,9 @@
 """Watch the torch calls that upstream makes: give them their weights, keep float64 through casts, name each one."""
 
-from collections.abc import Callable
 import math
-from dataclasses import replace
-from dumps.reference.parameters import Parameters
-from dumps.reference.pieces import Pending, computed, deferred, on_rows, pending_of, piece_size
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +12,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from dumps.reference import ops
+from dumps.reference.parameters import Parameters
+from dumps.reference.pieces import Pending, computed, deferred, on_rows, pending_of, piece_size
 from dumps.reference.steps import Steps
 from dumps.upstream import Site, Upstream
 
@@ -52,7 +51,10 @@ class Calls(TorchFunctionMode):
             return rows
         if self._parameters.dtype is torch.float64 and func is Tensor.float:
             func = Tensor.double
-        args, kwargs = tuple(map(self._argument, args)), {key: self._argument(arg) for key, arg in kwargs.items()}
+        args, kwargs = (
+            tuple(map(self._argument, args)),
+            {key: self._argument(arg) for key, arg in kwargs.items()},
+        )
         if (later := self._in_pieces(name, func, args, kwargs)) is not None:
             return later
         args = tuple(map(computed, args))
@@ -116,7 +118,9 @@ class Calls(TorchFunctionMode):
         causal = bool(given.get("is_causal"))
         return ops.Attention("", self._steps.context, q, k, v, scale, causal, given.get("attn_mask"))
 
-    def _in_pieces(self, name: str, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensor | None:
+    def _in_pieces(
+        self, name: str, func: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> Tensor | None:
         """The result of a call that is put off, or that ends an attention which was."""
         if not args or not isinstance(x := args[0], Tensor) or x.ndim != 4:
             return None
@@ -127,12 +131,16 @@ class Calls(TorchFunctionMode):
             shape = (*x.shape[:-1], args[1].shape[-1])
             size = piece_size(x.element_size() * math.prod(shape) // shape[-2])
             scores = (x, args[1].transpose(-1, -2), 1.0)
-            return deferred(Pending(-2, size, lambda part: func(x[..., part, :], args[1]), scores), shape, x.dtype)
+            return deferred(
+                Pending(-2, size, lambda part: func(x[..., part, :], args[1]), scores), shape, x.dtype
+            )
         if self._steps.current in self._steps.skipped:
             return None
         apart = not self._steps.on_operation and all(edit.piecewise for edit in self._steps.edits)
         if apart and ((name == "conv2d" and len(x) > _LONG_BATCH) or (pending and name in _ACTIVATIONS)):
-            return self._by_item(name, func, args, kwargs, pending or Pending(-4, _LONG_BATCH // 4, x.__getitem__))
+            return self._by_item(
+                name, func, args, kwargs, pending or Pending(-4, _LONG_BATCH // 4, x.__getitem__)
+            )
         return None
 
     def _on_scores(

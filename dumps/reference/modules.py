@@ -33,7 +33,9 @@ class ModuleHooks:
         self.model = model.eval().requires_grad_(False)
         self._sites = sites
         self._counts: Counter[str] = Counter()
-        self._outputs: dict[tuple[str, torch.dtype], tuple[torch.Size, torch.Size, tuple[Any, ...] | None]] = {}
+        self._outputs: dict[
+            tuple[str, torch.dtype], tuple[torch.Size, torch.Size, tuple[Any, ...] | None]
+        ] = {}
         tapped = {site.name for site in sites.values() if site.at in ("input", "output")}
         for name, module in model.named_modules():
             if name in tapped or _is_norm(module) or isinstance(module, nn.Conv1d | nn.Conv2d):

@@ -4,9 +4,8 @@ An operation that no edit selects is computed by upstream's own call. `run` here
 hypothesis, or for an engine's declared rounding.
 """
 
-from dumps.reference.parameters import Parameters
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.nn import functional
 
 from dumps.format import Array
 from dumps.front_end import FrontEndSpec
+from dumps.reference.parameters import Parameters
 from dumps.upstream import Options
 
 
@@ -183,7 +183,9 @@ def hollow(op: Op) -> Op:
     }
     source = op.context.step_input
     source = None if source is None else torch.zeros((), dtype=source.dtype).expand(source.shape)
-    earlier = tuple(hollow(replace(each, context=replace(each.context, earlier=()))) for each in op.context.earlier)
+    earlier = tuple(
+        hollow(replace(each, context=replace(each.context, earlier=()))) for each in op.context.earlier
+    )
     return replace(op, context=replace(op.context, step_input=source, earlier=earlier), **large)
 
 

@@ -49,7 +49,9 @@ def computed(value: Any) -> Any:
     return pending.whole(value.shape[pending.axis]) if pending else value
 
 
-def on_rows(func: Any, rest: tuple[Any, ...], kwargs: Mapping[str, Any], rows: int) -> Callable[[Tensor, slice], Tensor]:
+def on_rows(
+    func: Any, rest: tuple[Any, ...], kwargs: Mapping[str, Any], rows: int
+) -> Callable[[Tensor, slice], Tensor]:
     """`func` on some rows of the scores. A mask with a row for each query is cut likewise."""
 
     def cut(argument: Any, part: slice) -> Any:

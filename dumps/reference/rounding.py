@@ -1,14 +1,13 @@
 """How honest engines round, as edits to the reference."""
 
-from typing import Any
-from dumps.reference.ops import Norm, Op, Proceed, Weighted
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dumps.reference.ops import Attention, Conv, Edit, FrontEnd, Linear, Result
+from dumps.reference.ops import Attention, Conv, Edit, FrontEnd, Linear, Norm, Op, Proceed, Result, Weighted
 
 _Q8_BLOCK = 32
 _CANCELS = 8  # from this ratio of squared mean to variance on, a one-pass variance loses over three bits
@@ -48,7 +47,9 @@ def _edit(kind: type[Op], apply: Callable[[Any, Proceed], Any]) -> Edit:
     return Edit(kind, apply, piecewise=True)
 
 
-def declared(precision: str, stored: bool, vary: Callable[[Rounding], Rounding] = lambda same: same) -> tuple[Edit, ...]:
+def declared(
+    precision: str, stored: bool, vary: Callable[[Rounding], Rounding] = lambda same: same
+) -> tuple[Edit, ...]:
     """Round what enters each product, convolution and attention; with `stored`, each tap as well."""
     if precision == "f32":
         return ()
@@ -98,7 +99,9 @@ def _one_pass_norm(op: Norm, run: Proceed) -> Any:
     if not (op.centred and cancels.any()):
         return result
     x, bias = op.x.numpy(), 0 if op.bias is None else op.bias
-    rough, square = (torch.from_numpy(each.cumsum(-1, x.dtype)[..., -1:] / x.shape[-1]) for each in (x, x * x))
+    rough, square = (
+        torch.from_numpy(each.cumsum(-1, x.dtype)[..., -1:] / x.shape[-1]) for each in (x, x * x)
+    )
     spread = ((square - rough * rough).clamp(min=0) + op.eps).sqrt()
     # As a correction to the norm, which other edits may have changed.
     changed = ((result - bias) * (variance + op.eps).sqrt() + (mean - rough) * op.weight) / spread + bias

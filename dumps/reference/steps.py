@@ -1,20 +1,20 @@
 """One pass of the reference, seen as steps: each ends at a tap, which is recorded and may be replaced."""
 
 import contextlib
-import numpy as np
-from dumps.spool import Spool
-from dumps.taps import conform
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from dumps.format import Array
 from dumps.reference.ops import Context, Edit, Op, Place, Result
+from dumps.spool import Spool
+from dumps.taps import conform
 
 
 class Finished(BaseException):

@@ -1,6 +1,5 @@
 """What every runtime is timed on. It is small enough to send to each one's process."""
 
-from dumps.weights import read_all
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from dumps.format import Array
 from dumps.upstream import Upstream
+from dumps.weights import read_all
 from parity.engines.base import all_cores
 from parity.inputs.clip import Clip
 from parity.models.file import ModelFile

@@ -1,4 +1,3 @@
-from parity.jobs.settings import SEARCHES
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +8,7 @@ from parity.commands.arguments import add_flags, add_job_flags, given
 from parity.engines.base import FLASH, THREADS, Engine
 from parity.errors import ParityError
 from parity.jobs.job import Job
-from parity.jobs.settings import run_flags
+from parity.jobs.settings import SEARCHES, run_flags
 from parity.reports.files import check_writable, save
 from parity.runs.record import record_engine, record_reference
 
@@ -39,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
         settings |= {"engine": _NoEngine(), THREADS.name: None, FLASH.name: None}
     job = Job.of(settings)
     if job.allow and not of_reference:
-        raise ParityError("--allow changes the reference, and not an engine.\nAdd --engine reference, or leave it out.")
+        raise ParityError(
+            "--allow changes the reference, and not an engine.\nAdd --engine reference, or leave it out."
+        )
     check_writable([arguments.out], job.input_files())
     with Cache() as store:
         reference, engine = job.reference(), job.engine()

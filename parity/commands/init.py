@@ -1,4 +1,3 @@
-from parity.jobs.settings import SEARCHES
 import argparse
 import json
 import os
@@ -10,6 +9,7 @@ from parity.commands.arguments import add_job_flags, job_from
 from parity.errors import ParityError
 from parity.gates.document import FILE_NAME
 from parity.inputs.kinds import kind_of
+from parity.jobs.settings import SEARCHES
 from parity.reports.files import save
 
 _HEADER = """\
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     file: Path = arguments.toml
-    if len(arguments.audio or ()) > 1 and arguments.audio[-1].endswith(".toml"):  # --audio takes several paths
+    if len(arguments.audio or ()) > 1 and arguments.audio[-1].endswith(
+        ".toml"
+    ):  # --audio takes several paths
         file = Path(arguments.audio.pop())
     if os.path.lexists(file):
         raise ParityError(f"{file} already exists.\nAdd a [[case]] to it, or name another file.")

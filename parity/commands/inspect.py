@@ -77,7 +77,11 @@ def _dump(dump: dumps.Dump) -> tuple[str, list[str]]:
         else ", with no tap names that ggml-parity knows"
     )
     kind = "a ggml-parity dump" if dump.manifest else f"named tensors{guess}"
-    manifest = {key: value for key, value in dump.manifest.items() if key not in ("order", "work_floors", "skips") and value is not None}
+    manifest = {
+        key: value
+        for key, value in dump.manifest.items()
+        if key not in ("order", "work_floors", "skips") and value is not None
+    }
     if "floors" in manifest:
         manifest["floors"] = f"for {', '.join(manifest['floors'])}"
     rows = [("tensor", "shape", "min", "max", "rms", "not finite")]

@@ -1,8 +1,7 @@
-from parity.commands.publish import show_verdict
 import argparse
 
 from parity.commands.arguments import add_flags, add_job_flags, job_from
-from parity.commands.publish import publish, report_files
+from parity.commands.publish import publish, report_files, show_verdict
 from parity.jobs import work
 from parity.reports.files import REPORT_FLAGS
 

@@ -1,10 +1,9 @@
 """Keep an object in a child process, so that a crash is a reported failure and each ggml stays apart."""
 
-import re
-from parity.errors import LESS_MEMORY
 import contextlib
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -12,10 +11,12 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
-from parity.errors import EngineCrash, ParityError
+from parity.errors import LESS_MEMORY, EngineCrash, ParityError
 from parity.shadowing import require_ours
 
-_NO_MEMORY = re.compile(rb"MemoryError|bad_alloc|[Oo]ut of memory|(Cannot|can't|failed to) allocate|insufficient memory")
+_NO_MEMORY = re.compile(
+    rb"MemoryError|bad_alloc|[Oo]ut of memory|(Cannot|can't|failed to) allocate|insufficient memory"
+)
 
 
 @contextlib.contextmanager
@@ -34,7 +35,9 @@ def failure(status: int, log: bytes) -> Exception:
     """Running out of memory says nothing of parity. Any other bad end is the engine's failure."""
     # The system ends a process that takes too much with SIGKILL, which a shell reports as 137.
     if status in (-signal.SIGKILL, 128 + signal.SIGKILL) or _NO_MEMORY.search(log[-4000:]):
-        return ParityError(f"the engine {how_it_ended(status, log)}; it seems to have run out of memory.\n{LESS_MEMORY}")
+        return ParityError(
+            f"the engine {how_it_ended(status, log)}; it seems to have run out of memory.\n{LESS_MEMORY}"
+        )
     return EngineCrash(how_it_ended(status, log))
 
 

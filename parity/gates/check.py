@@ -55,7 +55,11 @@ def gate(selection: Selection) -> Judgement:
 
 def _notes(ready: _Ready) -> list[str]:
     allow = ready.parts.entry.job.allow
-    return ready.golden.notes + [f"allowed: {', '.join(allow)}"] * bool(allow) + [OLD_GOLDEN] * (ready.golden.version == 1)
+    return (
+        ready.golden.notes
+        + [f"allowed: {', '.join(allow)}"] * bool(allow)
+        + [OLD_GOLDEN] * (ready.golden.version == 1)
+    )
 
 
 def _all_ready(entries: Sequence[Entry], store: Cache) -> list[_Ready]:
@@ -127,6 +131,8 @@ def _label(entry: Entry, cases: list[Case], alone: bool) -> None:
         if case.command and folder != Path():
             case.command = f"cd {shlex.quote(str(folder))} && {case.command}"
         if case.first_bad and entry.job.allow:
-            case.notes.append("if the engine no longer has a departure that is allowed, take it out and freeze again")
+            case.notes.append(
+                "if the engine no longer has a departure that is allowed, take it out and freeze again"
+            )
         if case.first_bad and case.command:
             case.notes.append(f"to search for the cause, replay against the checkpoint: {case.command}")

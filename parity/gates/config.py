@@ -115,7 +115,9 @@ def _entry(file: Path, name: str, table: Mapping[str, Any]) -> Entry:
             'List the ones to keep, as in signal = ["speech:401"], or run parity run --sweep beside the gate.'
         )
     if job["deep"]:
-        raise ParityError("deep needs the reference, which a gate does not run.\nRun parity run --deep beside the gate.")
+        raise ParityError(
+            "deep needs the reference, which a gate does not run.\nRun parity run --deep beside the gate."
+        )
     return Entry(file, name, job, accept)
 
 

@@ -1,10 +1,5 @@
 """`parity freeze`: from a case to its golden."""
 
-from parity.gates.golden import FrozenWork
-from parity.replay.accumulated import accumulated
-from parity.runs.replay_judge import Scrutiny
-from parity.verdict.blocks import work
-from parity.verdict.sketch import work_sketch
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,22 +11,24 @@ from parity.cache import Cache, library_versions
 from parity.errors import EngineCrash, ParityError
 from parity.gates import file_hashes, staleness
 from parity.gates.config import Accepted, Entry
-from parity.gates.golden import FrozenInput, FrozenTap, Golden, Window
+from parity.gates.golden import FrozenInput, FrozenTap, FrozenWork, Golden, Window
 from parity.gates.parts import Parts
 from parity.inputs.clip import Clip
 from parity.models.facts import file_problems, model_facts, model_notes
 from parity.models.file import weight_types
 from parity.progress import log
+from parity.replay.accumulated import accumulated
 from parity.replay.baseline import Baseline
 from parity.reports.format import printable
 from parity.runs.live import task_of
-from parity.runs.replay_judge import ReplayJudge
+from parity.runs.replay_judge import ReplayJudge, Scrutiny
 from parity.runs.session import Session
 from parity.verdict.align import align
+from parity.verdict.blocks import work
 from parity.verdict.describe import unusable
 from parity.verdict.precision import Precision, allowed, called_for, to_store
 from parity.verdict.result import Problem
-from parity.verdict.sketch import sketch
+from parity.verdict.sketch import sketch, work_sketch
 
 _MOST_NAMED = 5
 
@@ -102,7 +99,9 @@ def frozen_window(baseline: Baseline, precisions: Sequence[Precision]) -> Window
         if (before := found.blocks.get(name)) is None:
             return None
         floors = {each: by_block[name] for each, by_block in found.work_floors.items()}
-        return FrozenWork(before, work_sketch(name, work(found.truth, name, found.truth[before])), floors, found.skips[name])
+        return FrozenWork(
+            before, work_sketch(name, work(found.truth, name, found.truth[before])), floors, found.skips[name]
+        )
 
     return {
         name: FrozenTap(
@@ -125,7 +124,10 @@ def _accepting(accept: Accepted, parts: Parts, clips: Sequence[Clip], golden: Go
     frozen = []
     with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
         precision, _ = allowed(job["precision"], engine.info.declared, golden.allowed, frozen=True)
-        session = Session(engine, ReplayJudge(parts.reference, parts.file, precision, store, Scrutiny(job.allow, details=False)))
+        session = Session(
+            engine,
+            ReplayJudge(parts.reference, parts.file, precision, store, Scrutiny(job.allow, details=False)),
+        )
         for clip, truth in zip(clips, golden.inputs, strict=True):
             windows = []
             for (cases, single), window in zip(session.windows(clip), truth.windows, strict=True):
@@ -156,8 +158,12 @@ def _own(parts: Parts, first: str, dump: Dump, truth: Window) -> Window:
         window[name] = replace(truth[name], sketch=sketch(name, value), own=True)
         if (frozen := truth[name].work) and frozen.before in engine.tensors:
             before = engine.tensors[frozen.before]
-            own = work_sketch(name, work(engine.tensors, name, before)) if before.shape == value.shape else None
+            own = (
+                work_sketch(name, work(engine.tensors, name, before)) if before.shape == value.shape else None
+            )
             if own is not None and not own.any():
-                raise ParityError(f"the engine's {name} cannot be accepted: its block is skipped.\nFix that first.")
+                raise ParityError(
+                    f"the engine's {name} cannot be accepted: its block is skipped.\nFix that first."
+                )
             window[name] = replace(window[name], work=None if own is None else replace(frozen, sketch=own))
     return window

@@ -1,7 +1,5 @@
 """The golden of one case: a safetensors file of sketches, with a versioned and checksummed manifest."""
 
-from parity.verdict.blocks import Change
-from parity.verdict.sketch import WORK_SKETCH
 import hashlib
 import json
 import re
@@ -17,8 +15,9 @@ from convert.formats.stored import Fingerprint
 from convert.system.files import refuse_placeholder
 from dumps.format import Array
 from parity.errors import ParityError
+from parity.verdict.blocks import Change
 from parity.verdict.limits import Floor
-from parity.verdict.sketch import Sketch, sketch_shapes
+from parity.verdict.sketch import WORK_SKETCH, Sketch, sketch_shapes
 
 VERSION = 2
 _KEY = "ggml_parity_golden"
@@ -134,7 +133,9 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
             raise ValueError(where)
         if work := stored.get("work"):
             work_floors = {name: Change.restored(floor) for name, floor in work["floors"].items()}
-            work = FrozenWork(work["before"], tensors[f"{where}/work"].reshape(WORK_SKETCH), work_floors, work["skip"])
+            work = FrozenWork(
+                work["before"], tensors[f"{where}/work"].reshape(WORK_SKETCH), work_floors, work["skip"]
+            )
         return FrozenTap(sketch, floors, stored["peak"], stored["own"], work)
 
     def frozen(number: int, stored: dict[str, Any]) -> FrozenInput:

@@ -1,25 +1,23 @@
 """Judge a dump against a golden: accumulated error, as sketches estimate it, against the accumulated floor."""
 
-from dumps.format import Array
-from parity.gates.golden import VERSION
-from parity.verdict.blocks import judge_work, norm, see_without_replay, work
-from parity.verdict.doubt import settle
-from parity.verdict.sketch import estimate_work, work_sketch
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
 from dumps import Dump
+from dumps.format import Array
 from dumps.taps import TapTable
-from parity.gates.golden import FrozenTap, Window
+from parity.gates.golden import VERSION, FrozenTap, Window
 from parity.inputs.clip import Clip
 from parity.verdict.align import Reading, align
+from parity.verdict.blocks import judge_work, norm, see_without_replay, work
 from parity.verdict.describe import describe_estimate
+from parity.verdict.doubt import settle
 from parity.verdict.limits import Floor
 from parity.verdict.precision import Precision, coarsest
 from parity.verdict.result import Case, Row
 from parity.verdict.rows import Measurement, coverage, judged, mark_echoes, tabulate
-from parity.verdict.sketch import estimate, sketch
+from parity.verdict.sketch import estimate, estimate_work, sketch, work_sketch
 
 
 @dataclass(frozen=True)
@@ -54,13 +52,17 @@ class GoldenJudge:
         settle(case, replayed=False, excuse=None if self.version > 1 else "its golden is of version 1")
         return case
 
-    def _judge_blocks(self, rows: list[Row], window: Window, tensors: Mapping[str, Array], alone: bool) -> None:
+    def _judge_blocks(
+        self, rows: list[Row], window: Window, tensors: Mapping[str, Array], alone: bool
+    ) -> None:
         works = {name: tap.work for name, tap in window.items() if tap.work}
         measurable = {row.name for row in rows if row.error}
         for row in rows:
             if (frozen := works.get(row.name)) and {row.name, frozen.before} <= measurable:
                 found = work_sketch(row.name, work(tensors, row.name, tensors[frozen.before]))
-                judge_work(row, estimate_work(found, frozen.sketch), frozen.floors[self._precision(window[row.name])])
+                judge_work(
+                    row, estimate_work(found, frozen.sketch), frozen.floors[self._precision(window[row.name])]
+                )
         if alone:
             see_without_replay(
                 rows,

@@ -21,7 +21,11 @@ def settings(parts: Parts) -> dict[str, Any]:
         "type": job["type"] or "f32",
         "text": list(job["text"]),
         "signal": list(job["signal"]),
-        "the number of audio files": sum(each.file is not None for each in parts.reference.inputs.named(job["audio"])) if job["audio"] else 0,
+        "the number of audio files": sum(
+            each.file is not None for each in parts.reference.inputs.named(job["audio"])
+        )
+        if job["audio"]
+        else 0,
         "the kind of model file": parts.file and parts.file.format.kind,
         "allow": sorted(job.allow) or None,
         "accept": accept and asdict(accept),

@@ -16,7 +16,20 @@ from parity.flags import Flag
 from parity.inputs import audio, signals
 from parity.inputs.clip import Clip
 
-_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".m4a", ".aac", ".webm", ".mp4")
+_SUFFIXES = (
+    ".wav",
+    ".flac",
+    ".mp3",
+    ".ogg",
+    ".oga",
+    ".opus",
+    ".aif",
+    ".aiff",
+    ".m4a",
+    ".aac",
+    ".webm",
+    ".mp4",
+)
 SIGNAL = Flag("signal", "one of the sweep's made-up inputs; repeatable", metavar="KIND:LENGTH", many=True)
 
 
@@ -123,7 +136,9 @@ class Recordings(Inputs):
         return path
 
     def _expanded(self, given: Sequence[Any]) -> Sequence[Any]:
-        return [each for value in given for each in (self._inside(value) if self._is_folder(value) else [value])]
+        return [
+            each for value in given for each in (self._inside(value) if self._is_folder(value) else [value])
+        ]
 
     def _is_folder(self, value: Any) -> bool:
         return isinstance(value, Path) and (self._folder / value).is_dir()
@@ -131,10 +146,16 @@ class Recordings(Inputs):
     def _inside(self, folder: Path) -> list[Path]:
         """Its recordings at any depth, by name. Hidden files, such as those that macOS leaves, are none."""
         home = self._folder / folder
-        found = (path.relative_to(home) for path in home.rglob("*") if path.suffix.lower() in _SUFFIXES and not path.is_dir())
+        found = (
+            path.relative_to(home)
+            for path in home.rglob("*")
+            if path.suffix.lower() in _SUFFIXES and not path.is_dir()
+        )
         names = sorted(path for path in found if not any(part.startswith(".") for part in path.parts))
         if not names:
-            raise ParityError(f"{folder} holds no recordings.\nPass files, or a folder with some that end in {', '.join(_SUFFIXES)}.")
+            raise ParityError(
+                f"{folder} holds no recordings.\nPass files, or a folder with some that end in {', '.join(_SUFFIXES)}."
+            )
         return [folder / name for name in names]
 
     def _signal(self, name: str) -> Array:

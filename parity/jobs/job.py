@@ -1,6 +1,5 @@
 """A job: the settings of one run, checked, from which its reference, file, engine and inputs are built."""
 
-from parity.jobs.settings import allowed_ids
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,7 +18,7 @@ from parity.errors import ParityError
 from parity.flags import Flag, Spelling, as_flag
 from parity.inputs.clip import Clip
 from parity.inputs.kinds import SIGNAL, kind_of
-from parity.jobs.settings import engine_flags, file_flags, input_flags, option_flags, run_flags
+from parity.jobs.settings import allowed_ids, engine_flags, file_flags, input_flags, option_flags, run_flags
 from parity.models.file import ConvertedFile, ModelFile
 from parity.models.reference import Reference
 

@@ -1,7 +1,6 @@
 """Every flag of `parity run`, gathered from the architectures, the inputs, the formats and the engines."""
 
 from collections.abc import Iterable
-from parity.runs.live import CAUSE_BUDGET
 from pathlib import Path
 
 import convert
@@ -11,10 +10,16 @@ from parity.engines.base import Engine
 from parity.engines.registry import ENGINES
 from parity.flags import Flag, by_name
 from parity.inputs.kinds import KINDS, SIGNAL
+from parity.runs.live import CAUSE_BUDGET
 from parity.verdict.precision import PRECISIONS
 
 PRECISION = Flag("precision", "rounding allowed in activations (default: as declared)", choices=PRECISIONS)
-ALLOW = Flag("allow", "a known departure, by the id beside its cause; the reference is changed alike", metavar="ID[,ID...]", many=True)
+ALLOW = Flag(
+    "allow",
+    "a known departure, by the id beside its cause; the reference is changed alike",
+    metavar="ID[,ID...]",
+    many=True,
+)
 SEARCHES = ("sweep", "deep", "cause_budget", "details")  # what only a run with a reference can do
 
 
@@ -75,7 +80,13 @@ def run_flags() -> dict[str, Flag]:
             *option_flags(),
             Flag("sweep", "add boundary lengths, hard signals and invariance checks", bool, False),
             Flag("deep", "also seek known faults that are smaller than the engine's rounding", bool, False),
-            Flag("cause_budget", f"time for finding causes (default: {CAUSE_BUDGET:g}; 0 is off)", float, CAUSE_BUDGET, "SECONDS"),
+            Flag(
+                "cause_budget",
+                f"time for finding causes (default: {CAUSE_BUDGET:g}; 0 is off)",
+                float,
+                CAUSE_BUDGET,
+                "SECONDS",
+            ),
             Flag("details", "also compute what is shown and not judged (default: for small models)", bool),
         ]
     )

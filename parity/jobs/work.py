@@ -1,9 +1,6 @@
 """From checked settings to a judgement. The commands and the Python API both end here."""
 
-from collections.abc import Callable
-from parity.jobs.settings import ALLOW, allowed_ids
-from parity.runs.replay_judge import Scrutiny
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +10,9 @@ from parity.engines.base import MAP
 from parity.engines.stored import DUMP, read_dump
 from parity.flags import Flag, Spelling, as_flag, by_name
 from parity.jobs.job import Job
-from parity.jobs.settings import PRECISION, arch_flag
+from parity.jobs.settings import ALLOW, PRECISION, allowed_ids, arch_flag
 from parity.runs import live, stored
+from parity.runs.replay_judge import Scrutiny
 from parity.verdict.result import Judgement
 
 LIMIT = Flag("limit", "relative L2 error allowed, in place of the limits in EXPECTED", float)
@@ -24,12 +22,16 @@ def compare_flags() -> dict[str, Flag]:
     return by_name([LIMIT, PRECISION, arch_flag(), MAP, ALLOW])
 
 
-def run(job: Job, keep_tensors: bool = False, on_verdict: Callable[[Judgement], None] = lambda found: None) -> Judgement:
+def run(
+    job: Job, keep_tensors: bool = False, on_verdict: Callable[[Judgement], None] = lambda found: None
+) -> Judgement:
     with Cache() as store:
         reference, engine = job.reference(), job.engine()
         file = job.file(reference, store, engine.needs_file)
         scrutiny = Scrutiny(job.allow, job["deep"], job["details"], keep_tensors)
-        wishes = live.Wishes(job["precision"], job["sweep"], scrutiny, job["cause_budget"], on_verdict, job.command_line)
+        wishes = live.Wishes(
+            job["precision"], job["sweep"], scrutiny, job["cause_budget"], on_verdict, job.command_line
+        )
         judgement = live.run(reference, file, engine, job.clips(reference), wishes, store)
     judgement.command = job.command_line()
     return judgement

@@ -1,6 +1,5 @@
 """What dumps and goldens store, so that an engine can be judged where there is no reference to replay."""
 
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -36,7 +35,9 @@ def accumulated(windows: Sequence[Baseline], precisions: Sequence[Precision]) ->
         by_window = zip(*(window.honest_runs(window.request, precision) for window in windows), strict=True)
         runs = list(map(_joined, by_window))
         floors[precision.name] = floors_of(runs, truth)
-        work_floors[precision.name] = {block: _work_floor(runs, truth, block, before) for block, before in blocks.items()}
+        work_floors[precision.name] = {
+            block: _work_floor(runs, truth, block, before) for block, before in blocks.items()
+        }
     # An engine's own error, up to a third of the limit, may work against a fault.
     needed = 1.35 * max(limit_of(each[table.output]).tensor for each in floors.values())
     effects = [
@@ -47,7 +48,9 @@ def accumulated(windows: Sequence[Baseline], precisions: Sequence[Precision]) ->
     return Accumulated(truth, blocks, floors, work_floors, skips)
 
 
-def _work_floor(runs: Sequence[Mapping[str, Array]], truth: Mapping[str, Array], block: str, before: str) -> Change:
+def _work_floor(
+    runs: Sequence[Mapping[str, Array]], truth: Mapping[str, Array], block: str, before: str
+) -> Change:
     expected = work(truth, block, truth[before])
     floor = least_floor(expected, truth[block])
     for run in runs:

@@ -3,8 +3,6 @@
 Its id is NAME[=VALUE][@PLACE]. PLACE is a tap, an operation of a block, or TAP/OPERATION.
 """
 
-import numpy as np
-from dumps.reference.ops import Choice
 import contextlib
 import difflib
 import math
@@ -12,10 +10,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from dumps.errors import out_of_memory
 from dumps.format import Array
 from dumps.reference import HookedModel, Pass
-from dumps.reference.ops import Edit, Op, Place, Proceed
+from dumps.reference.ops import Choice, Edit, Op, Place, Proceed
 from dumps.taps import conform
 from parity.errors import ParityError
 from parity.replay.catalogue import CATALOGUE
@@ -55,7 +55,9 @@ def _value(given: str, text: str | None, fault: Fault, op: Op) -> Any:
     if usual == [None] and text is None:
         return None
     for value in usual:
-        if text == _spelled(value) or (text is None and len(usual) == 1 and not (fault.neutral or fault.guess)):
+        if text == _spelled(value) or (
+            text is None and len(usual) == 1 and not (fault.neutral or fault.guess)
+        ):
             return value
     with contextlib.suppress(ValueError):
         if text is not None and usual and (fault.neutral or fault.guess or type(usual[0]) in (int, float)):
@@ -69,7 +71,9 @@ def edit(given: str) -> Edit:
     name, equals, text = head.partition("=")
     if name not in _FAULTS:
         (nearest,) = difflib.get_close_matches(name, _FAULTS, n=1, cutoff=0)
-        raise ParityError(f"--allow {given} is no known departure; the nearest is {nearest}.\n{_FROM_A_CAUSE}")
+        raise ParityError(
+            f"--allow {given} is no known departure; the nearest is {nearest}.\n{_FROM_A_CAUSE}"
+        )
     fault = _FAULTS[name]
 
     def where(op: Op, at: Place) -> bool:
@@ -86,12 +90,16 @@ def edit(given: str) -> Edit:
         except (LookupError, ValueError, RuntimeError, ArithmeticError) as error:
             if out_of_memory(error):
                 raise
-            raise ParityError(f"--allow {given} does not fit this model and input.\n{_FROM_A_CAUSE}") from error
+            raise ParityError(
+                f"--allow {given} does not fit this model and input.\n{_FROM_A_CAUSE}"
+            ) from error
 
     return Edit(fault.on, apply, reshapes=fault.reshapes, where=where)
 
 
-def unneeded(model: HookedModel, request: Pass, allow: Sequence[str], engine: Mapping[str, Array]) -> dict[str, str]:
+def unneeded(
+    model: HookedModel, request: Pass, allow: Sequence[str], engine: Mapping[str, Array]
+) -> dict[str, str]:
     """The allowances that the engine does not show, each with the reason. `request` has all their edits."""
     struck: dict[str, set[str]] = {each: set() for each in allow}
 
@@ -116,11 +124,14 @@ def unneeded(model: HookedModel, request: Pass, allow: Sequence[str], engine: Ma
     for given, steps in struck.items():
         others = [edit for each, edit in edits.items() if each != given]
         everywhere = edits[given].kind is Choice
-        taps = [tap for tap in allowed if tap in engine and (everywhere or steps & set(model.span(tap, engine)))]
+        taps = [
+            tap for tap in allowed if tap in engine and (everywhere or steps & set(model.span(tap, engine)))
+        ]
         if not steps:
             found[given] = "it matches nothing in this model"
         elif taps and all(
-            error(tap, model.run(replace(request, edits=others, only=tap))) <= error(tap, allowed) for tap in taps
+            error(tap, model.run(replace(request, edits=others, only=tap))) <= error(tap, allowed)
+            for tap in taps
         ):
             found[given] = "the engine does not depart from upstream in that way"
     return found

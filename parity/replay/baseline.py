@@ -24,7 +24,9 @@ _FRONT_END_SLACK = 100
 
 
 class Baseline:
-    def __init__(self, model: HookedModel, source: Array, options: Options, allow: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: HookedModel, source: Array, options: Options, allow: Sequence[str] = ()
+    ) -> None:
         """`allow` names known departures, which change upstream in the same way."""
         self.model, self.allow = model, allow
         edits = [allowances.edit(each) for each in allow]
@@ -71,7 +73,11 @@ class Baseline:
         rounded = rounding.declared(precision.name, precision.stored)
         edits = (*request.edits, *rounded, *(rounding.HONEST_WAYS[0] if way is None else way))
         request = replace(request, float64=False, edits=edits)
-        return self.model.run(request) if request.only else self.run(request, f"deriving limits for {precision.name}")
+        return (
+            self.model.run(request)
+            if request.only
+            else self.run(request, f"deriving limits for {precision.name}")
+        )
 
     def honest_runs(self, request: Pass, precision: Precision) -> Iterator[Spool]:
         """Runs that round in different places. Accumulated error is too much a matter of chance for one."""
@@ -91,6 +97,7 @@ class Baseline:
                     skipped = self.model.run(replace(request, float64=False, given=given, only=tap))[tap]
                 return distance(skipped, expected[tap]).tensor
 
-            sizes = {block: distance(expected[before], expected[block]).tensor for block, before in inputs.items()}
+            sizes = {
+                block: distance(expected[before], expected[block]).tensor for block, before in inputs.items()
+            }
             return blocks.skip_effects(sizes, measure, needed)
-

@@ -4,7 +4,18 @@ FSMN, occur in one family of models alone.
 Where two faults compute the same thing, the one that comes first is reported.
 """
 
-from parity.replay.faults import formula, front_end, layout, length, local, mask, options, order, positions, precision
+from parity.replay.faults import (
+    formula,
+    front_end,
+    layout,
+    length,
+    local,
+    mask,
+    options,
+    order,
+    positions,
+    precision,
+)
 
 KINDS = {
     "front end": front_end.FAULTS,

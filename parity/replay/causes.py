@@ -50,10 +50,16 @@ def explain(
         except OutOfTime:
             left = [fault.name for fault in search.untried]
             untried = f"{len(left)} faults: {some(left)}" if left else "pairs of faults"
-            row.no_cause, row.unfinished = f"none found within --cause-budget; left untried were {untried}", True
+            row.no_cause, row.unfinished = (
+                f"none found within --cause-budget; left untried were {untried}",
+                True,
+            )
         except Exception as error:  # the verdict stands, whatever went wrong here
             in_vain += 1
-            row.no_cause, row.unfinished = f"none found; the search broke off ({type(error).__name__}: {error})", True
+            row.no_cause, row.unfinished = (
+                f"none found; the search broke off ({type(error).__name__}: {error})",
+                True,
+            )
         if not row.cause and (closest := search.closest):
             row.closest = str(_cause(closest, search.before, row.name))
     return causes
@@ -69,7 +75,9 @@ def _noise(replay: Replay) -> float:
 def _cause(trial: Trial, before: Trial, tap: str) -> Cause:
     said = "; or, equally, ".join([", and ".join(map(str, trial.hypotheses)), *map(str, trial.equals)])
     faults = [hypothesis.fault.name for hypothesis in trial.hypotheses]
-    return Cause(said, _evidence(before, trial), faults, [allowances.id_of(each, tap) for each in trial.hypotheses])
+    return Cause(
+        said, _evidence(before, trial), faults, [allowances.id_of(each, tap) for each in trial.hypotheses]
+    )
 
 
 def _evidence(before: Trial, after: Trial) -> str:
@@ -88,15 +96,23 @@ def widen_ids(replay: Replay, causes: dict[str, Trial]) -> None:
         for hypothesis in (each for each in trial.hypotheses if not each.tap):
             found.setdefault(allowances.id_of(hypothesis), (hypothesis, set()))[1].add(tap)
     for wide, (hypothesis, taps) in found.items():
-        others = [row for row in replay.rows if row.name not in taps and row.error and (row.cause or row.status == "pass")]
+        others = [
+            row
+            for row in replay.rows
+            if row.name not in taps and row.error and (row.cause or row.status == "pass")
+        ]
         if others and not hypothesis.fault.reshapes:
             log(f"checking where else {wide} holds")
-            changed = replay.model.run(replace(replay.request, edits=[hypothesis.edit, *replay.request.edits]))
+            changed = replay.model.run(
+                replace(replay.request, edits=[hypothesis.edit, *replay.request.edits])
+            )
             if not all(_unharmed(replay, row, changed[row.name]) for row in others):
                 continue
         for row in (row for row in replay.rows if row.name in taps and row.cause):
             assert row.cause
-            row.cause.ids = [wide if each == allowances.id_of(hypothesis, row.name) else each for each in row.cause.ids]
+            row.cause.ids = [
+                wide if each == allowances.id_of(hypothesis, row.name) else each for each in row.cause.ids
+            ]
 
 
 def _unharmed(replay: Replay, row: Row, changed: np.ndarray) -> bool:

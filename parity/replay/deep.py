@@ -37,7 +37,9 @@ class Fit:
     noise: Array  # the squared error of the engine, and the mean of that of the honest runs
 
     def __add__(self, other: "Fit") -> "Fit":
-        return Fit(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return Fit(
+            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     def without(self, fault: int) -> "Fit":
         """What is left once one direction is taken out of everything."""
@@ -45,7 +47,12 @@ class Fit:
         gram = self.gram - np.outer(along, self.gram[fault])
         gram[np.diag_indices_from(gram)] *= np.diag(gram) > 1e-3 * np.diag(self.gram)
         noise = self.noise - [self.engine[fault] ** 2 / self.gram[fault, fault], 0]
-        return Fit(gram, self.engine - along * self.engine[fault], self.honest - np.outer(self.honest[:, fault], along), noise)
+        return Fit(
+            gram,
+            self.engine - along * self.engine[fault],
+            self.honest - np.outer(self.honest[:, fault], along),
+            noise,
+        )
 
     @property
     def coefficients(self) -> Array:
@@ -82,16 +89,31 @@ def seek(replay: Replay) -> str:
         for row in (row for row in rows if row.name in fits):
             fit = fits[row.name]
             here = [(k, fit.coefficients[k], fit.spreads(usual)[k]) for k, _, _ in shared]
-            everywhere = [each for each, local in zip(shared, here, strict=True) if local[1] > each[1] / 2 - 2 * local[2] and local[1] > each[1] / 4]
+            everywhere = [
+                each
+                for each, local in zip(shared, here, strict=True)
+                if local[1] > each[1] / 2 - 2 * local[2] and local[1] > each[1] / 4
+            ]
             for k, _, _ in everywhere:
                 fit = fit.without(k)
-            found = [(*each, "") for each in everywhere] + [(*each, row.name) for each in _found(fit, usual, candidates)]
+            found = [(*each, "") for each in everywhere] + [
+                (*each, row.name) for each in _found(fit, usual, candidates)
+            ]
             if found:
                 _fail(row, found, candidates)
         told = whole.spreads(usual) * SPREADS < 1
-    names = [list(dict.fromkeys(each.fault.name for each, can in zip(candidates, told, strict=True) if can == wanted)) for wanted in (True, False)]
+    names = [
+        list(
+            dict.fromkeys(
+                each.fault.name for each, can in zip(candidates, told, strict=True) if can == wanted
+            )
+        )
+        for wanted in (True, False)
+    ]
     untold = [name for name in names[1] if name not in names[0]]
-    return f"--deep could have seen: {some(names[0]) or 'nothing more'}" + (f"; too small to tell here: {some(untold)}" if untold else "")
+    return f"--deep could have seen: {some(names[0]) or 'nothing more'}" + (
+        f"; too small to tell here: {some(untold)}" if untold else ""
+    )
 
 
 def _candidates(ops: dict[Place, Op]) -> Iterator[Hypothesis]:
@@ -119,11 +141,26 @@ def _fits(replay: Replay, rows: Sequence[Row], candidates: Sequence[Hypothesis])
         by_channel = (power / by_frame).mean(axis=0)
         weights = 1 / np.sqrt(by_frame * (by_channel + 1e-3 * by_channel.mean()))
         directions = np.stack([as_rows(run[name] - plain[name]) for run in faulty])
-        directions *= (np.linalg.norm(directions, axis=(1, 2)) > _NOTHING * np.linalg.norm(expected))[:, None, None]
+        directions *= (np.linalg.norm(directions, axis=(1, 2)) > _NOTHING * np.linalg.norm(expected))[
+            :, None, None
+        ]
         error = as_rows(replay.engine.tensors[name]) - expected
-        directions, noise, error = ((each * weights).astype(np.float32).reshape(-1, weights.size) for each in (directions, noise, error))
-        loudness = np.array([np.square(error).sum(dtype=np.float64), np.square(noise).sum(dtype=np.float64) / len(noise)])
-        yield name, Fit((directions @ directions.T).astype(np.float64), (directions @ error[0]).astype(np.float64), (noise @ directions.T).astype(np.float64), loudness)
+        directions, noise, error = (
+            (each * weights).astype(np.float32).reshape(-1, weights.size)
+            for each in (directions, noise, error)
+        )
+        loudness = np.array(
+            [np.square(error).sum(dtype=np.float64), np.square(noise).sum(dtype=np.float64) / len(noise)]
+        )
+        yield (
+            name,
+            Fit(
+                (directions @ directions.T).astype(np.float64),
+                (directions @ error[0]).astype(np.float64),
+                (noise @ directions.T).astype(np.float64),
+                loudness,
+            ),
+        )
 
 
 def _found(fit: Fit, usual: Array, candidates: Sequence[Hypothesis]) -> Iterator[tuple[int, float, float]]:

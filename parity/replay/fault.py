@@ -61,7 +61,9 @@ class Fault:
         if found and self.scope != "one":
             yield Hypothesis(self, next(iter(found.values())))
         if self.scope == "one" or (self.scope == "any" and len(roles) > 1):
-            yield from (Hypothesis(self, next(iter(steps.values())), role=role) for role, steps in roles.items())
+            yield from (
+                Hypothesis(self, next(iter(steps.values())), role=role) for role, steps in roles.items()
+            )
         for role, steps in roles.items() if self.scope != "all" else ():
             for tap, op in steps.items() if len(steps) > 1 else ():
                 yield Hypothesis(self, op, role=role, tap=tap, in_span=True)

@@ -25,7 +25,11 @@ class FewFrames:
         self._done: dict[str, tuple[Linear, torch.Tensor]] = {}
         self.edits = [
             Edit(kind, apply, where=lambda op, place: place[0] == tap)
-            for kind, apply in ((Attention, self._attention), (Linear, self._linear), (Activation, self._by_frame))
+            for kind, apply in (
+                (Attention, self._attention),
+                (Linear, self._linear),
+                (Activation, self._by_frame),
+            )
         ]
 
     @classmethod

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from dumps.format import Array
 from dumps.spool import Spool
 from parity.replay.baseline import Baseline
 from parity.verdict import blocks
@@ -28,8 +27,12 @@ class Replay:
         self.baseline, self.precision, self.model = baseline, precision, baseline.model
         self.expected = baseline.run(replace(baseline.request, given=engine.tensors), "replaying in float64")
         self.engine = engine = engine.shaped(self.expected.shapes)
-        flawed = [name for name, value in engine.tensors.items() if unusable(value, self.expected.shapes[name])]
-        usable = Spool((name, engine.tensors[name]) for name in engine.tensors if flawed and name not in flawed)
+        flawed = [
+            name for name, value in engine.tensors.items() if unusable(value, self.expected.shapes[name])
+        ]
+        usable = Spool(
+            (name, engine.tensors[name]) for name in engine.tensors if flawed and name not in flawed
+        )
         self.request = replace(baseline.request, given=usable if flawed else engine.tensors)
         self._honest = self._honest_runs(precision)
         self.floors = floors_of(self._honest, self.expected)
@@ -84,7 +87,11 @@ class Replay:
                 for row in group
                 if not np.array_equal(taps[row.name], taps[self._blocks[row.name]])
             }
-            effects = self.baseline.skip_effects(self.request, taps, inputs, at.name, blocks.room(at)) if inputs else {}
+            effects = (
+                self.baseline.skip_effects(self.request, taps, inputs, at.name, blocks.room(at))
+                if inputs
+                else {}
+            )
             for row in group:
                 if row.name in effects:
                     blocks.see(row, effects[row.name], at)
@@ -92,7 +99,9 @@ class Replay:
     def add_accumulated(self) -> None:
         for row in self.rows:
             if row.name in self.request.given:
-                row.accumulated = distance(self.engine.tensors[row.name], self.baseline.truth[row.name]).tensor
+                row.accumulated = distance(
+                    self.engine.tensors[row.name], self.baseline.truth[row.name]
+                ).tensor
 
     def finest_precision(self) -> str | None:
         """A finer precision than the declared one at which every row would pass too."""
@@ -113,7 +122,11 @@ class Replay:
         """The tap `first` is tried alone before the others."""
 
         def share(name: str, floors: Mapping[str, Floor]) -> float:
-            return floors[name].measure(self.engine.tensors[name], self.expected[name]).share_of(limit_of(floors[name]))
+            return (
+                floors[name]
+                .measure(self.engine.tensors[name], self.expected[name])
+                .share_of(limit_of(floors[name]))
+            )
 
         alone = self.baseline.honest(replace(self.request, only=first), precision)
         if not least <= share(first, floors_of([alone], {first: self.expected[first]})) <= 1:

@@ -1,21 +1,18 @@
 """Find the hypothesis, or the pair of them, that brings a step's error down to the floor."""
 
 import contextlib
-from itertools import groupby
-from collections.abc import Callable
-from dumps.reference.ops import Result
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 
+from dumps.reference.ops import Result
 from parity.replay.catalogue import CATALOGUE
-from parity.replay.fault import Change, Clues, Fault, Hypothesis, plain_exponents
-from parity.replay.replay import Replay
-from parity.replay.step import Memo, Step, finite_part
+from parity.replay.fault import Change, Clues, Fault, Hypothesis
+from parity.replay.step import Step, finite_part
 from parity.verdict.limits import Distance, limit_of
-from parity.verdict.result import Cause, Row
 
 _FAR = Distance(math.inf, math.inf, math.inf)
 _SMALL_ERROR = 5e-3
@@ -68,14 +65,19 @@ class Search:
         first = found.hypotheses[0]
         if len(found.hypotheses) > 1 or not first.role:
             return found
-        rivals = [trial for blank in first.fault.places(self._step.ops) for trial in self._trials(blank, self.before)]
+        rivals = [
+            trial
+            for blank in first.fault.places(self._step.ops)
+            for trial in self._trials(blank, self.before)
+        ]
         for rival in rivals:
             found = rival if _better(rival, found) and self._confirms(rival) else found
         role, tap = found.hypotheses[0].where
         equals = [
             rival.hypotheses[0]
             for rival in rivals
-            if rival.hypotheses[0].role not in ("", role) and rival.hypotheses[0].tap == tap
+            if rival.hypotheses[0].role not in ("", role)
+            and rival.hypotheses[0].tap == tap
             and not _better(found, rival)
             and self._confirms(rival)
         ]
@@ -85,7 +87,9 @@ class Search:
         """A cause that was found in another step, as it would be in this one."""
         fault = hypothesis.fault
         tap = self._step.tap if fault.on is Result else ""
-        blank = next((each for each in fault.places(self._step.ops) if each.where == (hypothesis.role, tap)), None)
+        blank = next(
+            (each for each in fault.places(self._step.ops) if each.where == (hypothesis.role, tap)), None
+        )
         return replace(blank, value=hypothesis.value) if blank and not fault.guess else None
 
     def _trial(self, hypotheses: Sequence[Hypothesis]) -> Trial:
@@ -128,7 +132,10 @@ class Search:
                 if gain < _CLEARLY_BETTER or (start.share == math.inf > trial.share):
                     place = next((i for i, t in enumerate(found) if _better(trial, t)), len(found))
                     found.insert(place, trial)
-                    if found[0].error.tensor < min(self.before.error.tensor / 3, 0.3) and not start.hypotheses:
+                    if (
+                        found[0].error.tensor < min(self.before.error.tensor / 3, 0.3)
+                        and not start.hypotheses
+                    ):
                         self.closest = found[0]
                     if trial.share <= _AT_THE_FLOOR and self._confirms(trial):
                         return found
@@ -166,7 +173,9 @@ class Search:
         if any((other.fault, other.where) == (fault, blank.where) and not fault.guess for other in known):
             return
         with _overlooking_errors():
-            values = fault.guess(blank.op, self._clues(known, blank)) if fault.guess else fault.usual(blank.op)
+            values = (
+                fault.guess(blank.op, self._clues(known, blank)) if fault.guess else fault.usual(blank.op)
+            )
             tried = [[*known, replace(blank, value=value)] for value in values]
             best = None
             for hypotheses in tried:
@@ -271,5 +280,3 @@ def _tidied(hypothesis: Hypothesis, tolerance: float) -> Hypothesis:
 def _fewest_digits(value: float, tolerance: float) -> float:
     roundings = [0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10))]
     return next((rounded for rounded in roundings if abs(rounded - value) <= tolerance), value)
-
-

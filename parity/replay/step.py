@@ -103,8 +103,13 @@ class Step:
     def floor_under(self, hypotheses: Sequence[Hypothesis]) -> Distance:
         """How far an honest implementation of the faulty step lands from `output`."""
         request = self._under([hypothesis.edit for hypothesis in hypotheses])
-        honest, output = self._replay.baseline.honest(request, self._replay.precision)[self.tap], self.output(hypotheses)
-        return distance(finite_part(conform(honest, output.shape)[0]), finite_part(output)).at_least(self.floor)
+        honest, output = (
+            self._replay.baseline.honest(request, self._replay.precision)[self.tap],
+            self.output(hypotheses),
+        )
+        return distance(finite_part(conform(honest, output.shape)[0]), finite_part(output)).at_least(
+            self.floor
+        )
 
     def remarks(self) -> list[str]:
         """What the inside of the step adds to the description of an error that nothing explains."""

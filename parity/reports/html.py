@@ -3,12 +3,12 @@
 Words and tables are written here, so that they can be read with no script; assets/report.js draws the rest.
 """
 
-import shlex
 import base64
 import hashlib
 import html
 import json
 import math
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -75,7 +75,11 @@ def _json(data: object) -> str:
 
 
 def _mark(case: Case) -> _Markup:
-    return _tag("span", f"{_SIGNS[case.verdict]} {summary.word(case)}", class_="mark pass" if case.passed else "mark fail")
+    return _tag(
+        "span",
+        f"{_SIGNS[case.verdict]} {summary.word(case)}",
+        class_="mark pass" if case.passed else "mark fail",
+    )
 
 
 def _pairs(items: Mapping[str, str], kind: str = "facts") -> _Markup:
@@ -112,7 +116,11 @@ def _finding(case: Case, index: int, named: bool) -> _Markup:
         if why := summary.cause(row):
             said["cause"] = _tag("strong", why) if row.cause else why
         said |= {"closest": row.closest} if row.closest else {}
-        said |= {"if that is meant": _tag("code", f"--allow {shlex.quote(ids)}")} if (ids := summary.allow_ids(case.rows)) else {}
+        said |= (
+            {"if that is meant": _tag("code", f"--allow {shlex.quote(ids)}")}
+            if (ids := summary.allow_ids(case.rows))
+            else {}
+        )
         said["error"] = row.description or ""
     if others := [row for row in case.failures if row is not case.first_bad]:
         lines = [row.name + (f": {row.cause}" if row.cause else "") for row in others]

@@ -23,7 +23,11 @@ def render(report: Judgement) -> str:
     root = ElementTree.Element("testsuites", counts, name="ggml-parity")
     suite = ElementTree.SubElement(root, "testsuite", counts, name="ggml-parity", skipped="0")
     properties = ElementTree.SubElement(suite, "properties")
-    for name, value in {"command": report.command, **summary.report_facts(report), **report.provenance}.items():
+    for name, value in {
+        "command": report.command,
+        **summary.report_facts(report),
+        **report.provenance,
+    }.items():
         ElementTree.SubElement(properties, "property", name=printable(name), value=printable(value))
 
     notes = [f"note: {note}" for note in report.notes]
@@ -36,7 +40,10 @@ def render(report: Judgement) -> str:
         test = ElementTree.SubElement(suite, "testcase", classname="parity", name=printable(name))
         if not case.passed:
             failure = ElementTree.SubElement(
-                test, "failure" if case.failed else "error", message=printable(summary.one_line(case)), type="parity"
+                test,
+                "failure" if case.failed else "error",
+                message=printable(summary.one_line(case)),
+                type="parity",
             )
             repeat = f"repeat it with: {case.command or report.command}"
             failure.text = _text([*summary.findings(case), repeat, *notes])

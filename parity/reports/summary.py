@@ -1,11 +1,10 @@
 """The words and cells that all reports share."""
 
+import math
 import shlex
 from collections.abc import Iterable
-from parity.reports.format import percent
-import math
 
-from parity.reports.format import number, times
+from parity.reports.format import number, percent, times
 from parity.verdict.result import Case, Judgement, Row
 
 COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
@@ -41,7 +40,11 @@ def smallest_fault(report: Judgement) -> tuple[float | None, Row | None]:
     """The error in any judged tap, and the block whose own work shows least, that every case was sure to catch."""
     cases = [case for case in report.cases if not case.against_single]
     rows = [row for case in cases for row in case.rows]
-    limits = [row.limit.tensor + row.error.tensor * (row.status == "pass") for row in rows if row.limit and row.error]
+    limits = [
+        row.limit.tensor + row.error.tensor * (row.status == "pass")
+        for row in rows
+        if row.limit and row.error
+    ]
     blocks = [] if any(case.failed for case in cases) else [row for row in rows if row.sees is not None]
     return max(limits, default=None), max(blocks, key=lambda row: row.sees or 0, default=None)
 
@@ -126,7 +129,15 @@ def allow_ids(rows: Iterable[Row]) -> str:
 
 
 def status(row: Row) -> str:
-    return "INCONCLUSIVE" if row.status == "inconclusive" else row.status if row.status != "fail" else "FAIL (follows)" if row.follows else "FAIL"
+    return (
+        "INCONCLUSIVE"
+        if row.status == "inconclusive"
+        else row.status
+        if row.status != "fail"
+        else "FAIL (follows)"
+        if row.follows
+        else "FAIL"
+    )
 
 
 def cells(row: Row) -> list[str]:

@@ -1,6 +1,7 @@
 """The report for a terminal."""
 
 from collections import Counter
+
 from parity.reports import summary
 from parity.reports.format import heading, number, printable, table, times
 from parity.verdict.result import Case, Judgement, Row

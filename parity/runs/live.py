@@ -1,11 +1,7 @@
 """`parity run`: a reference, a file and an engine meet, and give a judgement."""
 
-from dataclasses import field
-from collections.abc import Callable
-from parity.runs.replay_judge import Scrutiny
-from parity.progress import waiting
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from parity.cache import Cache
 from parity.engines.base import Engine, EngineInfo, Task
@@ -14,7 +10,8 @@ from parity.inputs.clip import Clip
 from parity.models.facts import file_problems, model_facts, model_notes, model_provenance
 from parity.models.file import ModelFile, weight_types
 from parity.models.reference import Reference
-from parity.runs.replay_judge import ReplayJudge
+from parity.progress import waiting
+from parity.runs.replay_judge import ReplayJudge, Scrutiny
 from parity.runs.session import Repeat, Session
 from parity.runs.sweep import sweep
 from parity.verdict.precision import Precision, allowed, called_for
@@ -67,7 +64,9 @@ def run(
     found.allowed = list(wishes.scrutiny.allow)
     if judge and judge.library:
         found.facts["reference"] = f"{judge.library}, float64"
-        found.notes += [f"warning: --allow {id} is no longer needed: {why}" for id, why in (judge.unneeded or {}).items()]
+        found.notes += [
+            f"warning: --allow {id} is no longer needed: {why}" for id, why in (judge.unneeded or {}).items()
+        ]
     wishes.on_verdict(found)
     if judge:
         judge.explain(wishes.cause_budget)

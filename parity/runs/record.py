@@ -1,6 +1,5 @@
 """`parity dump`: one input's taps, from the reference or from an engine."""
 
-from parity.progress import waiting
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,9 +13,9 @@ from parity.engines.base import Engine
 from parity.inputs.clip import Clip
 from parity.models.file import ModelFile, weight_types
 from parity.models.reference import Reference
+from parity.progress import waiting
 from parity.runs.live import task_of
 from parity.verdict.align import our_names
-from parity.verdict.limits import floors_of
 from parity.verdict.precision import to_store
 
 

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cache as once
 from typing import TYPE_CHECKING, Any
@@ -66,7 +66,12 @@ class ReplayJudge:
         self.precision = precision
         self.library: str | None = None  # upstream's, once a dump has been judged
         self.unneeded: dict[str, str] | None = None  # the allowances that no dump has needed, each with why
-        self._reference, self._file, self._store, self._scrutiny = reference, file, store, scrutiny or Scrutiny()
+        self._reference, self._file, self._store, self._scrutiny = (
+            reference,
+            file,
+            store,
+            scrutiny or Scrutiny(),
+        )
         self._failed: list[_Failed] = []
 
     def case(self, clip: Clip, dump: Dump, reading: Reading, minor: bool = False) -> Case:
@@ -74,7 +79,12 @@ class ReplayJudge:
         scrutiny = replace(self._scrutiny, details=False, keep_tensors=False) if minor else self._scrutiny
         key = cache.key(
             ("convert", "dumps", "parity"),
-            [self._reference.identity(), self._file and self._file.digest, asdict(self.precision), asdict(scrutiny)],
+            [
+                self._reference.identity(),
+                self._file and self._file.digest,
+                asdict(self.precision),
+                asdict(scrutiny),
+            ],
             [clip.digest, _digest(dump), excuse_for(dump), asdict(replace(reading, label=""))],
         )
         tensors = Spool(dump.tensors)
@@ -90,7 +100,9 @@ class ReplayJudge:
 
         stored = compute() if scrutiny.keep_tensors else self._recalled(key, compute)
         self.library = stored["library"]
-        self.unneeded = {id: why for id, why in stored["unneeded"].items() if self.unneeded is None or id in self.unneeded}
+        self.unneeded = {
+            id: why for id, why in stored["unneeded"].items() if self.unneeded is None or id in self.unneeded
+        }
         rows = list(map(Row.restored, stored["rows"]))
         case = Case(clip.name, rows, notes=stored["notes"], facts=stored["facts"], doubt=stored["doubt"])
         if scrutiny.keep_tensors:
@@ -130,7 +142,10 @@ class ReplayJudge:
                 widen_ids(replay, causes)
             rounding = all(any(h.fault.rounds for h in trial.hypotheses) for trial in causes.values())
             if rounding and (name := replay.coarser_precision()):
-                case.advice.append(f"the errors are of the size of rounding to {name}; if the engine is meant to round so, it passes with --precision {name}")
+                case.advice.append(
+                    f"the errors are of the size of rounding to {name}; "
+                    f"if the engine is meant to round so, it passes with --precision {name}"
+                )
             if time.monotonic() > deadline or any(row.unfinished for row in case.rows):
                 raise _Unfinished
             return {"rows": list(map(asdict, case.rows)), "advice": case.advice}
@@ -143,7 +158,11 @@ class ReplayJudge:
             case.rows[:], case.advice[:] = map(Row.restored, stored["rows"]), list(stored["advice"])
 
     def _recalled(self, key: str, compute: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        return dict(json.loads(self._store.text(key, lambda: json.dumps(compute())))) if self._store else compute()
+        return (
+            dict(json.loads(self._store.text(key, lambda: json.dumps(compute()))))
+            if self._store
+            else compute()
+        )
 
     def _replay(self, clip: Clip, dump: Dump, reading: Reading) -> tuple[Replay, dict[str, str]]:
         with waiting("loading the reference"):
@@ -184,7 +203,9 @@ class ReplayJudge:
             with waiting("measuring what the weights lost"):
                 exact = reference.hooked().run(replace(baseline.request, only=output))[output]
             loss = distance(baseline.truth[output], exact).tensor
-            case.facts["weight rounding"] = f"moves {output} by {loss:.2g}, whatever the engine; no limit includes it"
+            case.facts["weight rounding"] = (
+                f"moves {output} by {loss:.2g}, whatever the engine; no limit includes it"
+            )
         if (remarks := reference.architecture.remarks) and output in replay.request.given:
             case.facts |= remarks(reference.checkpoint, baseline.truth[output], replay.engine.tensors[output])
 

@@ -60,7 +60,9 @@ class Session:
                 for found, single in self.windows(clip):
                     cases += found
                     members += [single] if single and self.engine.info.batches and len(clips) > 1 else []
-                    full = len(members) == _BATCH_INPUTS or sum(each.nbytes for each in members) > _BATCH_BYTES
+                    full = (
+                        len(members) == _BATCH_INPUTS or sum(each.nbytes for each in members) > _BATCH_BYTES
+                    )
                     if full and len(members) > 1:
                         run_batch()
                 advance()
@@ -77,7 +79,9 @@ class Session:
                 single = self.single(window, minor)
                 with waiting("running the engine with no taps"):
                     untapped = list(invariance.untapped(self.engine, window.source))
-                changed = [each for each in untapped if not single.case.failed and each.first_difference(single.dump)]
+                changed = [
+                    each for each in untapped if not single.case.failed and each.first_difference(single.dump)
+                ]
                 cases = [single.case, *(case for case in self.variants(single, changed) if case.failed)]
             except EngineCrash as crash:
                 self.engine.restart()

@@ -1,10 +1,7 @@
 """`parity compare`: two dumps and no model, so accumulated error against the accumulated floor."""
 
-from collections.abc import Mapping
-from parity.verdict.blocks import Change, block_inputs, judge_work, norm, see_without_replay, work
-from parity.verdict.doubt import settle
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,6 +14,8 @@ from parity.cache import library_versions
 from parity.errors import ParityError
 from parity.models.facts import SEEDED
 from parity.verdict.align import Reading, align, our_names, require_fresh
+from parity.verdict.blocks import Change, block_inputs, judge_work, norm, see_without_replay, work
+from parity.verdict.doubt import settle
 from parity.verdict.limits import CEILING, TENSOR_FACTOR, Floor
 from parity.verdict.result import Case, Judgement, Row
 from parity.verdict.rows import attach_tensors, coverage, mark_echoes, measured, tabulate
@@ -94,7 +93,13 @@ def compare(
     if len({dump.manifest.get("model_hash") for dump in (expected, actual)} - {None}) > 1:
         notes.append("the two dumps were made from different checkpoints")
     case = Case(right.label, rows, notes=notes + engine.notes + coverage(rows))
-    excuse = "--limit was given" if limit is not None else None if "skips" in expected.manifest else f"{left.label} is of version 1"
+    excuse = (
+        "--limit was given"
+        if limit is not None
+        else None
+        if "skips" in expected.manifest
+        else f"{left.label} is of version 1"
+    )
     settle(case, replayed=False, excuse=excuse)
     attach_tensors(case, engine.tensors, truth, floors)
     seeded = any(dump.manifest.get("seeded") for dump in (expected, actual))
@@ -111,7 +116,9 @@ def _judge_blocks(
     precision: str | None,
 ) -> None:
     inputs = block_inputs({name: value.shape for name, value in truth.items()}, table)
-    inputs = {block: before for block, before in inputs.items() if not np.array_equal(truth[block], truth[before])}
+    inputs = {
+        block: before for block, before in inputs.items() if not np.array_equal(truth[block], truth[before])
+    }
     try:
         stored = expected.dump.manifest.get("work_floors", {}).get(precision, {})
         floors = {block: Change.restored(floor) for block, floor in stored.items()}
@@ -127,7 +134,9 @@ def _judge_blocks(
         if row.name in floors and {row.name, inputs.get(row.name)} <= measurable:
             found = Change.between(work(actual, row.name, actual[inputs[row.name]]), expected_work(row.name))
             judge_work(row, found, floors[row.name])
-    see_without_replay(rows, inputs, lambda tap: norm(truth[tap]), lambda block: norm(expected_work(block)), skips)
+    see_without_replay(
+        rows, inputs, lambda tap: norm(truth[tap]), lambda block: norm(expected_work(block)), skips
+    )
 
 
 def _expectation(
@@ -159,7 +168,9 @@ def _expectation(
     return table, {name: without_batch(name, tensors[name]) for name in order}, notes
 
 
-def _floors(dump: Dump, path: str, asked: str | None, declared: str | None) -> tuple[str, str, dict[str, Floor]]:
+def _floors(
+    dump: Dump, path: str, asked: str | None, declared: str | None
+) -> tuple[str, str, dict[str, Floor]]:
     """The precision to judge at, how to say so, and its floors."""
     stored = dump.manifest.get("floors", {})
     if not stored:

@@ -1,8 +1,8 @@
 """`--sweep`: the inputs that expose ports, and the shortest one that shows each failure."""
 
-from parity.progress import counted
 from parity.inputs.clip import Clip
 from parity.inputs.kinds import Inputs
+from parity.progress import counted
 from parity.runs import invariance
 from parity.runs.session import Session
 from parity.verdict.result import Case
@@ -10,7 +10,11 @@ from parity.verdict.result import Case
 
 def sweep(session: Session, inputs: Inputs) -> list[Case]:
     def judged(kind: str, length: int) -> list[Case]:
-        return [case for found, _ in session.windows(inputs.signal(f"{kind}:{length}"), minor=True) for case in found]
+        return [
+            case
+            for found, _ in session.windows(inputs.signal(f"{kind}:{length}"), minor=True)
+            for case in found
+        ]
 
     def shortest(kind: str, good: int, bad: int, symptom: str) -> int:
         """Bisect between a length that passed and one that failed, trying the shortest valid one first."""

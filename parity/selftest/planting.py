@@ -1,8 +1,6 @@
 """Plant each fault in upstream's float32 model, and judge that as an engine."""
 
-from collections.abc import Mapping
-from dumps.reference import rounding
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -10,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from dumps.format import Array
+from dumps.reference import rounding
 from dumps.reference.ops import Choice, Op, Place
 from parity.cache import Cache
 from parity.inputs.clip import Clip
@@ -18,9 +17,9 @@ from parity.models.reference import Reference
 from parity.replay.baseline import Baseline
 from parity.replay.catalogue import KINDS
 from parity.replay.causes import explain
-from parity.replay.search import Trial
 from parity.replay.fault import Fault, Hypothesis
 from parity.replay.replay import Replay
+from parity.replay.search import Trial
 from parity.replay.step import Memo, Step
 from parity.verdict.align import Aligned
 from parity.verdict.limits import distance

@@ -1,14 +1,13 @@
 """Bring an engine's tensors under our names and into our layout."""
 
-from dumps.spool import Spool
-from collections.abc import Collection
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from dumps import Dump, DumpError
 from dumps.format import Array
+from dumps.spool import Spool
 from dumps.taps import TapTable, conform, rename
 
 
@@ -34,7 +33,9 @@ class Aligned:
         for name, value in self.tensors.items():
             tensors[name], flipped = conform(value, shapes[name])
             transposed += [name] * flipped
-        return Aligned(tensors, self.required, [f"read transposed: {some(transposed)}"] * bool(transposed) + self.notes)
+        return Aligned(
+            tensors, self.required, [f"read transposed: {some(transposed)}"] * bool(transposed) + self.notes
+        )
 
 
 def our_names(dump: Dump, table: TapTable | None, renames: Sequence[str] = ()) -> list[tuple[str, Array]]:
@@ -66,7 +67,9 @@ def align(
                 )
             unknown.append(theirs)
             continue
-        if name in tensors and not np.array_equal(tensors[name], conform(value, tensors[name].shape)[0], equal_nan=True):
+        if name in tensors and not np.array_equal(
+            tensors[name], conform(value, tensors[name].shape)[0], equal_nan=True
+        ):
             raise DumpError(
                 f"{label} holds two different tensors for {name}.\nKeep one, or rename one with --map."
             )

@@ -85,7 +85,11 @@ def judge_work(row: Row, found: Change, floor: Change) -> None:
             "the block adds nothing to the stream"
             if found.error == found.size == 1
             else f"what the block adds to the stream is {found.error:.2g} off"
-            + (f", where the limit is {limit.error:.2g}" if found.error > limit.error else ", and of another size")
+            + (
+                f", where the limit is {limit.error:.2g}"
+                if found.error > limit.error
+                else ", and of another size"
+            )
         )
 
 
@@ -111,7 +115,9 @@ def see(row: Row, effect: float, at: Row) -> None:
     row.sees = min(math.inf if row.sees is None else row.sees, room(at) / effect if effect else math.inf)
 
 
-def skip_effects(sizes: Mapping[str, float], measure: Callable[[str], float], needed: float) -> dict[str, float]:
+def skip_effects(
+    sizes: Mapping[str, float], measure: Callable[[str], float], needed: float
+) -> dict[str, float]:
     """How far skipping each block moves a later tap, or a lower bound where that is well over `needed`.
 
     `sizes` is each block's work beside its stream. Blocks are skipped for real until the rest are beyond doubt,

@@ -21,12 +21,16 @@ def settle(case: Case, replayed: bool, excuse: str | None = None) -> None:
         if row.status == "inconclusive" and row.error and row.limit and row.error.tensor <= row.limit.tensor:
             row.status = "pass"
     noisy = [row.name for row in case.rows if row.status == "inconclusive"]
-    blind = sorted((row for row in case.rows if row.sees is not None and row.sees >= 1), key=lambda row: -(row.sees or 0))
+    blind = sorted(
+        (row for row in case.rows if row.sees is not None and row.sees >= 1), key=lambda row: -(row.sees or 0)
+    )
     remedies = ["dump more taps"] * any(row.status == "skipped" for row in case.rows)
     remedies += ["use a finer --precision", *["replay it with parity run"] * (not replayed)]
     remedy = ", or ".join(remedies).capitalize()
     if noisy:
-        case.doubt = f"honest runs land so far from the truth at {some(noisy)} that a fault cannot be told from rounding. {remedy}."
+        case.doubt = (
+            f"at {some(noisy)}, even honest runs land too far from the truth to tell a fault. {remedy}."
+        )
     elif blind:
         doubt = f"this check could not have seen a skipped block, such as that of {blind[0].name}. {remedy}."
         if excuse:

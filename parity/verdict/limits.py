@@ -91,13 +91,17 @@ class Floor(Distance):
 
     frames: Sensitive = ()
     channels: Sensitive = ()
-    lenient: bool = False  # its limits may pass the ceiling where honest runs need that; that gives no pass, only doubt
+    lenient: bool = (
+        False  # its limits may pass the ceiling where honest runs need that; that gives no pass, only doubt
+    )
 
     def weigh(self, frames: Array, channels: Array) -> tuple[Array, Array]:
         """Slice errors, with each sensitive one's scaled down to stand beside the others'."""
         weighed = frames.copy(), channels.copy()
         limits = limit_of(self).parts[1:]
-        for errors, sensitive, floor, limit in zip(weighed, (self.frames, self.channels), self.parts[1:], limits, strict=True):
+        for errors, sensitive, floor, limit in zip(
+            weighed, (self.frames, self.channels), self.parts[1:], limits, strict=True
+        ):
             for index, factor in sensitive:
                 most = max(SLICE_CEILING, 2 * floor * factor * self.lenient)
                 errors[index : index + 1] /= max(min(factor, most / limit), 1)
@@ -171,5 +175,8 @@ def limit_of(floor: Distance, ceiling: float = CEILING) -> Distance:
 
 def too_coarse(floor: Floor) -> bool:
     """Whether honest implementations land so far from the truth that they could pass a ceiling."""
-    worst = [part * max((factor for _, factor in sensitive), default=1) for part, sensitive in ((floor.frame, floor.frames), (floor.channel, floor.channels))]
+    worst = [
+        part * max((factor for _, factor in sensitive), default=1)
+        for part, sensitive in ((floor.frame, floor.frames), (floor.channel, floor.channels))
+    ]
     return CHANCE * floor.tensor > CEILING or CHANCE * max(worst) > SLICE_CEILING

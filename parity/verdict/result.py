@@ -114,9 +114,15 @@ class Case:
 
     @property
     def verdict(self) -> Verdict:
-        if self.problems or self.first_bad or not any(row.status in ("pass", "inconclusive") for row in self.rows):
+        if (
+            self.problems
+            or self.first_bad
+            or not any(row.status in ("pass", "inconclusive") for row in self.rows)
+        ):
             return "fail"
-        return "inconclusive" if self.doubt or any(row.status == "inconclusive" for row in self.rows) else "pass"
+        return (
+            "inconclusive" if self.doubt or any(row.status == "inconclusive" for row in self.rows) else "pass"
+        )
 
     @property
     def passed(self) -> bool:

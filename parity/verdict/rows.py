@@ -1,8 +1,7 @@
 """Turn an engine's tensors and what was expected of them into rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 
 from dumps.format import Array

@@ -4,7 +4,6 @@ Each slice is stored as its projections on random directions, and its norm. Proj
 difference of two sketches is the sketch of the error, and its length estimates the error's length.
 """
 
-from parity.verdict.blocks import Change
 import hashlib
 import math
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dumps.format import Array
+from parity.verdict.blocks import Change
 from parity.verdict.limits import Distance, Floor, as_rows, relative
 
 PROJECTIONS = 4
@@ -73,7 +73,9 @@ def work_sketch(name: str, work: Array) -> Array:
     """What a block adds to its stream, as projections on random directions in both axes, and then its norm."""
     rows = as_rows(work)
     along, across = (
-        np.hstack([_directions(f"{name} work {axis} {n}", size) for n in range(_WORK_PROJECTIONS // PROJECTIONS)])
+        np.hstack(
+            [_directions(f"{name} work {axis} {n}", size) for n in range(_WORK_PROJECTIONS // PROJECTIONS)]
+        )
         for axis, size in enumerate(rows.shape)
     )
     return np.append(along.T @ (rows @ across), np.linalg.norm(rows))

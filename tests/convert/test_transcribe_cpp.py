@@ -15,7 +15,6 @@ import transformers
 
 import convert
 import dumps
-import native
 from convert.formats.gguf_reader import GgufFile
 from convert.verify import verify
 from dumps.architectures import ARCHITECTURES

@@ -1,5 +1,3 @@
-from dumps.reference.ops import Edit, FrontEnd
-from dumps.weights import read_all
 import dataclasses
 import functools
 import sys
@@ -18,7 +16,9 @@ import native
 from dumps import DumpError
 from dumps.architectures import ARCHITECTURES, sanm
 from dumps.reference import HookedModel, Pass
+from dumps.reference.ops import Edit, FrontEnd
 from dumps.upstream import TextInput
+from dumps.weights import read_all
 from parity.inputs import signals
 from parity.verdict.limits import distance
 

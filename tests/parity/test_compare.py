@@ -57,7 +57,10 @@ def test_one_frame_or_the_quietest_channel_off_by_a_thousandth_fails_on_whisper_
     (value if part == "frame" else value.T)[index] *= 1.001
     (tmp_path / "d").write_bytes(dump.to_bytes())
     outcome = reported("compare", dumped("whisper", "reference", model=TINY), tmp_path / "d")
-    assert (outcome.status, [name for name in outcome.failing if not outcome.rows[name]["follows"]]) == (1, [tap])
+    assert (outcome.status, [name for name in outcome.failing if not outcome.rows[name]["follows"]]) == (
+        1,
+        [tap],
+    )
     assert f"{part} {index}" in outcome.case["description"]
 
 

@@ -1,16 +1,15 @@
 """Faults of the front end. Each sets one setting of our own front end."""
 
-import numpy as np
-from dumps.front_end import SAMPLE_RATE
-from parity.replay.fault import Clues
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from dumps.front_end import FrontEndSpec
+import numpy as np
+
+from dumps.front_end import SAMPLE_RATE, FrontEndSpec
 from dumps.reference.ops import FrontEnd
-from parity.replay.fault import Fault
+from parity.replay.fault import Clues, Fault
 
 
 def _field(
@@ -40,7 +39,9 @@ def _either(*choices: Any) -> Callable[[FrontEndSpec], Sequence[Any]]:
     return lambda spec: choices
 
 
-def _setting(name: str, says: str, when: Callable[[FrontEndSpec], object], reshapes: bool = False, **fields: Any) -> Fault:
+def _setting(
+    name: str, says: str, when: Callable[[FrontEndSpec], object], reshapes: bool = False, **fields: Any
+) -> Fault:
     """A fault with no value, which may set several fields."""
     return Fault(
         name,
@@ -79,7 +80,9 @@ def _lengths(op: FrontEnd, clues: Clues) -> list[int]:
     if rows <= len(clues.expected):
         return []
     exact = rows * spec.hop * spec.stride
-    return list(dict.fromkeys([exact, *(round(exact / each) * each for each in (SAMPLE_RATE, SAMPLE_RATE // 10))]))
+    return list(
+        dict.fromkeys([exact, *(round(exact / each) * each for each in (SAMPLE_RATE, SAMPLE_RATE // 10))])
+    )
 
 
 _CMVN_FORMS = {
@@ -239,20 +242,29 @@ FAULTS = [
         "the floor under the logarithm is {v:g}, not {op.spec.log_floor:.3g}",
     ),
     _setting(
-        "log floor added", "the floor under the logarithm is added, not taken as a minimum", lambda r: True, floor_added=True
+        "log floor added",
+        "the floor under the logarithm is added, not taken as a minimum",
+        lambda r: True,
+        floor_added=True,
     ),
     _field(
         "logarithm base",
         "other_logarithm",
         _either(True),
-        lambda op, v: f"the logarithm is {'natural, not of base 10' if op.spec.decades else 'of base 10, not natural'}",
+        lambda op, v: (
+            f"the logarithm is {'natural, not of base 10' if op.spec.decades else 'of base 10, not natural'}"
+        ),
     ),
-    _setting("rescaling missing", "the log-mel is not rescaled by (x + 4) / 4", lambda r: r.decades, rescaled=False),
+    _setting(
+        "rescaling missing", "the log-mel is not rescaled by (x + 4) / 4", lambda r: r.decades, rescaled=False
+    ),
     _field(
         "clamp by pieces",
         "clamp_frames",
         lambda r: [1, 100, 800, 3000] if r.decades else [],
-        lambda op, v: f"the log-mel is clamped below the maximum of each {f'{v} frames' if v > 1 else 'frame'}, not of all",
+        lambda op, v: (
+            f"the log-mel is clamped below the maximum of each {f'{v} frames' if v > 1 else 'frame'}, not of all"
+        ),
     ),
     _setting(
         "clamp before cut",
@@ -295,7 +307,10 @@ FAULTS = [
     _field("CMVN skipped", "cmvn_times", lambda r: [] if r.cmvn is None else [0], "CMVN is skipped"),
     _field("CMVN twice", "cmvn_times", lambda r: [] if r.cmvn is None else [2], "CMVN is applied twice"),
     _field(
-        "CMVN form", "cmvn_form", lambda r: [] if r.cmvn is None else list(_CMVN_FORMS), lambda op, v: _CMVN_FORMS[v]
+        "CMVN form",
+        "cmvn_form",
+        lambda r: [] if r.cmvn is None else list(_CMVN_FORMS),
+        lambda op, v: _CMVN_FORMS[v],
     ),
     _field(
         "LFR edges",

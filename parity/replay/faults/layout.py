@@ -1,11 +1,11 @@
 """The right numbers in the wrong places."""
 
-import torch
-from itertools import combinations
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dumps.reference.ops import Attention, Conv, Linear, Proceed, Result, Weighted

@@ -13,7 +13,11 @@ from parity.replay.fault import Clues, Fault
 from parity.replay.faults.formula import is_fsmn
 from parity.verdict.limits import as_rows
 
-_MODES = {"reflect": "by reflection", "replicate": "with copies of the edge", "circular": "with the other end"}
+_MODES = {
+    "reflect": "by reflection",
+    "replicate": "with copies of the edge",
+    "circular": "with the other end",
+}
 
 
 def _convolutions_before(op: Conv) -> list[Conv]:
@@ -54,7 +58,9 @@ def _chunk_repeated(op: Conv, _: None, run: Proceed) -> Any:
 
 def _rechunked(op: Conv, size: int, run: Proceed) -> Any:
     frames = torch.cat(list(op.x), dim=-1)[..., : op.context.frames]
-    return run(replace(op, x=torch.stack(torch.split(pad(frames, (0, -frames.shape[-1] % size)), size, dim=-1))))
+    return run(
+        replace(op, x=torch.stack(torch.split(pad(frames, (0, -frames.shape[-1] % size)), size, dim=-1)))
+    )
 
 
 def _bare(op: Conv) -> tuple[Tensor, list[int]]:
@@ -135,7 +141,9 @@ FAULTS = [
         "not chunked",
         Conv,
         lambda op, v: f"the convolutions run over the whole clip, not over chunks of {op.x.shape[-1]} frames",
-        lambda op, how, run: _rechunked(op, op.context.frames if how == "bare" else len(op.x) * op.x.shape[-1], run),
+        lambda op, how, run: _rechunked(
+            op, op.context.frames if how == "bare" else len(op.x) * op.x.shape[-1], run
+        ),
         when=lambda op: _starts_chunks(op) and len(op.x) > 1,
         values=("bare", "padded"),
         reshapes=True,
@@ -175,7 +183,11 @@ FAULTS = [
         Conv,
         "the convolution is padded at the end of an axis alone, as TensorFlow's SAME does",
         lambda op, _, run: run(
-            replace(op, x=pad(op.x, [each for size in op.x.shape[:1:-1] for each in (size % 2, 1)]), padding=(0, 0))
+            replace(
+                op,
+                x=pad(op.x, [each for size in op.x.shape[:1:-1] for each in (size % 2, 1)]),
+                padding=(0, 0),
+            )
         ),
         when=lambda op: op.weight.ndim == 4,
     ),
@@ -209,11 +221,15 @@ FAULTS = [
     Fault(
         "rows lost",
         Result,
-        lambda op, v: f"the row count is off by {v[0]}: the {v[1]} {_rows(v[0])} {'is' if v[0] == 1 else 'are'} lost",
+        lambda op, v: (
+            f"the row count is off by {v[0]}: the {v[1]} {_rows(v[0])} {'is' if v[0] == 1 else 'are'} lost"
+        ),
         _lost,
         when=lambda op: op.value.ndim == 2 and len(op.value) > 2,
         values=((2, "last"),),
-        guess=lambda op, clues: [(-_rows_too_many(clues), end) for end in ("last", "first") if _rows_too_many(clues) < 0],
+        guess=lambda op, clues: [
+            (-_rows_too_many(clues), end) for end in ("last", "first") if _rows_too_many(clues) < 0
+        ],
         reshapes=True,
     ),
     Fault(

@@ -106,7 +106,9 @@ FAULTS = [
         "last keys hidden",
         Attention,
         lambda op, v: f"the mask hides the last {'row' if v == 1 else f'{v} rows'} from attention",
-        lambda op, count, run: _masked(op, run, lambda query, key: key < max(len(key) - count, 1) + 0 * query),
+        lambda op, count, run: _masked(
+            op, run, lambda query, key: key < max(len(key) - count, 1) + 0 * query
+        ),
         when=lambda op: not op.causal and op.q.shape[-2] > 2,
         values=(1,),
         guess=_hidden,

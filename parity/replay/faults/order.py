@@ -13,12 +13,16 @@ from parity.replay.faults.formula import ACTIVATIONS, keeps_shape
 
 
 def _norm_of_stream(op: Residual) -> Norm:
-    return next(each for each in reversed(op.context.earlier) if isinstance(each, Norm) and each.x is op.stream)
+    return next(
+        each for each in reversed(op.context.earlier) if isinstance(each, Norm) and each.x is op.stream
+    )
 
 
 def _reads_stream(op: Op) -> bool:
     source = op.context.step_input
-    return isinstance(op, Norm) and bool(op.in_stack) and source is not None and op.x.shape[-2:] == source.shape
+    return (
+        isinstance(op, Norm) and bool(op.in_stack) and source is not None and op.x.shape[-2:] == source.shape
+    )
 
 
 def _post_norm(op: Norm | Residual, _: None, run: Proceed) -> Any:
@@ -62,7 +66,11 @@ FAULTS = [
         scope="any",
     ),
     Fault(
-        "activation skipped", Activation, "the activation is left out", lambda op, _, run: op.x.clone(), scope="any"
+        "activation skipped",
+        Activation,
+        "the activation is left out",
+        lambda op, _, run: op.x.clone(),
+        scope="any",
     ),
     Fault(
         "step skipped",

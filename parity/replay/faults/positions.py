@@ -11,7 +11,9 @@ from dumps.reference.ops import Attention, Norm, Positions, Proceed
 from parity.replay.fault import Fault
 
 
-def _sinusoids(op: Positions, first: int, chunks: int = 1, steps_less: int = 1, base: float = 10000) -> Tensor:
+def _sinusoids(
+    op: Positions, first: int, chunks: int = 1, steps_less: int = 1, base: float = 10000
+) -> Tensor:
     rows, half = len(op.table), op.table.shape[1] // 2
     rates = torch.exp(torch.arange(half, dtype=op.table.dtype) * (-math.log(base) / (half - steps_less)))
     angles = torch.arange(first, first + rows * chunks, dtype=op.table.dtype)[:, None] * rates
@@ -54,7 +56,10 @@ def _head_norms(op: Attention) -> list[Norm]:
 
 def _normed_late(op: Attention, _: None, run: Proceed) -> Any:
     assert op.context.rope_base
-    q, k = (replace(norm, x=_rotate(norm.x.transpose(1, 2), op.context.rope_base)).run() for norm in _head_norms(op))
+    q, k = (
+        replace(norm, x=_rotate(norm.x.transpose(1, 2), op.context.rope_base)).run()
+        for norm in _head_norms(op)
+    )
     return run(replace(op, q=q, k=k.repeat_interleave(q.shape[1] // k.shape[1], dim=1)))
 
 
