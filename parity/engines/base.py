@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 from dumps import Dump
 from dumps.format import Array
 from dumps.upstream import Architecture, Options
+from parity.capture.guides import Guide
 from parity.flags import Flag
 from parity.inputs.clip import Clip
 from parity.models.file import ModelFile
@@ -68,10 +69,12 @@ class Engine:
     flags: ClassVar[tuple[Flag, ...]] = ()
     chosen_by: ClassVar[Flag | None] = None  # one of its flags, which selects it in place of --engine
     formats: ClassVar[tuple[str, ...] | None] = None  # the file formats that it reads; None is any
+    architectures: ClassVar[tuple[str, ...] | None] = None  # if it runs fewer than those formats hold
     one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
 
     task: Task
     info: EngineInfo
+    guide: Callable[[Array], Guide]  # what to look for on an input, for an engine whose tensors have no names
 
     def __init__(self, **settings: Any) -> None:
         defaults = {flag.name: () if flag.many else flag.default for flag in self.flags}
@@ -95,6 +98,10 @@ class Engine:
     def notes(self) -> list[str]:
         """What the report should say about the last run."""
         return []
+
+    def matches(self) -> dict[str, str]:
+        """The taps that the last run found by value, each with the tensor that it was found in."""
+        return {}
 
     def close(self) -> None:
         pass

@@ -1,24 +1,21 @@
 """Someone else's program, which writes a dump."""
 
-import re
-import shlex
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import dumps
-from convert.formats.registry import FORMATS
 from dumps.format import Array
 from parity.engines.base import MAP, THREADS, Engine, EngineInfo, all_cores
 from parity.engines.child import failure
+from parity.engines.template import Template
 from parity.errors import EngineCrash, ParityError
 from parity.flags import Flag
 from parity.inputs.kinds import kind_of
 from parity.verdict.align import Reading
 
 COMMAND = Flag("command", "judge a program; {file}, {audio} and {out} are filled in", metavar="TEMPLATE")
-_PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 
 def written_by_engine(path: Path) -> dumps.Dump:
@@ -30,44 +27,25 @@ def written_by_engine(path: Path) -> dumps.Dump:
 
 
 class Command(Engine):
-    """Runs an argument list, never a shell, so a file's name stays one argument whatever it holds."""
-
     name, flags, chosen_by = "command", (COMMAND, MAP, THREADS), COMMAND
 
     @property
-    def _used(self) -> set[str]:
-        return set(_PLACEHOLDER.findall(self.settings["command"]))
-
-    @property
-    def _for_file(self) -> set[str]:
-        return self._used & {"file", *(each.flag for each in FORMATS if each.flag)}
+    def _template(self) -> Template:
+        return Template(self.settings["command"], "--command")
 
     @property
     def needs_file(self) -> bool:
-        return bool(self._for_file)
+        return self._template.needs_file
 
     def open(self) -> EngineInfo:
-        template = self.settings["command"]
-        try:
-            self._words = shlex.split(template)
-        except ValueError as error:
-            raise ParityError(
-                f"--command cannot be split into arguments: {error}.\nCheck its quotes."
-            ) from error
-        self._inputs = kind_of(self.task.architecture)
-        if missing := [f"{{{name}}}" for name in (self._inputs.placeholder, "out") if name not in self._used]:
-            raise ParityError(
-                f"--command does not use {' or '.join(missing)}.\n"
-                f"For example: --command './engine {{file}} {{{self._inputs.placeholder}}} {{out}}'"
-            )
+        template, self._inputs = self._template, kind_of(self.task.architecture)
+        template.require(self._inputs.placeholder, "out")
         threads = self.settings["threads"] or all_cores()
-        self._values = {"threads": str(threads)} | {
-            name: str(self.task.path.absolute()) for name in self._for_file
-        }
+        self._values = {"threads": str(threads)} | template.files(self.task)
         return EngineInfo(
-            f"command {template}",
+            f"command {template.text}",
             reading=Reading(renames=self.settings["map"]),
-            threads=threads if "threads" in self._used else None,
+            threads=threads if "threads" in template.used else None,
         )
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[dumps.Dump]:
@@ -85,7 +63,7 @@ class Command(Engine):
             return [written_by_engine(written[0])]
 
     def _execute(self, values: dict[str, str]) -> None:
-        words = [_PLACEHOLDER.sub(lambda match: values.get(match[1], match[0]), word) for word in self._words]
+        words = self._template.filled(values)
         try:
             done = subprocess.run(
                 words,

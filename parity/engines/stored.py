@@ -10,11 +10,15 @@ import dumps
 from dumps import Dump
 from dumps.format import Array
 from dumps.importers import from_arrays
+from dumps.taps import conform
+from parity.capture.candidates import Candidate
+from parity.capture.matching import Matcher
+from parity.capture.notes import matching_notes, sources_of
 from parity.engines.base import MAP, Engine, EngineInfo
 from parity.errors import ParityError
 from parity.flags import Flag
 from parity.inputs.clip import Clip
-from parity.verdict.align import Reading, require_fresh
+from parity.verdict.align import Reading, our_names, require_fresh
 
 DUMP = Flag(
     "dump",
@@ -36,6 +40,7 @@ def read_dump(given: Any, unnamed: str, folder: Path = Path()) -> tuple[Dump, st
 
 class StoredDump(Engine):
     name, flags, chosen_by, one_input = "dump", (DUMP, MAP), DUMP, True
+    _matcher: Matcher | None = None  # of the last window, if some of its tensors have names of their own
 
     def open(self) -> EngineInfo:
         self._dump, self._label = read_dump(self.settings["dump"], "the dump in memory", self.task.folder)
@@ -62,4 +67,27 @@ class StoredDump(Engine):
         )
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
-        return [next(self._windows)]
+        dump, table = next(self._windows), self.task.architecture.taps
+        self._matcher = None
+        ours = dict(zip(dump.tensors, our_names(dump, table, self.settings["map"]), strict=True))
+        strangers = [
+            theirs for theirs, (name, _) in ours.items() if name == theirs and not table.ordered([name])
+        ]
+        if not strangers:
+            return [dump]
+        guide = self.guide(sources[0])
+        aliases = table.aliases(guide.shapes)
+        named = {aliases.get(name, name): value for name, value in ours.values()}
+        named = {tap: conform(named[tap], shape)[0] for tap, shape in guide.shapes.items() if tap in named}
+        matcher = Matcher(guide, ordered=False, named=named)
+        matcher.add([Candidate(name, dump.tensors[name]) for name in strangers])
+        self._matcher = matcher if matcher.found or matcher.doubts else None
+        taken = {match.view.candidate.name for match in matcher.found.values()}
+        others = {name: value for name, value in dump.tensors.items() if name not in taken}
+        return [Dump(matcher.tensors() | others, dump.manifest)]
+
+    def notes(self) -> list[str]:
+        return matching_notes(self._matcher) if self._matcher else []
+
+    def matches(self) -> dict[str, str]:
+        return sources_of(self._matcher) if self._matcher else {}

@@ -7,6 +7,7 @@ from functools import partial
 from dumps import Dump
 from dumps.format import Array
 from dumps.taps import TapTable
+from parity.capture.guides import Sketched
 from parity.gates.golden import VERSION, FrozenTap, Window
 from parity.inputs.clip import Clip
 from parity.verdict.align import Reading, align
@@ -27,6 +28,10 @@ class GoldenJudge:
     precision: Precision
     own_precision: str | None = None
     version: int = VERSION
+
+    def guide(self, source: Array) -> Sketched:
+        window = self.windows[Clip("", source).digest]
+        return Sketched({name: tap.sketch for name, tap in window.items()}, self.table.constants)
 
     def case(self, clip: Clip, dump: Dump, reading: Reading, minor: bool = False) -> Case:
         window, case = self.windows[clip.digest], Case(clip.name)

@@ -23,6 +23,15 @@ from parity.models.file import ConvertedFile, ModelFile
 from parity.models.reference import Reference
 
 
+def _run_by(engine: type[Engine]) -> list[str]:
+    """The architectures that it runs."""
+    return [
+        arch
+        for arch in engine.architectures or ARCHITECTURES
+        if engine.formats is None or any(each.name in engine.formats for each in registry.holding(arch))
+    ]
+
+
 @dataclass(frozen=True)
 class Job:
     settings: Mapping[str, Any]  # those that differ from their defaults
@@ -41,6 +50,8 @@ class Job:
         if "arch" not in job.settings:
             if job.path and (not arch or (folder / job.path).exists()):
                 arch = registry.architecture_of(folder / job.path)
+            elif len(only := [a for e in ENGINES if e.name == job["engine"] for a in _run_by(e)]) == 1:
+                (arch,) = only
             if not arch:
                 raise ParityError(f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}.")
             job = cls({"arch": arch, **job.settings}, folder)
@@ -153,7 +164,7 @@ class Job:
         refuse_others(engine_flags(), [flag.name for flag in engine.flags], called)
         if self.path:
             refuse_others([every["type"]], [], f"{self.path}, which has its own")
-        if not any(map(self._read_by(engine), self._formats)):
+        if arch.name not in _run_by(engine):
             raise ParityError(f"{engine.name} does not run {arch.name}.\nLeave {spell('engine')} out.")
         if not self._read_by(engine)(self.format):
             raise ParityError(

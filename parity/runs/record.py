@@ -14,6 +14,7 @@ from parity.inputs.clip import Clip
 from parity.models.file import ModelFile, weight_types
 from parity.models.reference import Reference
 from parity.progress import waiting
+from parity.runs.guide import guide_to
 from parity.runs.live import task_of
 from parity.verdict.align import our_names
 from parity.verdict.precision import to_store
@@ -42,7 +43,7 @@ def record_reference(
 def record_engine(
     reference: Reference, file: ModelFile | None, engine: Engine, clip: Clip, precision: str | None
 ) -> Dump:
-    table = reference.architecture.taps
+    table, engine.guide = reference.architecture.taps, guide_to(reference, file)
     with waiting("running the engine"), engine.started(task_of(reference, file)):
         engine.begin(clip)
         dumps = [engine.run([window.source])[0] for window in clip.windows(reference.architecture)]

@@ -14,12 +14,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dumps import Dump
+from dumps.format import Array
 from dumps.spool import Spool
 from parity import cache
+from parity.capture.guides import Guide
 from parity.inputs.clip import Clip
 from parity.models.file import ModelFile
 from parity.models.reference import Reference
 from parity.progress import log, waiting
+from parity.runs.guide import guide_to
 from parity.verdict.align import Reading, align
 from parity.verdict.doubt import excuse_for, settle
 from parity.verdict.limits import distance
@@ -73,6 +76,10 @@ class ReplayJudge:
             scrutiny or Scrutiny(),
         )
         self._failed: list[_Failed] = []
+        self._guide = guide_to(reference, file, self._scrutiny.allow)
+
+    def guide(self, source: Array) -> Guide:
+        return self._guide(source)
 
     def case(self, clip: Clip, dump: Dump, reading: Reading, minor: bool = False) -> Case:
         """The engine always runs; only the reference's work on its exact output is ever recalled."""

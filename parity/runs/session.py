@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from dumps import Dump
+from dumps.format import Array
+from parity.capture.guides import Guide
 from parity.engines.base import Engine
 from parity.errors import EngineCrash
 from parity.inputs.clip import Clip
@@ -28,6 +30,9 @@ class Judge(Protocol):
 
     def case(self, clip: Clip, dump: Dump, reading: Reading, minor: bool = False) -> Case: ...
 
+    def guide(self, source: Array) -> Guide:
+        """What the taps should hold on this input, for an engine whose tensors are matched by value."""
+
 
 @dataclass(frozen=True)
 class Single:
@@ -45,6 +50,7 @@ class Single:
 class Session:
     def __init__(self, engine: Engine, judge: Judge, repeat: Repeat = lambda settings: None) -> None:
         self.engine, self.judge, self.repeat = engine, judge, repeat
+        engine.guide = judge.guide
 
     def check(self, clips: Sequence[Clip]) -> list[Case]:
         """Judge each input alone, and then together with others in a batch."""
@@ -78,10 +84,10 @@ class Session:
             try:
                 single = self.single(window, minor)
                 with waiting("running the engine with no taps"):
-                    untapped = list(invariance.untapped(self.engine, window.source))
-                changed = [
-                    each for each in untapped if not single.case.failed and each.first_difference(single.dump)
-                ]
+                    untapped = (
+                        [] if single.case.failed else list(invariance.untapped(self.engine, window.source))
+                    )
+                changed = [each for each in untapped if each.first_difference(single.dump)]
                 cases = [single.case, *(case for case in self.variants(single, changed) if case.failed)]
             except EngineCrash as crash:
                 self.engine.restart()
@@ -95,6 +101,7 @@ class Session:
         with waiting("running the engine"):
             (dump,) = engine.run([clip.source])
         case = self.judge.case(clip, dump, engine.info.reading, minor)
+        case.facts = case.facts | {f"{tap} matched": source for tap, source in engine.matches().items()}
         case.notes += engine.notes() + (self._hints(dump) if case.failed else [])
         return Single(clip, dump, case)
 

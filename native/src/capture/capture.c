@@ -2,9 +2,9 @@
 // side.
 //
 // $GGML_PARITY_CAPTURE names a folder, where `request` holds: parity's process id; the most bytes to write;
-// a graph and a node to read alone, or -1 -1; and then each tap's width, fewest rows and most rows.
-// Values are appended to `values` and described in `index`. After a graph that gave some, the program waits
-// until `go-N` exists, N being that graph's number, or until parity ends it.
+// a size of graph and the node to read alone in such graphs, or -1 -1; and then each tap's width, fewest rows
+// and most rows. Values are appended to `values` and described in `index`. After a graph that gave some, the
+// program waits until `go-N` exists, N being that graph's number, or until parity ends it.
 #include <errno.h>
 #include <limits.h>
 #include <pthread.h>
@@ -18,7 +18,7 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 static const char* folder;
-static long long parent, room, only_graph, only_node;
+static long long parent, room, only_size, only_node;
 static Shape shapes[kMostShapes + 1];
 static int graphs;
 static pthread_mutex_t one_graph = PTHREAD_MUTEX_INITIALIZER;
@@ -44,7 +44,7 @@ static FILE* open_in_folder(const char* name, const char* mode) {
 __attribute__((constructor)) static void read_request(void) {
     folder = getenv("GGML_PARITY_CAPTURE");
     FILE* request = folder ? open_in_folder("request", "r") : NULL;
-    if (!request || fscanf(request, "%lld %lld %lld %lld", &parent, &room, &only_graph, &only_node) != 4)
+    if (!request || fscanf(request, "%lld %lld %lld %lld", &parent, &room, &only_size, &only_node) != 4)
         folder = NULL;
     for (Shape* s = shapes; folder && s < shapes + kMostShapes; ++s)
         if (fscanf(request, "%lld %lld %lld", &s->width, &s->fewest_rows, &s->most_rows) != 3) break;
@@ -70,8 +70,7 @@ static void record(Run* run, const Tensor* t, int node, bool read_later) {
     if (fwrite(copy ? copy : t->data, 1, bytes, run->values) != bytes || fflush(run->values))
         give_up(run, "disk", "");
     free(copy);
-    fprintf(run->index, "tensor\t%d %d %d %d %lld %zu", run->number, node, read_later, t->type, offset,
-            bytes);
+    fprintf(run->index, "tensor\t%d %d %d %lld %zu", node, read_later, t->type, offset, bytes);
     for (int axis = 3; axis >= 0; --axis)
         fprintf(run->index, " %lld %zu", (long long)t->ne[axis], t->nb[axis]);
     fprintf(run->index, "\t%s\t", t->op ? run->ggml.op_desc(t) : "");
@@ -178,18 +177,18 @@ static int capture(Run* run) {
     const Tensor* first = run->nodes.count ? run->nodes.nodes[0].tensor : NULL;
     if (first && run->ggml.get_data(first) != first->data) give_up(run, "layout", "");
 
-    if (only_graph < 0) {
+    if (only_size < 0) {
         want_possible_taps(&run->nodes, &run->ggml, shapes);
         record_leaves(run);
-    } else if (only_graph == run->number && only_node < 0) {
+    } else if (only_size == run->nodes.count && only_node < 0) {
         record_leaves(run);
-    } else if (only_graph == run->number && only_node < run->nodes.count) {
+    } else if (only_size == run->nodes.count && only_node < run->nodes.count) {
         run->nodes.nodes[only_node].wanted = true;
     }
     const int status = compute_recording(run);
     free_nodes(&run->nodes);
     fclose(run->values);
-    fprintf(run->index, "graph\t%d %d\n", run->number, run->recorded);
+    fprintf(run->index, "graph\t%d %d\n", run->number, run->nodes.count);
     if (fclose(run->index)) _exit(0);
     if (run->recorded) wait_for_parity(run->number);
     return status;

@@ -1,0 +1,132 @@
+"""Runs an unmodified program with the capture library preloaded, and hands over its tensors graph by graph."""
+
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+
+from parity.capture.candidates import Candidate, Shape, row_count, row_range
+from parity.capture.trace import Trace
+from parity.errors import ParityError
+from parity.shadowing import require_ours
+
+LIBRARY = "ggml-parity-capture.so"
+_ROOM_PER_TAP, _SPARE_ROOM = (
+    8,
+    256 << 20,
+)  # a program may write this many times its taps' bytes, and then these
+_FEWEST_IN_A_PIECE = 8  # rows
+_OTHER_WAY = "have it write a dump, and pass it as --command"
+_STOPS = {
+    "disk": "the captured tensors cannot be written to {folder}.\nFree some space there, or set TMPDIR.",
+    "memory": "{program} ran out of memory while it was captured.\nUse a shorter input or a smaller model.",
+    "symbol": "the ggml in {program} is too old to be captured: it has no {detail}.\nUpdate it, or "
+    + _OTHER_WAY
+    + ".",
+    "layout": "the ggml in {program} lays its tensors out in an unknown way.\nInstead, " + _OTHER_WAY + ".",
+}
+_SHARED = f"Build it with -DBUILD_SHARED_LIBS=ON, or {_OTHER_WAY}."
+
+
+def library() -> Path:
+    """It lies in `native`, which is not imported, as that would load our ggml."""
+    if sys.platform != "linux":
+        raise ParityError(f"a program can be captured on Linux only.\nInstead, {_OTHER_WAY}.")
+    require_ours("native")
+    package = importlib.util.find_spec("native")
+    places = (Path(folder, LIBRARY) for folder in (package and package.submodule_search_locations) or ())
+    if found := next((place for place in places if place.is_file()), None):
+        return found
+    raise ParityError(f"this installation lacks {LIBRARY}.\nInstall ggml-parity again.")
+
+
+def _wanted(shape: Shape) -> tuple[int, int, int]:
+    fewest, most = row_range(shape)
+    return shape[-1], min(fewest, _FEWEST_IN_A_PIECE), most
+
+
+class Program:
+    """One run. `scratch` is an empty folder. With `only`, a candidate's node, nothing else is read."""
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        cwd: Path,
+        scratch: Path,
+        shapes: Collection[Shape],
+        only: tuple[int, int] | None = None,
+    ) -> None:
+        self.name, self._scratch, self.trace = words[0], scratch, Trace(scratch)
+        room = _ROOM_PER_TAP * sum(4 * row_count(shape) * shape[-1] for shape in shapes) + _SPARE_ROOM
+        request = [os.getpid(), room, *(only or (-1, -1))]
+        request += [number for shape in sorted(set(shapes)) for number in _wanted(shape)]
+        (scratch / "request").write_text(" ".join(map(str, request)))
+        preloaded = library()
+        if {" ", ":"} & set(str(preloaded)):  # which separate the paths of LD_PRELOAD
+            (scratch / LIBRARY).symlink_to(preloaded)
+            preloaded = scratch / LIBRARY
+        preloads = f"{os.environ.get('LD_PRELOAD', '')} {preloaded}".strip()
+        with (scratch / "log").open("wb") as log:
+            try:
+                self._process = subprocess.Popen(
+                    words,
+                    cwd=cwd,
+                    env=os.environ | {"LD_PRELOAD": preloads, "GGML_PARITY_CAPTURE": str(scratch)},
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=subprocess.STDOUT,
+                    process_group=0,
+                )
+            except OSError as error:
+                raise ParityError(f"cannot start {words[0]}: {error.strerror}.\nCheck its path.") from error
+
+    def graphs(self) -> Iterator[list[Candidate]]:
+        """The tensors of each graph that has any. The program waits until the next are asked for."""
+        while True:
+            ended = self._process.poll() is not None
+            for number, candidates in self.trace.finished_graphs():
+                if candidates:
+                    yield candidates
+                    (self._scratch / f"go-{number}").touch()
+            if self.trace.stopped and (message := _STOPS.get(self.trace.stopped[0])):
+                detail = self.trace.stopped[1]
+                raise ParityError(
+                    message.format(program=self.name, folder=self._scratch.parent, detail=detail)
+                )
+            if ended or self.trace.stopped:
+                return
+            time.sleep(0.01)
+
+    @property
+    def status(self) -> int:
+        """How it ended by itself; 0 if it has not."""
+        return self._process.poll() or 0
+
+    @property
+    def log(self) -> bytes:
+        with (self._scratch / "log").open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+            return file.read()
+
+    def why_no_graph(self) -> ParityError:
+        if not self.trace.loaded:
+            return ParityError(
+                f"{self.name} did not load the capture library, so it is statically linked, setuid or in a "
+                f"container.\n{_SHARED}"
+            )
+        return ParityError(
+            f"{self.name} ran no ggml graph that could be seen: either ggml is linked statically into it, or it did "
+            f"not encode this input (whisper.cpp skips very short audio).\nCheck that the command transcribes the "
+            f"input when run alone. If it does, its ggml must be a shared library. {_SHARED}"
+        )
+
+    def end(self) -> None:
+        """With whatever it started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()

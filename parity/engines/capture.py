@@ -1,0 +1,158 @@
+"""An unmodified ggml program, whose tensors are recorded as it runs and matched to the taps by value."""
+
+import contextlib
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from dumps import Dump
+from dumps.format import Array
+from parity.capture.candidates import Candidate, View
+from parity.capture.guides import Guide
+from parity.capture.matching import Matcher
+from parity.capture.notes import matching_notes, sources_of
+from parity.capture.pieces import by_node, joined
+from parity.capture.program import Program, library
+from parity.engines.base import THREADS, Engine, EngineInfo, all_cores
+from parity.engines.child import failure
+from parity.engines.template import Template
+from parity.errors import EngineCrash, ParityError
+from parity.flags import Flag
+from parity.inputs.kinds import kind_of
+from parity.models.file import weight_types
+from parity.verdict.precision import Declared, called_for
+
+CAPTURE = Flag(
+    "capture", "judge an unmodified ggml program; {file} and {audio} are filled in", metavar="TEMPLATE"
+)
+
+
+def _in_pieces(candidates: Sequence[Candidate], guide: Guide) -> Matcher:
+    matcher = Matcher(guide, ordered=True)
+    matcher.add([whole for pieces in by_node(candidates) for whole in joined(pieces)])
+    return matcher
+
+
+class Capture(Engine):
+    name = "capture"
+    flags: ClassVar[tuple[Flag, ...]] = (CAPTURE, THREADS)
+    chosen_by: ClassVar[Flag | None] = CAPTURE
+    run_to_the_end: ClassVar[bool] = False  # only then is it known how many pieces the input was cut into
+
+    @property
+    def template(self) -> Template:
+        return Template(self.settings["capture"], "--capture")
+
+    @property
+    def needs_file(self) -> bool:
+        return self.template.needs_file
+
+    def open(self) -> EngineInfo:
+        library()
+        template, threads = self.template, self.settings["threads"] or all_cores()
+        template.require(kind_of(self.task.architecture).placeholder)
+        self._values = {"threads": str(threads)} | template.files(self.task)
+        self._notes: list[str] = []
+        self._sources: dict[str, str] = {}
+        self._output: tuple[Array, View] | None = None  # an input, and where its output was found
+        return EngineInfo(
+            f"capture {template.text}",
+            declared=Declared(called_for(weight_types(self.task.file))),
+            selects_taps=True,
+            threads=threads if "threads" in template.used else None,
+        )
+
+    def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
+        (source,) = sources
+        guide = self.guide(source)
+        if not tapped and self._output and self._output[0] is source:
+            return [self._output_alone(source, guide, self._output[1])]
+        return [self._all_taps(source, guide)]
+
+    def notes(self) -> list[str]:
+        return self._notes
+
+    def matches(self) -> dict[str, str]:
+        return self._sources
+
+    def _all_taps(self, source: Array, guide: Guide) -> Dump:
+        self._output = None
+        with self._program(source, guide) as program:
+            matcher = self._matched(program, guide)
+            if not matcher.found:
+                raise ParityError(
+                    f"{program.name} ran {program.trace.graphs} ggml graphs, and none holds a tap of this model on "
+                    "this input.\nCheck that the command loads {file} and encodes the whole input."
+                )
+            tensors, self._sources, self._notes = (
+                matcher.tensors(),
+                sources_of(matcher),
+                matching_notes(matcher),
+            )
+            if program.trace.stopped:
+                self._notes.append(
+                    "the program was stopped, as it had given many times the bytes of all taps"
+                )
+            if last := matcher.found.get(matcher.output):
+                self._output = source, last.view
+        return Dump(tensors)
+
+    def _matched(self, program: Program, guide: Guide) -> Matcher:
+        """The program is left waiting once it has given the output, and so never reaches its decoder."""
+        matcher, seen = Matcher(guide, ordered=True), list[Candidate]()
+        size = math.prod(guide.shapes[matcher.output])
+        for candidates in program.graphs():
+            seen += candidates
+            if self.run_to_the_end:
+                continue
+            matcher.add(candidates)
+            if matcher.output in matcher.found:
+                return matcher
+            sizes = (
+                [each.value.size for each in pieces] for pieces in by_node(seen) if pieces[-1] in candidates
+            )
+            completed = any(sum(each[:-1]) < size <= sum(each) for each in sizes if len(each) > 1)
+            if completed and (whole := _in_pieces(seen, guide)).output in whole.found:
+                return whole
+        self._require_an_orderly_end(program)
+        return _in_pieces(seen, guide) if self.run_to_the_end else matcher
+
+    def _output_alone(self, source: Array, guide: Guide, view: View) -> Dump:
+        """The same node, in a run that nothing else interrupts."""
+        first, pieces = view.candidate, list[Candidate]()
+        with self._program(source, guide, first.node) as program:
+            for candidates in program.graphs():
+                pieces += [
+                    each for each in candidates if each.node == first.node and each.graphs[0] in first.graphs
+                ]
+                for again in joined(pieces) if len(pieces) == len(first.graphs) else ():
+                    if again.value.shape == first.value.shape:
+                        return Dump(
+                            {list(guide.shapes)[-1]: replace(view, candidate=again).tensor(cropped=False)}
+                        )
+            self._require_an_orderly_end(program)
+        raise EngineCrash(f"did not compute {view.candidate.name} again when only that was read")
+
+    @contextlib.contextmanager
+    def _program(self, source: Array, guide: Guide, only: tuple[int, int] | None = None) -> Iterator[Program]:
+        inputs = kind_of(self.task.architecture)
+        with tempfile.TemporaryDirectory(prefix="parity-") as name:
+            folder = Path(name)
+            words = self.template.filled(
+                self._values | {inputs.placeholder: str(inputs.write(source, folder))}
+            )
+            program = Program(words, self.task.folder, folder, list(guide.shapes.values()), only)
+            try:
+                yield program
+            finally:
+                program.end()
+
+    @staticmethod
+    def _require_an_orderly_end(program: Program) -> None:
+        if program.status and program.trace.loaded:
+            raise failure(program.status, program.log)
+        if not program.trace.graphs:
+            raise program.why_no_graph()
