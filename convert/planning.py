@@ -3,6 +3,7 @@
 import numpy as np
 
 from convert.checkpoint import Checkpoint
+from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
 from convert.models import REGISTRY, architecture
 from convert.spec import Naming, Plan, row_chunks
@@ -68,6 +69,7 @@ def plan(arch: str, checkpoint: Checkpoint) -> Plan:
 @np.errstate(all="ignore")  # the writer names what is not finite
 def _require_tied_head(checkpoint: Checkpoint, naming: Naming) -> None:
     if naming.head not in checkpoint.tensors:
+        _refuse_retrained_embedding(checkpoint, naming)
         return
     head, embedding = checkpoint.tensor(naming.head), checkpoint.tensor(naming.embedding)
     if head.shape != embedding.shape or not all(
@@ -77,4 +79,24 @@ def _require_tied_head(checkpoint: Checkpoint, naming: Naming) -> None:
         raise ConvertError(
             f"{checkpoint.label}: {naming.head} differs from {naming.embedding}, and the GGUF layout has one "
             "tensor for both. Train with the two tied."
+        )
+
+
+def _refuse_retrained_embedding(checkpoint: Checkpoint, naming: Naming) -> None:
+    """PEFT trains a copy of a module to save, and a head that was tied to it keeps the old values."""
+    base = checkpoint.base
+    if (
+        not naming.head
+        or not base
+        or checkpoint.tensors[naming.embedding] is base.tensors.get(naming.embedding)
+    ):
+        return
+    adapter = Settings.of(checkpoint, "adapter_config.json")
+    if "embed_tokens" in str(adapter.values.get("modules_to_save")) and not adapter.values.get(
+        "ensure_weight_tying"
+    ):
+        raise adapter.refuse(
+            "modules_to_save",
+            f"that unties embed_tokens from {naming.head}, and the converted file has one tensor for both. "
+            "Train with ensure_weight_tying.",
         )

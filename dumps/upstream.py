@@ -42,6 +42,8 @@ class AudioInput:
     boundaries: tuple[int, ...]  # lengths at which the count of frames, rows, chunks or windows changes
     shortest: int = 1
     window: int | None = None  # longer input is run in pieces of this length
+    # If a model may have another window: that, from its tensors, which have a `shape`.
+    window_of: Callable[[Mapping[str, Any]], int] | None = None
 
 
 @dataclass(frozen=True)

@@ -396,7 +396,7 @@ def _adapt(v, module, scale):
 
 
 def _adapter_config(v, **settings):
-    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "base_model_name_or_path": "owner/base"}
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "base_model_name_or_path": "/data/run/base"}
     (v.folder / "adapter_config.json").write_text(json.dumps(config | settings))
 
 

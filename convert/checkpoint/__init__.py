@@ -5,7 +5,6 @@ Nothing in this folder knows a model's tensor names, so the references may read 
 
 import copy
 import dataclasses
-import glob
 import hashlib
 import re
 from collections.abc import Callable, Mapping
@@ -15,16 +14,18 @@ from typing import Any
 
 import numpy as np
 
-from convert.checkpoint.containers import Array, LazyTensor
-from convert.checkpoint.folders import open_weights
+from convert.checkpoint.containers import Array
+from convert.checkpoint.containers import LazyTensor as LazyTensor
+from convert.checkpoint.folders import WeightFiles, open_weights
 from convert.checkpoint.side_files import (
     PATTERNS,
     SEEDED_MARKER,
-    TEMPLATE,
-    TEXT_MODEL,
     SideFiles,
+    funasr_files,
+    funasr_paths,
     read_json,
     read_yaml,
+    with_contents,
 )
 from convert.errors import ConvertError
 from convert.system.files import file_digest, unreadable
@@ -33,12 +34,26 @@ __all__ = ["Checkpoint", "ConvertError"]
 
 # What DataParallel, torch.compile, FSDP and PEFT add to names.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_fsdp_wrapped_module|base_model\.model|base_layer)\.")
+ESPNET_WHISPER = "encoder.encoders.conv1.weight"
 # Where funasr's config names a file or a folder.
 _FUNASR_PATHS = (
     ("frontend_conf", "cmvn_file"),
     ("tokenizer_conf", "bpemodel"),
     ("llm_conf", "init_param_path"),
 )
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What the files hold, before anything is renamed, merged or completed. The reference starts from this."""
+
+    path: Path  # as it was asked for: a folder or a file
+    tensors: dict[str, LazyTensor]
+    config: dict[str, Any]
+
+    def beside(self, path: Path) -> "Saved":
+        """With the tensors of another weight file."""
+        return Saved(path, open_weights(path).container.tensors, self.config)
 
 
 @dataclass(eq=False, repr=False)
@@ -51,6 +66,9 @@ class Checkpoint:
     base: "Checkpoint | None" = None
     notes: list[str] = field(default_factory=list)  # what was derived or borrowed, for the user to see
     _digest: str | None = None
+    commit: str | None = None  # if it came from the hub
+    saved: "Saved | None" = None
+    maker: str | None = None  # the program that laid it out, if that is not upstream
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.label}: {len(self.tensors)} tensors>"
@@ -95,7 +113,7 @@ class Checkpoint:
     def funasr_name(self, section: str, key: str) -> str | None:
         """The side file or folder that configuration.json, or else config.yaml, gives as `section.key`."""
         for side in self.sides:
-            for settings in ((side.json("configuration.json") or {}).get("file_path_metas"), self.config):
+            for settings in (funasr_files(side), self.config):
                 part = settings.get(section) if isinstance(settings, dict) else None
                 if isinstance(part, dict) and (name := side.named(part.get(key))):
                     return name
@@ -123,14 +141,20 @@ class Checkpoint:
     def identity(self) -> list[object]:
         """All that a model is built from, as JSON. `digest` leaves out a pickle's config and some side files."""
         named = [self.funasr_name(*place) for place in _FUNASR_PATHS]
-        patterns = [glob.escape(name) for name in named if name and Path(name).parts]
-        patterns += [f"{name}/{file}" for name in patterns for file in (*TEXT_MODEL, TEMPLATE)]
+        patterns = with_contents(filter(None, named)) + [p for side in self.sides for p in funasr_paths(side)]
         sides = [
             {name: file_digest(path) for name, path in side.known([*PATTERNS, *patterns]).items()}
             for side in self.sides
         ]
         # The weight file's name decides between config.json and config.yaml.
         return [self.digest(), self.weight_files[0].name, repr(self.config.get("dims")), sides]
+
+    def inherit(self, base: "Checkpoint") -> None:
+        """Take from `base` the side files that this one lacks, and its config if this one has none."""
+        self.base = base
+        if not self.config:
+            self.config = copy.deepcopy(base.config)
+            self.note(f"the config is that of {base.label}")
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -153,22 +177,31 @@ class Checkpoint:
         return {name: path for side in reversed(self.sides) for name, path in side.known().items()}
 
 
-def read_checkpoint(path: Path, label: str, base: Checkpoint | None = None) -> Checkpoint:
+def read_checkpoint(path: Path, label: str) -> Checkpoint:
     """Open the files at `path`. `convert.open_source` goes on to merge adapters and complete the config."""
     try:
         weights = open_weights(path)
     except OSError as error:
         raise unreadable(path, error) from error
-    readers = {"config.json": read_json, "config.yaml": read_yaml}
-    order = sorted(readers, reverse=".pt" in weights.files[0].suffixes)  # funasr's pickles go with its YAML
-    found = ((name, weights.side.file(name)) for name in order)
-    if weights.container.dims is not None:
-        config = {"dims": weights.container.dims}
-    else:
-        config = next((readers[name](file) for name, file in found if file), {})
-    checkpoint = Checkpoint(label, weights.container.tensors, config, weights.side, weights.files, base)
-    if base and not config:
-        checkpoint.config = copy.deepcopy(base.config)
-        checkpoint.note(f"the config is that of {base.label}")
+    container, side = weights.container, weights.side
+    config = {"dims": container.dims} if container.dims is not None else _config(weights)
+    checkpoint = Checkpoint(label, container.tensors, config, side, weights.files, notes=weights.notes)
+    checkpoint.saved, checkpoint.maker = (
+        Saved(path, dict(container.tensors), copy.deepcopy(config)),
+        container.maker,
+    )
     checkpoint.rename(lambda name: _WRAPPERS.sub("", name))
     return checkpoint
+
+
+def _config(weights: WeightFiles) -> dict[str, Any]:
+    if any(name.endswith(ESPNET_WHISPER) for name in weights.container.tensors):
+        return {}  # its config.yaml is a training run's, with the whole vocabulary in it
+    side = weights.side
+    readers = {
+        "config.json": read_json,
+        side.named(funasr_files(side).get("config")) or "config.yaml": read_yaml,
+    }
+    funasr = ".pt" in weights.files[0].suffixes  # its pickles go with its YAML
+    order = reversed(readers) if funasr else iter(readers)
+    return next((readers[name](file) for name in order if (file := side.file(name))), {})

@@ -1,15 +1,19 @@
-"""Weight files, safetensors and PyTorch pickles, opened as named tensors that are read on demand."""
+"""Weight files of each kind, opened as named tensors that are read on demand."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import math
 import mmap
+import os
 import pickle
 import re
+import struct
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +35,7 @@ SAFETENSORS_DTYPES = {
     **{f"F{8 * size}": (f"float{8 * size}", size) for size in (2, 4, 8)},
     **{f"{kind[0].upper()}{8 * n}": (f"{kind}{8 * n}", n) for kind in ("int", "uint") for n in (1, 2, 4, 8)},
 }
+_CTRANSLATE2_DTYPES = ("float32", "int8", "int16", "int32", "float16", "bfloat16")
 WRAPPER_KEYS = ("state_dict", "model_state_dict", "model", "module")
 
 
@@ -45,6 +50,7 @@ class LazyTensor:
 class Container:
     tensors: dict[str, LazyTensor]
     dims: dict[str, Any] | None = None  # openai-whisper keeps its config beside the weights
+    maker: str | None = None  # "MLX" or "CTranslate2", which lay tensors out in their own ways
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
@@ -93,7 +99,10 @@ def open_container(path: Path) -> Container:
     if head[:4] in (b"GGUF", b"lmgg"):
         raise ConvertError(f"{path} is already a ggml model. Pass the checkpoint that it was made from.")
     if head.startswith(b"PK\x03\x04"):
-        return _open_pickle(path, zipped=True)
+        first = mapping[30 : 30 + int.from_bytes(head[26:28], "little")]
+        return _open_npz(path) if first.endswith(b".npy") else _open_pickle(path, zipped=True)
+    if re.match(rb"[\x02-\x09]\0\0\0.\0\w+Spec\0", head, re.DOTALL):
+        return _open_ctranslate2(path, mapping)
     if head[8:9] != b"{" and head.startswith(b"\x80"):
         return _open_pickle(path, zipped=False)
     if head[8:9] == b"{" or path.suffix == ".safetensors":
@@ -122,7 +131,7 @@ def _open_safetensors(path: Path, mapping: mmap.mmap) -> Container:
         header = None
     if not isinstance(header, dict):
         raise ConvertError(f"{path} is damaged: its header is not a JSON object. {AGAIN}")
-    header.pop("__metadata__", None)
+    about = header.pop("__metadata__", None)
     _check_count(path, len(header))
 
     def read(begin: int, end: int, dtype: str, shape: tuple[int, ...]) -> Array:
@@ -138,7 +147,9 @@ def _open_safetensors(path: Path, mapping: mmap.mmap) -> Container:
     if (needed := data_start + position) != len(mapping):
         state = "truncated" if needed > len(mapping) else "damaged"
         raise ConvertError(f"{path} is {state}: it has {len(mapping):,} bytes, not {needed:,}. {AGAIN}")
-    return Container(tensors)
+    return Container(
+        tensors, maker="MLX" if isinstance(about, dict) and about.get("format") == "mlx" else None
+    )
 
 
 def _safetensors_record(path: Path, name: str, entry: Any) -> tuple[int, int, str, tuple[int, ...]]:
@@ -161,7 +172,74 @@ def _safetensors_record(path: Path, name: str, entry: Any) -> tuple[int, int, st
 
 
 def _unsupported_type(path: Path, name: str, kind: str) -> ConvertError:
-    return ConvertError(f"{path} stores {name} as {kind}. Save the model in float32, float16 or bfloat16.")
+    return ConvertError(
+        f"{path} stores {name} as {kind}, as a quantized model does. Pass the one in float32, float16 or bfloat16."
+    )
+
+
+def _open_npz(path: Path) -> Container:
+    def read(member: str, dtype: str, shape: tuple[int, ...]) -> Array:
+        with _damage_named(path), zipfile.ZipFile(path) as archive, archive.open(member) as file:
+            return np.lib.format.read_array(file, allow_pickle=False).view(numpy_type(dtype)).reshape(shape)
+
+    tensors = {}
+    with _damage_named(path), zipfile.ZipFile(path) as archive:
+        _check_count(path, len(archive.infolist()))
+        for member in archive.infolist():
+            with archive.open(member) as file:
+                first = np.lib.format.read_magic(file) == (1, 0)
+                header = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+                shape, _, kind = header(file)
+                if file.tell() + math.prod(shape) * kind.itemsize != member.file_size or not kind.isnative:
+                    raise ValueError("its size belies its header")
+            dtype = "bfloat16" if kind.name == "void16" else kind.name  # as MLX writes that type
+            name = member.filename.removesuffix(".npy")
+            tensors[name] = LazyTensor(shape, dtype, functools.partial(read, member.filename, dtype, shape))
+    return Container(tensors)
+
+
+@contextlib.contextmanager
+def _damage_named(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ConvertError:
+        raise
+    except Exception as error:  # zipfile, zlib, struct and NumPy's header parser each have their own
+        raise ConvertError(f"{path} is truncated or damaged ({error!s:.100}). {AGAIN}") from error
+
+
+def _open_ctranslate2(path: Path, mapping: mmap.mmap) -> Container:
+    def number(size: int) -> int:
+        return int(struct.unpack({1: "<B", 2: "<H", 4: "<I"}[size], mapping.read(size))[0])
+
+    def text() -> str:
+        return mapping.read(number(2)).rstrip(b"\0").decode()
+
+    def read(start: int, size: int, dtype: str, shape: tuple[int, ...]) -> Array:
+        return mapped_bytes(mapping, start, size).view(numpy_type(dtype)).reshape(shape)
+
+    tensors = {}
+    with _damage_named(path):
+        version, kind, _, count = number(4), text(), number(4), number(4)
+        if (version, kind) != (6, "WhisperSpec"):
+            raise ConvertError(
+                f"{path} is a CTranslate2 {kind} of version {version}, and only WhisperSpec of version 6 is read. "
+                "Pass the checkpoint that it was made from."
+            )
+        _check_count(path, count)
+        for _ in range(count):
+            name, shape = text(), tuple(number(4) for _ in range(number(1)))
+            dtype, size = _CTRANSLATE2_DTYPES[number(1)], number(4)
+            if size != math.prod(shape) * numpy_type(dtype).itemsize or not name.isprintable():
+                raise ValueError("a tensor's size belies its shape")
+            tensors[name] = LazyTensor(
+                shape, dtype, functools.partial(read, mapping.tell(), size, dtype, shape)
+            )
+            mapping.seek(size, os.SEEK_CUR)
+        for _ in range(number(4)):  # equal tensors are stored once
+            alias = text()
+            tensors[alias] = dataclasses.replace(tensors[text()])
+    return Container(tensors, maker="CTranslate2")
 
 
 def _open_pickle(path: Path, *, zipped: bool) -> Container:

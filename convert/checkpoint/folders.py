@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from convert.checkpoint.containers import Container, open_container
-from convert.checkpoint.side_files import SideFiles, is_inside, read_json, read_text
+from convert.checkpoint.side_files import SideFiles, funasr_files, is_inside, read_json, read_text
 from convert.errors import ConvertError
 
 DEEPSPEED = "mp_rank_00_model_states.pt"
+ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 # In order of preference. Other files may lie beside these, such as large-v3's float32 shards.
 WEIGHT_FILES = (
     *(
@@ -18,8 +19,11 @@ WEIGHT_FILES = (
         "pytorch_model.bin",
         "pytorch_model.bin.index.json",
     ),
-    *("model.pt", DEEPSPEED, "adapter_model.safetensors", "adapter_model.bin"),
+    *("model.pt", DEEPSPEED, *ADAPTERS),
+    *("weights.safetensors", "weights.npz", "model.bin", "whisper.ckpt"),  # MLX, CTranslate2 and SpeechBrain
 )
+NAMING_WEIGHTS = ("configuration.json", "config.json")  # these may name another file than the usual one
+STEP = re.compile(r"checkpoint-\d+")
 _WEIGHT_LIKE = re.compile(r"[^./][^/]*\.(safetensors|index(\.\w+)?\.json|bin|pth?|ckpt|pt\.[\w.]+)")
 _TRAINING_STATE = re.compile(r"optimizer|scheduler|rng_state|scaler|training_args")
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.")
@@ -30,6 +34,7 @@ class WeightFiles:
     container: Container
     files: list[Path]
     side: SideFiles
+    notes: list[str]
 
 
 def is_weight_name(name: str) -> bool:
@@ -38,9 +43,14 @@ def is_weight_name(name: str) -> bool:
 
 def pick_weights(names: Collection[str], where: object) -> str:
     """The weight file or shard index among the names in a folder or a hub repository."""
-    for name in WEIGHT_FILES:
-        if name in names:
-            return name
+    if usual := next((name for name in WEIGHT_FILES if name in names), None):
+        adapter = next((name for name in ADAPTERS if name in names), None)
+        if adapter and usual not in ADAPTERS and "adapter_config.json" in names:
+            raise ConvertError(
+                f"{where} holds both {usual} and {adapter}, and the adapter may or may not be merged in. "
+                f"Pass {usual} itself, or {adapter} with its base as --base."
+            )
+        return usual
     found = sorted(name for name in names if is_weight_name(name))
     whole = [name for name in found if not _SHARD.search(name)]
     if len(whole) == 1:
@@ -49,12 +59,45 @@ def pick_weights(names: Collection[str], where: object) -> str:
         raise ConvertError(f"{where} holds several weight files ({', '.join(whole[:6])}). Pass one of them.")
     if found:
         return found[0]
-    if steps := sorted(name for name in names if re.fullmatch(r"checkpoint-\d+", name)):
+    if steps := sorted(name for name in names if STEP.fullmatch(name)):
         raise ConvertError(f"{where} holds no weights itself. Pass a folder in it: {', '.join(steps[-6:])}.")
     raise ConvertError(
         f"{where} holds no weights (model.safetensors, pytorch_model.bin, model.pt or an index of shards). "
         "Pass the folder that does, or the file itself."
     )
+
+
+def named_weights(side: SideFiles, names: Collection[str]) -> str | None:
+    """The one of `names` that a config tells funasr or transformers to load."""
+    given = {
+        "configuration.json": ("init_param", funasr_files(side).get("init_param")),
+        "config.json": ("transformers_weights", (side.json("config.json") or {}).get("transformers_weights")),
+    }
+    for file, (key, value) in given.items():
+        if not isinstance(value, str) or (name := value.replace("\\", "/").rpartition("/")[2]) == "model.pt":
+            continue  # a trainer copies the file with that name in it, whatever it goes on to save
+        if name in names and (value.removeprefix("./") == name or not side.file(value)):
+            return name
+        raise ConvertError(
+            f"{side.file(file)} names {value!r:.200} as {key}, which is not beside it. Pass the weight file itself."
+        )
+    return None
+
+
+def _choose(folder: Path, notes: list[str]) -> Path:
+    names = sorted(entry.name for entry in folder.iterdir())
+    side = SideFiles([folder])
+    named = named_weights(side, names)
+    usual = "model.pt" in names and funasr_files(side).get("init_param") == "model.pt"
+    chosen = named or ("model.pt" if usual else pick_weights(names, folder))
+    others = [name for name in names if is_weight_name(name) or STEP.fullmatch(name)]
+    if others := [name for name in others if name != chosen and not _SHARD.search(name)]:
+        why = ", as its config says," if named else ""
+        more = f" and {len(others) - 6} more" if len(others) > 6 else ""
+        notes.append(
+            f"took {chosen}{why} and left {', '.join(others[:6])}{more}; pass one of those to use it"
+        )
+    return folder / chosen
 
 
 def open_weights(path: Path) -> WeightFiles:
@@ -63,15 +106,16 @@ def open_weights(path: Path) -> WeightFiles:
         revision = read_text(path / "refs" / "main").strip()
         if is_inside(path / "snapshots", revision):
             path = path / "snapshots" / revision
+    notes: list[str] = []
     for _ in range(2):  # DeepSpeed's model.pt is itself a folder
         if path.is_dir():
-            path /= pick_weights([entry.name for entry in path.iterdir()], path)
+            path = _choose(path, notes)
     if path.is_symlink() and not path.exists():
         raise ConvertError(f"{path} is a link to a file that is gone. Download the model again.")
 
     folders = [path.parent]
     home = path.parent.resolve()
-    if path.name == DEEPSPEED or re.fullmatch(r"checkpoint-\d+", home.name):
+    if path.name == DEEPSPEED or STEP.fullmatch(home.name):
         folders.append(home.parent)  # trainers leave the tokenizer in the run's folder
     if path.suffix == ".json":
         container, files = _open_index(path)
@@ -79,7 +123,7 @@ def open_weights(path: Path) -> WeightFiles:
         container, files = _open_numbered(path)
     else:
         container, files = open_container(path), [path]
-    return WeightFiles(container, files, SideFiles(folders))
+    return WeightFiles(container, files, SideFiles(folders), notes)
 
 
 def shard_map(index: Path) -> dict[str, str]:

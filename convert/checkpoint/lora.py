@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from convert.checkpoint import Checkpoint
+from convert.checkpoint.adapter_settings import AdapterSettings, refuse_other_methods
 from convert.checkpoint.containers import Array, LazyTensor, numpy_type
-from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
 
-# module, part and adapter name, in "q_proj.lora_A.default.weight", "q_proj.lora_A.weight" or "q_proj.lora_A"
+Parts = dict[str, LazyTensor]  # of one module: "A", "B", "B.bias", "E", "magnitude_vector", ...
+
+# module, part and "bias", in "q_proj.lora_A.default.weight", "q_proj.lora_B.bias", "q_proj.lora_A" and the like
 _FACTOR = re.compile(
-    r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.(?!weight$|bias$)\w+)?(?:\.weight)?"
+    r"(.+)\.(?:lora_|(?=ranknum))(A|B|E|embedding_A|embedding_B|magnitude_vector|ranknum)"
+    r"(?:\.(?!weight$|bias$)[\w-]+)?(?:\.weight|(\.bias))?"
 )
 
 
@@ -26,112 +29,108 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
     return alone or checkpoint.weight_files[0].stem == "adapter_model"
 
 
-def apply_to_base(checkpoint: Checkpoint) -> None:
-    """Lay the adapter's tensors, which may include whole retrained modules, over those of the base."""
-    base = checkpoint.base
-    if base is None:
-        named = (checkpoint.side_json("adapter_config.json") or {}).get("base_model_name_or_path")
-        hint = f" (its config names {named!r})" if isinstance(named, str) and named else ""
-        raise ConvertError(
-            f"{checkpoint.label} is a LoRA adapter alone. Give its base model with --base{hint}."
-        )
-    modules = {name.rpartition(".")[0] for name in base.names}
-
-    def in_base(name: str) -> str:
-        found = _FACTOR.fullmatch(name)
-        module = found[1] if found else name.rpartition(".")[0]
-        for added, removed in (("", ""), ("model.", ""), ("", "model.")):
-            if added + module.removeprefix(removed) in modules:
-                return added + name.removeprefix(removed)
-        return name
-
-    checkpoint.rename(in_base)
-    checkpoint.tensors = {**base.tensors, **checkpoint.tensors}
-
-
 def merge(checkpoint: Checkpoint) -> None:
-    """Replace each adapted weight W by W + scale * B @ A, rounded to W's type as PEFT's own merge does."""
+    """Replace each adapted weight W by W + scale * B @ A, rounded to W's type as PEFT's own merge does.
+
+    An adapter alone is first laid over its base, with any whole modules that it retrained.
+    """
+    alone = is_adapter(checkpoint)
+    refuse_other_methods(checkpoint, alone=alone)
     checkpoint.tensors = {n: t for n, t in checkpoint.tensors.items() if ".original_module." not in n}
-    checkpoint.rename(lambda name: re.sub(r"\.modules_to_save\.\w+\.", ".", name))
-    adapted: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
+    checkpoint.rename(lambda name: re.sub(r"\.modules_to_save\.[\w-]+\.", ".", name))
+    adapted = _take_factors(checkpoint)
+    settings = AdapterSettings(checkpoint, alone=alone) if adapted else None
+    places = _lay_over_base(checkpoint, list(adapted)) if alone else {module: module for module in adapted}
+    if settings:
+        for module, parts in adapted.items():
+            _merge_module(checkpoint, places[module], parts, settings.scale(module, parts))
+        checkpoint.note(f"merged LoRA factors into {len(adapted)} weights")
+
+
+def _take_factors(checkpoint: Checkpoint) -> dict[str, Parts]:
+    adapted: dict[str, Parts] = defaultdict(dict)
     for name in checkpoint.names:
         if found := _FACTOR.fullmatch(name):
-            if found[2] in adapted[found[1]]:
+            if (part := found[2] + (found[3] or "")) in adapted[found[1]]:
                 raise ConvertError(
                     f"{checkpoint.label} holds several adapters for {found[1]}. Save one alone."
                 )
-            adapted[found[1]][found[2]] = checkpoint.tensors.pop(name)
-    if not adapted:
-        return
-
-    settings = _settings(checkpoint)
-    for module, parts in adapted.items():
-        weight = checkpoint.lazy(f"{module}.weight")
-        table = "embedding_" if "embedding_A" in parts else ""  # an embedding's update is transposed
-        a, b, magnitude = parts.get(f"{table}A"), parts.get(f"{table}B"), parts.get("magnitude_vector")
-        shape = weight.shape[::-1] if table else weight.shape
-        if not (a and b and _fits(shape, a.shape, b.shape)) or (
-            magnitude and math.prod(magnitude.shape) != shape[0]
-        ):
-            raise ConvertError(
-                f"{checkpoint.label}: the LoRA factors of {module} are incomplete, or do not fit its weight of "
-                f"shape {list(weight.shape)}. Use the base model that the adapter was trained on."
-            )
-        rank = math.sqrt(a.shape[0]) if settings.values.get("use_rslora") else a.shape[0]
-        scale = _alpha(settings, module) / rank
-        read = functools.partial(_merged, weight, (a, b), scale, magnitude, transposed=bool(table))
-        checkpoint.tensors[f"{module}.weight"] = LazyTensor(weight.shape, weight.dtype, read)
-    checkpoint.note(f"merged LoRA factors into {len(adapted)} weights")
+            adapted[found[1]][part] = checkpoint.tensors.pop(name)
+    return adapted
 
 
-def _settings(checkpoint: Checkpoint) -> Settings:
-    if checkpoint.side_file("adapter_config.json"):
-        settings = Settings.of(checkpoint, "adapter_config.json")
-    elif "llm_conf" in checkpoint.config:
-        settings = Settings.of(checkpoint).section("llm_conf").section("lora_conf")
-    else:
-        raise ConvertError(
-            f"{checkpoint.label} holds LoRA factors but no adapter_config.json, so their scale is unknown. "
-            "Put that file beside the weights."
+def _lay_over_base(checkpoint: Checkpoint, adapted: list[str]) -> dict[str, str]:
+    """Returns the base's name for each adapted module."""
+    base = checkpoint.base
+    assert base
+    modules = {name.rpartition(".")[0] for name in base.names}
+
+    def in_base(module: str) -> str:
+        return next(
+            (each for each in (module, f"model.{module}", module.removeprefix("model.")) if each in modules),
+            module,
         )
-    settings.expect(fan_in_fan_out=False, peft_type="LORA")
-    return settings
+
+    checkpoint.rename(
+        lambda name: f"{in_base(name.rpartition('.')[0])}.{name.rpartition('.')[2]}".lstrip(".")
+    )
+    checkpoint.tensors = {**base.tensors, **checkpoint.tensors}
+    return {module: in_base(module) for module in adapted}
 
 
-def _alpha(settings: Settings, module: str) -> float:
-    patterns = settings.section("alpha_pattern") if settings.values.get("alpha_pattern") else None
-    for pattern in patterns.values if patterns else ():
-        try:
-            if patterns and re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return patterns.number(pattern)
-        except re.error as error:
-            raise settings.refuse(
-                "alpha_pattern", f"{pattern!r} is no regular expression. Correct it."
-            ) from error
-    return settings.number("lora_alpha")
+def _merge_module(checkpoint: Checkpoint, module: str, parts: Parts, scale: float) -> None:
+    if f"{module}.weight" not in checkpoint.tensors and module.endswith(("lm_head", "proj_out")):
+        raise ConvertError(
+            f"{checkpoint.label} adapts {module}, which the model ties to its embedding, and the converted file has "
+            "one tensor for both. Train with it left out of target_modules."
+        )
+    weight = checkpoint.lazy(f"{module}.weight")
+    table = "embedding_" if "embedding_A" in parts else ""  # an embedding's update is transposed
+    a, b = parts.get(f"{table}A"), parts.get(f"{table}B")
+    shape = weight.shape[::-1] if table else weight.shape
+    if not (a and b and _fits(shape, a.shape, b.shape)) or any(
+        part in parts and math.prod(parts[part].shape) != size
+        for part, size in (("magnitude_vector", shape[0]), ("B.bias", shape[0]), ("E", a.shape[0]))
+    ):
+        raise ConvertError(
+            f"{checkpoint.label}: the LoRA factors of {module} are incomplete, or do not fit its weight of "
+            f"shape {list(weight.shape)}. Use the base model that the adapter was trained on."
+        )
+    read = functools.partial(_merged, weight, {**parts, "A": a, "B": b}, scale, transposed=bool(table))
+    checkpoint.tensors[f"{module}.weight"] = LazyTensor(weight.shape, weight.dtype, read)
+    if shift := parts.get("B.bias"):
+        if (bias := checkpoint.tensors.get(f"{module}.bias")) is None or bias.shape != shift.shape:
+            raise ConvertError(
+                f"{checkpoint.label} has lora_bias on {module}, which has no bias to merge it into. "
+                "Train with that module left out, or without lora_bias."
+            )
+        shifted = functools.partial(_shifted, bias, shift, scale)
+        checkpoint.tensors[f"{module}.bias"] = LazyTensor(bias.shape, bias.dtype, shifted)
 
 
 def _fits(weight: tuple[int, ...], a: tuple[int, ...], b: tuple[int, ...]) -> bool:
-    """W [out, in, ...] needs A [rank, in, ...] and B [out, rank, 1...]."""
-    return len(a) >= 2 and a[0] > 0 and a[1:] == weight[1:] and b == (weight[0], a[0], *[1] * (len(a) - 2))
+    """W [out, in, ...] needs A [rank, in, ...] and B [out, rank, 1...]. AdaLoRA flattens both."""
+    inputs = (weight[1:], (math.prod(weight[1:]),))
+    return len(weight) >= 2 and a[1:] in inputs and b == (weight[0], a[0], *[1] * (len(a) - 2))
+
+
+def _wide(tensor: LazyTensor) -> Array:
+    """As a float64 matrix with the same first axis."""
+    return tensor.read().astype(np.float64).reshape(tensor.shape[0], math.prod(tensor.shape[1:]))
 
 
 @np.errstate(all="ignore")  # the writer names what is not finite
-def _merged(
-    weight: LazyTensor,
-    factors: tuple[LazyTensor, LazyTensor],
-    scale: float,
-    magnitude: LazyTensor | None,
-    *,
-    transposed: bool,
-) -> Array:
-    a, b = (factor.read().astype(np.float64).reshape(factor.shape[0], -1) for factor in factors)
+def _shifted(bias: LazyTensor, shift: LazyTensor, scale: float) -> Array:
+    return np.asarray(_wide(bias) + scale * _wide(shift)).reshape(-1).astype(numpy_type(bias.dtype))
+
+
+@np.errstate(all="ignore")
+def _merged(weight: LazyTensor, parts: Parts, scale: float, *, transposed: bool) -> Array:
     original = weight.read().T if transposed else weight.read()
-    rows: Any = (scale * b) @ a
+    a = _wide(parts["A"]) * (_wide(parts["E"]) if "E" in parts else 1)  # AdaLoRA's singular values
+    rows: Any = (scale * _wide(parts["B"])) @ a
     rows += original.reshape(rows.shape).astype(np.float64)
-    if magnitude:  # DoRA
-        rows *= magnitude.read().astype(np.float64).reshape(-1, 1) / np.linalg.norm(
-            rows, axis=1, keepdims=True
-        )
+    if magnitude := parts.get("magnitude_vector"):  # DoRA
+        rows *= _wide(magnitude).reshape(-1, 1) / np.linalg.norm(rows, axis=1, keepdims=True)
     rows = rows.reshape(original.shape).astype(numpy_type(weight.dtype))
     return np.ascontiguousarray(rows.T if transposed else rows)

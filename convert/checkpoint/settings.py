@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from convert.checkpoint import Checkpoint
@@ -11,11 +11,29 @@ from convert.errors import ConvertError
 
 
 @dataclass(frozen=True)
+class Known:
+    """Every setting of one of upstream's classes. The tests hold each such table against its class."""
+
+    used: str = ""  # names, with spaces between them
+    harmless: str = ""  # with no effect on what a trained model computes
+    fixed: Mapping[str, object] = field(default_factory=dict)  # any other value is refused
+    noted: Mapping[str, object] = field(default_factory=dict)  # any other value is left out, with a note
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.used.split(), *self.harmless.split(), *self.fixed, *self.noted}
+
+    def __or__(self, other: "Known") -> "Known":
+        fixed, noted = {**self.fixed, **other.fixed}, {**self.noted, **other.noted}
+        return Known(f"{self.used} {other.used}", f"{self.harmless} {other.harmless}", fixed, noted)
+
+
+@dataclass(frozen=True)
 class Settings:
     """One section of a config.
 
     A key that is null or absent takes `found` (read off the weights), else the base's value, else `default`.
-    That value is noted and written back, so that the reference is built from the same config.
+    That value is noted and written back. The reference never sees it: it starts from `Checkpoint.saved`.
     """
 
     checkpoint: Checkpoint
@@ -77,10 +95,30 @@ class Settings:
     def expect(self, **fixed: object) -> None:
         """Refuse settings that the file format has no way to express. Null or absent is taken to agree."""
         for key, value in fixed.items():
-            if self.values.get(key) is None:
+            if self.values.get(key) is None or (value is None and not self.values[key]):
                 self.values.pop(key, None)
             elif self._resolved(key) != value:
-                raise self.refuse(key, f"only {value!r} can be converted. Correct it if it is a mistake.")
+                only = "a model without that setting" if value is None else repr(value)
+                raise self.refuse(key, f"only {only} can be converted. Correct it if it is a mistake.")
+
+    def account(self, known: Known) -> None:
+        """Leave no setting unmentioned: what is neither used nor harmless is refused, or named in a note."""
+        self.expect(**known.fixed)
+        given = {key: value for key, value in self.values.items() if value is not None}
+        left = [
+            f"{self.prefix}{key} = {given[key]!r:.40}"
+            for key in known.noted
+            if given.get(key, known.noted[key]) != known.noted[key]
+        ]
+        if left:
+            self.checkpoint.note(f"{self.file} has {', '.join(left)}, which the converted file does not hold")
+        names = known.names
+        if unknown := [
+            f"{self.prefix}{key!s:.40}" for key in given if key not in names and str(key)[:1] != "_"
+        ]:
+            self.checkpoint.note(
+                f"{self.file} has settings that are not known, and so ignored: {', '.join(unknown[:20])}"
+            )
 
     def refuse(self, key: str, reason: str) -> ConvertError:
         value = self.values.get(key)
@@ -110,7 +148,7 @@ class Settings:
                     "show it. Add it, or name the model that this one was tuned from with --base."
                 )
             self.values[key] = sources[origin]
-            if valid(sources[origin]):
+            if valid(sources[origin]) and not (self.checkpoint.maker and found):  # those keep no sizes
                 self.checkpoint.note(
                     f"{self.file} lacks {self.prefix}{key}: {sources[origin]}, from {origin}"
                 )

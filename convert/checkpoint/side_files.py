@@ -1,5 +1,6 @@
 """The small files around the weights: where they are, and how their text is read."""
 
+import glob
 import json
 import os
 from collections.abc import Iterable, Sequence
@@ -32,7 +33,16 @@ DIGESTED = (
     ),
 )
 # Every side file that a converter or a reference may read, but for those that funasr's config names.
-PATTERNS = (*DIGESTED, f"Qwen*/{TEMPLATE}")
+PATTERNS = (
+    *DIGESTED,
+    f"Qwen*/{TEMPLATE}",
+    *(
+        "modules.json",
+        "sentence_bert_config.json",
+        "config_sentence_transformers.json",
+        "*_Pooling/config.json",
+    ),
+)
 
 
 def read_bytes(path: Path, limit: int = bounds.SIDE_FILE_BYTES) -> bytes:
@@ -87,7 +97,10 @@ def is_inside(folder: Path, name: str) -> bool:
     if not name.isprintable() or Path(name).is_absolute() or ".." in Path(name).parts:
         return False
     home, real = Path(os.path.realpath(folder)), Path(os.path.realpath(folder / name))
-    blobs = [(up.parent / "blobs").resolve() for up in home.parents if up.name == "snapshots"]
+    # A model's own blobs, and those that all the cache's models share.
+    models = [up.parent for up in home.parents if up.name == "snapshots"]
+    caches = [model.parent for model in models if model.name.startswith("models--")]
+    blobs = [(owner / "blobs").resolve() for owner in (*models, *caches)]
     return any(real.is_relative_to(allowed) for allowed in (home, *blobs))
 
 
@@ -127,3 +140,23 @@ class SideFiles:
             for path in folder.glob(pattern)
             if path.is_file()
         }
+
+
+def funasr_files(side: SideFiles) -> dict[str, Any]:
+    """What configuration.json gives as the paths of the model's files."""
+    files = (side.json("configuration.json") or {}).get("file_path_metas")
+    return files if isinstance(files, dict) else {}
+
+
+def funasr_paths(side: SideFiles) -> list[str]:
+    """Patterns for the side files that configuration.json names, and for those in the folders that it names."""
+    files = funasr_files(side)
+    sections = (section.values() for section in files.values() if isinstance(section, dict))
+    named = (name for names in ([files.get("config")], *sections) for name in names if isinstance(name, str))
+    return with_contents(name for name in named if is_inside(side.folders[0], name))
+
+
+def with_contents(names: Iterable[str]) -> list[str]:
+    """Patterns for these files, or for the side files in these folders."""
+    patterns = [glob.escape(Path(name).as_posix()) for name in names if Path(name).parts]
+    return patterns + [f"{name}/{file}" for name in patterns for file in (*TEXT_MODEL, TEMPLATE)]

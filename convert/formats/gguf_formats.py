@@ -19,7 +19,7 @@ from convert.spec import Plan
 from convert.system.files import head_of
 
 _K_MIXES = {15: "q4_k", 17: "q5_k"}  # general.file_type of llama.cpp's _M mixes
-_DESCRIPTIVE = ("general.", "ggml_parity.", "quantize.")
+_DESCRIPTIVE = ("general.", "ggml_parity.", "quantize.", "split.")
 _MEANINGFUL = ("general.architecture", "general.languages")
 
 

@@ -1,7 +1,9 @@
 """Reads a GGUF file: quickly, within stated limits, and with a clear error for each way it can be wrong."""
 
 import os
+import re
 import struct
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +21,48 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 
 
+def split_parts(path: Path) -> list[Path]:
+    """All the files of a model, by the name of one."""
+    found = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name, re.ASCII)
+    numbers = range(1, int(found[2]) + 1) if found else ()
+    return [path.with_name(f"{found[1]}-{number:05}-of-{found[2]}.gguf") for number in numbers if found] or [
+        path
+    ]
+
+
 class GgufFile(StoredModel):
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    """A whole model. One that llama-gguf-split has cut up is opened by its first part."""
+
+    def __init__(self, path: str | os.PathLike[str], *, part: int = 0) -> None:
         super().__init__(Path(path))
         self._map = map_file(self.path)
         self._at = 0
         self._items_left = 4 * bounds.TOKENS
         self._read_header()
+        self._parts = [self._map]
+        count = self.metadata.get("split.count")
+        if isinstance(count, int) and count > 1 and not part:
+            self._join(count)
 
     def stored_bytes(self, record: TensorRecord) -> Array:
-        return mapped_bytes(self._map, record.offset, record.nbytes)
+        return mapped_bytes(self._parts[record.part], record.offset, record.nbytes)
+
+    def _join(self, count: int) -> None:
+        first, *others = paths = split_parts(self.path)
+        if len(paths) != count or first != self.path or self.metadata.get("split.no"):
+            wanted = first.name if len(paths) == count else f"NAME-00001-of-{count:05}.gguf"
+            raise ConvertError(
+                f"{self.path} is one of {count} parts. Pass {wanted}, with the others beside it."
+            )
+        for number, path in enumerate(others, 1):
+            if not path.exists():
+                raise ConvertError(f"{path} is missing. Put all {count} parts of the model in one folder.")
+            other = GgufFile(path, part=number)
+            stated = (other.metadata.get("split.no"), other.metadata.get("split.count"))
+            if stated != (number, count) or other.tensors.keys() & self.tensors.keys():
+                raise ConvertError(f"{path} is not part {number + 1} of {first.name}. {AGAIN}")
+            self._parts.append(other._map)
+            self.tensors |= {name: replace(record, part=number) for name, record in other.tensors.items()}
 
     def _read_header(self) -> None:
         head = self._map[:64]
@@ -40,6 +74,11 @@ class GgufFile(StoredModel):
         if not head.startswith(b"GGUF"):
             raise ConvertError(f"{self.path} is not a GGUF file. Pass the file that `convert` wrote.")
         _, self.version, tensor_count, key_count = self._unpack("4sIQQ")
+        if self.version in (1, 2 << 24, 3 << 24):
+            kind = "GGUF version 1" if self.version == 1 else "a GGUF for big-endian machines"
+            raise ConvertError(
+                f"{self.path} is {kind}, and only little-endian 2 and 3 are read. Convert its checkpoint again."
+            )
         if self.version not in (2, 3):
             raise self._damaged(f"its version is {self.version}, and only little-endian 2 and 3 can be read")
         self._within(tensor_count, bounds.TENSORS, "tensors")
@@ -82,13 +121,17 @@ class GgufFile(StoredModel):
             raise self._damaged(f"the tensor {name[:80]!r} cannot have shape {sizes[::-1]} as {type_name}")
         return name, tuple(sizes[::-1]), type_name, offset
 
-    def _value(self, key: str) -> tuple[Any, str]:
-        (code,) = self._unpack("I")
+    def _value(self, key: str, depth: int = 0) -> tuple[Any, str]:
+        """Within an array of arrays, at a `depth`, the value's type is not stored."""
+        (code,) = (_ARRAY,) if depth else self._unpack("I")
         count = None
         if code == _ARRAY:
             code, count = self._unpack("IQ")
             self._within(count, min(bounds.TOKENS, self._items_left), f"items in {key!r}")
             self._items_left -= count
+            if code == _ARRAY:
+                self._within(depth + 1, bounds.DIMENSIONS, f"levels of arrays in {key!r}")
+                return [self._value(key, depth + 1)[0] for _ in range(count)], "array[]"
         if code == _STRING:
             items = self._strings(1 if count is None else count)
         elif code in _SCALARS:

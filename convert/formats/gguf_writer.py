@@ -41,6 +41,7 @@ def provenance(checkpoint: Checkpoint, digest: str) -> dict[str, Value]:
         "ggml_parity.source": source.encode(errors="replace").decode(),
         "ggml_parity.source_sha256": digest,
         "ggml_parity.seeded": checkpoint.seeded,
+        **({"ggml_parity.source_commit": checkpoint.commit} if checkpoint.commit else {}),
     }
 
 

@@ -22,6 +22,7 @@ class TensorRecord:
     type: str  # "f32", "q4_k", ...
     nbytes: int
     offset: int  # from the start of the file
+    part: int = 0  # which file, of a model that is split
 
 
 class StoredModel:
@@ -82,6 +83,7 @@ class Origin:
     source: str | None = None
     digest: str | None = None
     seeded: bool = False
+    commit: str | None = None  # of a source on the hub
 
     @classmethod
     def recorded_in(cls, metadata: Mapping[str, Any]) -> "Origin":
@@ -89,7 +91,9 @@ class Origin:
             metadata.get(f"ggml_parity.{key}") for key in ("source", "source_sha256", "seeded")
         )
         text = source.replace("\0", "") if isinstance(source, str) else None
-        return cls(text, digest if isinstance(digest, str) else None, str(seeded).lower() == "true")
+        stated = (digest, metadata.get("ggml_parity.source_commit"))
+        digest, commit = (each if isinstance(each, str) else None for each in stated)
+        return cls(text, digest, str(seeded).lower() == "true", commit)
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Vocabulary:
     added: dict[int, bool] = field(default_factory=dict)  # id -> whether it is flagged special
     config: dict[str, Any] = field(default_factory=dict)  # tokenizer_config.json
     appended: list[str] | None = None  # what tokenizer.json puts after every text
+    prepended: list[str] = field(default_factory=list)  # and before it
+    rewrites: list[str] = field(default_factory=list)  # its steps that change a text before it is split
 
     def add(self, index: int, token: str, *, special: bool) -> None:
         self.tokens[index] = token
@@ -92,7 +94,10 @@ def _read(files: SideFiles, checkpoint: Checkpoint) -> Vocabulary | None:
             ]
         vocabulary = Vocabulary(str(origin), {index: token for token, index in ids.items()}, merges)
         if whole:
-            vocabulary.appended = _appended(content.get("post_processor"))
+            vocabulary.prepended, vocabulary.appended = _around(content.get("post_processor"))
+            vocabulary.rewrites = _rewrites(content.get("normalizer")) + _rewrites(
+                content.get("pre_tokenizer")
+            )
             for record in content.get("added_tokens") or ():
                 vocabulary.add(record["id"], record["content"], special=bool(record.get("special")))
         if len(vocabulary.tokens) < len(ids):
@@ -131,13 +136,32 @@ def _read_added(files: SideFiles, vocabulary: Vocabulary) -> None:
         raise _damaged(f"{vocabulary.origin}, with the added tokens beside it,") from error
 
 
-def _appended(processor: Any) -> list[str]:
-    if not processor:
+def _around(processor: Any) -> tuple[list[str], list[str]]:
+    """The tokens that a post-processor puts before a text, and after it."""
+    pieces = (processor or {}).get("single") or []
+    text = next((at for at, piece in enumerate(pieces) if "Sequence" in piece), 0)
+    before, after = (
+        [piece["SpecialToken"]["id"] for piece in part] for part in (pieces[:text], pieces[text + 1 :])
+    )
+    for inner in (processor or {}).get("processors") or ():
+        first, last = _around(inner)
+        before, after = first + before, after + last
+    return before, after
+
+
+def _rewrites(step: Any) -> list[str]:
+    """The steps of a normalizer or a pre-tokenizer that the published tokenizers do not have."""
+    if not step:
         return []
-    pieces = processor.get("single") or []
-    after = next((at + 1 for at, piece in enumerate(pieces) if "Sequence" in piece), 0)
-    own = [piece["SpecialToken"]["id"] for piece in pieces[after:]]
-    return own + [token for inner in processor.get("processors") or () for token in _appended(inner)]
+    if step["type"] == "Sequence":
+        return [
+            name
+            for inner in step.get("normalizers") or step.get("pretokenizers") or ()
+            for name in _rewrites(inner)
+        ]
+    if step.get("add_prefix_space"):
+        return ["add_prefix_space"]
+    return [] if step["type"] in ("NFC", "Split", "ByteLevel") else [str(step["type"])]
 
 
 def _undo_code_page(vocabulary: Vocabulary) -> None:

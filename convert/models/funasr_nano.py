@@ -7,7 +7,7 @@ from typing import Any
 from convert.checkpoint.containers import numpy_type
 from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
-from convert.models import qwen3, random_weights, sanm
+from convert.models import known, log_mel, qwen3, random_weights, sanm
 from convert.spec import Converter, Naming, Plan
 from convert.system.imports import quiet_import
 
@@ -58,6 +58,16 @@ def model(plan: Plan) -> None:
 def funasr_audio(plan: Plan, config: Settings) -> Settings:
     """Add everything before the decoder. Returns the decoder's config."""
     checkpoint = plan.checkpoint
+    config.expect(**known.FUNASR_NANO.fixed)
+    if (
+        "sensevoice" not in str(config.values.get("audio_encoder") or "sensevoice").lower()
+    ):  # a class or a hub id
+        raise config.refuse("audio_encoder", "only SenseVoiceEncoderSmall can be converted. Correct it.")
+    llm = config.section("llm_conf")
+    if llm.values.get("use_lora") and llm.section("lora_conf").values.get("init_param_path"):
+        raise llm.section("lora_conf").refuse(
+            "init_param_path", "that adapter is not read. Save the model with it."
+        )
     if plan.naming.embedding not in checkpoint.tensors:  # the trainer can leave a frozen decoder out
         if checkpoint.base is None or plan.naming.embedding not in checkpoint.base.tensors:
             raise ConvertError(
@@ -78,6 +88,7 @@ def funasr_audio(plan: Plan, config: Settings) -> Settings:
     inputs, width = sanm.funasr_encoder(plan, config.section("audio_encoder_conf"), "audio_encoder")
     sanm.funasr_frontend(plan, inputs, "none")
     own = config.section("audio_adaptor_conf")
+    own.account(known.FUNASR_ADAPTOR)
     sizes = adaptor(plan, "audio_adaptor.linear", "audio_adaptor.blocks", sanm.FUNASR_BLOCK, width)
     own.values.update(encoder_dim=width, llm_dim=sizes["llm_dim"])  # funasr overrides these two as well
     own.size("downsample_rate", sizes["downsample_rate"])
@@ -113,17 +124,18 @@ def transformers_audio(plan: Plan, config: Settings) -> Settings:
     width, inputs = audio.size("hidden_size", sizes["d_model"]), sizes["d_input"]
     audio.size("intermediate_size", sizes["d_ff"])
     audio.size("fsmn_kernel_size", sizes["kernel_size"])
-    audio.expect(hidden_act="relu", layer_norm_eps=1e-5)
+    config.account(known.NANO)
+    audio.account(known.NANO_AUDIO)
     sanm.put_encoder(plan, sizes, heads=audio.heads("num_attention_heads", width, default=4), shift=0)
     mels = audio.size("num_mel_bins", default=80)
-    extractor = Settings.of(plan.checkpoint, "processor_config.json").section("feature_extractor")
-    for front in (extractor, Settings.of(plan.checkpoint, "preprocessor_config.json")):
-        front.expect(sampling_rate=sanm.RATE, frame_length=25, frame_shift=10, stride_lfr=6, window="hamming")
+    extractor = log_mel.extractor(plan)
+    extractor.account(known.NANO_FRONT_END)
+    extractor.expect(feature_size=mels, num_frames_lfr=inputs // mels)
     sanm.put_frontend(plan, mels, (audio.size("num_stacked_frames", inputs // mels), 6), (25, 10), "none")
 
     projector = "model.multi_modal_projector"
     sizes = adaptor(plan, f"{projector}.linear_", f"{projector}.layers", TRANSFORMERS_BLOCK, width)
-    own.expect(hidden_act="relu", projector_hidden_act="relu")
+    own.account(known.NANO_ADAPTOR)
     own.size("projector_hidden_size", sizes["pre_ffn_dim"])
     own.size("intermediate_size", sizes["block_ffn_dim"])
     own.size("num_hidden_layers", sizes["n_blocks"], least=0)

@@ -4,6 +4,7 @@ import numpy as np
 
 from convert.checkpoint.containers import Array
 from convert.checkpoint.settings import Settings
+from convert.models import known
 from convert.spec import Plan
 
 RATE, FFT, HOP = 16000, 400, 160
@@ -20,13 +21,21 @@ def filterbank(mels: int) -> Array:
     return triangles * 2 / (high - low)  # type: ignore[no-any-return]
 
 
+def extractor(plan: Plan) -> Settings:
+    """The feature extractor's settings. Like transformers, prefer those that the processor's config holds."""
+    for side in plan.checkpoint.sides:
+        nested = side.json("processor_config.json") or {}
+        if key := next((key for key in ("feature_extractor", "audio_processor") if nested.get(key)), None):
+            return Settings.of(plan.checkpoint, "processor_config.json").section(key)
+        if side.file("preprocessor_config.json"):
+            break
+    return Settings.of(plan.checkpoint, "preprocessor_config.json")
+
+
 def describe(plan: Plan, mels: int, normalize: str, *, optional: bool) -> None:
     """`optional` says whether a file may leave the filterbank and the window out."""
     checkpoint = plan.checkpoint
-    if checkpoint.side_file("preprocessor_config.json"):
-        settings = Settings.of(checkpoint, "preprocessor_config.json")
-    else:
-        settings = Settings.of(checkpoint, "processor_config.json").section("feature_extractor")
+    settings = extractor(plan)
     if plan.naming.name != "openai":  # that package's front end reads no file
         if not settings.values:
             checkpoint.note(
@@ -34,7 +43,7 @@ def describe(plan: Plan, mels: int, normalize: str, *, optional: bool) -> None:
             )
         elif settings.values.get("feature_size") is not None:
             settings.size("feature_size", mels)
-        settings.expect(sampling_rate=RATE, n_fft=FFT, hop_length=HOP)
+        settings.account(known.LOG_MEL)
     plan.put("stt.frontend", type="mel", window="hann_periodic", normalize=normalize, num_mels=mels)
     plan.put("stt.frontend", sample_rate=RATE, n_fft=FFT, win_length=FFT, hop_length=HOP, center=True)
     plan.put("stt.frontend", pad_mode="reflect", mel_norm="slaney", f_min=0.0, f_max=RATE / 2)

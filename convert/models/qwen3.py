@@ -7,7 +7,7 @@ from typing import Any
 from convert.checkpoint.settings import Settings
 from convert.checkpoint.side_files import TEMPLATE, read_text
 from convert.errors import ConvertError
-from convert.models import bpe, random_weights
+from convert.models import bpe, known, random_weights
 from convert.spec import Plan, Value
 
 END_OF_TEXT, START, END = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
@@ -33,7 +33,12 @@ def stack(plan: Plan, config: Settings, root: str, blocks: str, names: Mapping[s
         plan.shape(f"{root}layers.0.{module}_proj.weight", 2)[0]
         for module in ("self_attn.q", "self_attn.k", "mlp.up")
     )
-    config.expect(hidden_act="silu", attention_bias=False, use_sliding_window=False)
+    config.account(known.QWEN3)
+    kinds = config.values.get("layer_types") or []
+    if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
+        raise config.refuse(
+            "layer_types", "only full_attention can be converted. Correct it if it is a mistake."
+        )
     depth = config.size("num_hidden_layers", plan.depth(f"{root}layers"))
     heads = config.size("num_attention_heads", queries // head)
     kv_heads = config.size("num_key_value_heads", keys // head)
@@ -77,6 +82,7 @@ def _rope_theta(config: Settings) -> float:
     for key in ("rope_scaling", "rope_parameters"):
         if config.values.get(key):
             nested = config.section(key)
+            nested.expect(partial_rotary_factor=1)
             for spelling in ("rope_type", "type"):
                 if nested.values.get(spelling) not in (None, "default", "mrope"):
                     raise nested.refuse(spelling, "the GGUF layout has plain RoPE only. Remove the scaling.")
@@ -104,6 +110,11 @@ def vocabulary(
         raise ConvertError(
             f"{plan.checkpoint.label} has no tokenizer (tokenizer.json, or vocab.json and merges.txt). "
             + bpe.BASE_FIX
+        )
+    if found.rewrites:
+        raise ConvertError(
+            f"{found.origin} has {', '.join(found.rewrites)!a:.100} in its normalizer or pre_tokenizer, and a runtime "
+            "splits text as Qwen's own tokenizer does. Use that one, and prepare the text yourself."
         )
     if not found.added:
         first = len(found.tokens)

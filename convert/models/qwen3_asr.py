@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from convert.checkpoint.settings import Settings
-from convert.models import log_mel, qwen3, random_weights
+from convert.errors import ConvertError
+from convert.models import known, log_mel, qwen3, random_weights
 from convert.spec import Converter, Naming, Plan
 
 AUTHORS = Naming(
@@ -42,6 +43,13 @@ def model(plan: Plan) -> None:
     config = settings(plan)
     if config.values.get("classify_num"):
         raise config.refuse("classify_num", "that makes it Qwen3-ForcedAligner. Pass a Qwen3-ASR model.")
+    if any(name.split(".")[-2:] == ["score", "weight"] for name in plan.checkpoint.names):
+        raise ConvertError(
+            f"{plan.checkpoint.label} is Qwen3-ForcedAligner: it has a classifier, score.weight, in place of a "
+            "language model's head. Pass a Qwen3-ASR model."
+        )
+    Settings.of(plan.checkpoint).expect(**known.TRANSFORMERS.fixed)
+    config.account(known.QWEN3_ASR)
     text = config.section("text_config")
     root = plan.naming.embedding.removesuffix("embed_tokens.weight")
     hidden = plan.shape(plan.naming.embedding, 2)[1]
@@ -79,7 +87,7 @@ def encoder(plan: Plan, config: Settings, hidden: int) -> None:
     inner = config.size("encoder_ffn_dim", plan.shape(f"{root}.layers.0.fc1.weight", 2)[0])
     depth = config.size("encoder_layers", plan.depth(f"{root}.layers"))
     mels = config.size("num_mel_bins", default=128)
-    config.expect(activation_function="gelu", scale_embedding=False)
+    config.account(known.QWEN3_ASR_AUDIO)
     plan.put(
         "stt.qwen3_asr.encoder",
         n_layers=depth,
@@ -119,6 +127,7 @@ def encoder(plan: Plan, config: Settings, hidden: int) -> None:
 def tokenizer(plan: Plan) -> None:
     vocabulary, config = qwen3.chat_vocabulary(plan, ADDED), settings(plan)
     plan.put("tokenizer.ggml", add_bos_token=False)
+    Settings.of(plan.checkpoint, "generation_config.json").account(known.SEARCH)
     for key, token in AUDIO_TOKENS.items():
         index = plan.metadata[f"stt.qwen3_asr.{key}"] = vocabulary.id(token)
         if config.values.get(key) not in (None, index):

@@ -1,9 +1,11 @@
 """Qwen3-Embedding, in llama.cpp's layout."""
 
+import contextlib
 from pathlib import Path
 
 from convert.checkpoint.settings import Settings
-from convert.models import bpe, qwen3, random_weights
+from convert.errors import ConvertError
+from convert.models import bpe, pooling, qwen3, random_weights
 from convert.spec import Converter, Naming, Plan, Value
 
 TRANSFORMERS = Naming("transformers", "", ("embed_tokens", "layers.0.self_attn.q_norm"))
@@ -28,11 +30,17 @@ KEYS = {
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
 }
-POOLINGS = {"pooling_mode_mean_tokens": 1, "pooling_mode_cls_token": 2, "pooling_mode_lasttoken": 3}
+CLASSES = ("Qwen3Model", "Qwen3ForCausalLM")
 
 
 def model(plan: Plan) -> None:
-    sizes = qwen3.stack(plan, Settings.of(plan.checkpoint), "", "blk", BLOCK)
+    config = Settings.of(plan.checkpoint)
+    config.expect(model_type="qwen3")
+    if (classes := config.values.get("architectures")) and classes not in ([name] for name in CLASSES):
+        raise config.refuse(
+            "architectures", f"{classes!s:.80} is not {' or '.join(CLASSES)}. Pass a plain Qwen3 embedder."
+        )
+    sizes = qwen3.stack(plan, config, "", "blk", BLOCK)
     plan.drop(r"lm_head\.")
     plan.put("qwen3", **{key: sizes[size] for key, size in KEYS.items()})
     # llama.cpp reads many more keys for any model. These values leave it as it is without them.
@@ -41,12 +49,18 @@ def model(plan: Plan) -> None:
     neutral |= {"vocab_size": sizes["vocab_size"], "expert_count": 0, "expert_used_count": 0}
     plan.implied |= {f"qwen3.{key}": value for key, value in neutral.items()}
     plan.closed = ("qwen3.",)
-    pooling = plan.checkpoint.side_json("1_Pooling/config.json") or {}
-    plan.put("qwen3", pooling_type=next((code for key, code in POOLINGS.items() if pooling.get(key)), 3))
+    with contextlib.suppress(ConvertError):  # ONNX holds no pooling, so only the whole plan refuses one
+        plan.put("qwen3", pooling_type=pooling.pooling_type(plan.checkpoint))
 
 
 def tokenizer(plan: Plan) -> None:
+    pooling.pooling_type(plan.checkpoint)
     vocabulary = qwen3.vocabulary(plan, EMBEDDING)
+    if vocabulary.prepended or len(vocabulary.appended or ()) > 1:
+        raise ConvertError(
+            f"{vocabulary.origin} has a post_processor that puts {[*vocabulary.prepended, *(vocabulary.appended or ())]!a:.100} "
+            "around each text, and only one token at the end can be converted. Write ONNX, and keep this tokenizer."
+        )
     types = [bpe.NORMAL] * plan.checkpoint.shape(EMBEDDING)[0]
     for index, special in vocabulary.added.items():
         types[index] = (
@@ -86,8 +100,8 @@ def seed(folder: Path, full: bool) -> None:
     random_weights.save_json(
         folder / "config.json", {"architectures": ["Qwen3ForCausalLM"], **config, **ends}
     )
-    pooling = {"word_embedding_dimension": config["hidden_size"], "pooling_mode_lasttoken": True}
-    random_weights.save_json(folder / "1_Pooling" / "config.json", pooling)
+    pooled = {"word_embedding_dimension": config["hidden_size"], "pooling_mode_lasttoken": True}
+    random_weights.save_json(folder / "1_Pooling" / "config.json", pooled)
 
 
 CONVERTER = Converter(

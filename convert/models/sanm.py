@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from convert.checkpoint.settings import Settings
-from convert.models import random_weights
+from convert.models import known, random_weights
 from convert.spec import Plan
 
 # The modules of a block: our name -> funasr's.
@@ -30,6 +30,7 @@ def block_names(blocks: int, tp_blocks: int) -> list[str]:
 
 def funasr_encoder(plan: Plan, config: Settings, root: str) -> tuple[int, int]:
     """Add the encoder that funasr keeps under `root`. Returns its input and output widths."""
+    config.account(known.SANM)
     blocks = config.size("num_blocks", 1 + plan.depth(f"{root}.encoders"), least=2)
     tp_blocks = config.size("tp_blocks", plan.depth(f"{root}.tp_encoders"), least=0)
     sources = {name: f"{root}.{name}" for name in (*block_names(blocks, tp_blocks), "after_norm", "tp_norm")}
@@ -82,7 +83,7 @@ def put_encoder(plan: Plan, sizes: Mapping[str, int], *, heads: int, shift: int)
 
 def funasr_frontend(plan: Plan, inputs: int, normalize: str) -> None:
     config = Settings.of(plan.checkpoint).section("frontend_conf")
-    config.expect(fs=RATE, window="hamming", snip_edges=True, upsacle_samples=True)
+    config.account(known.KALDI)
     mels = config.size("n_mels", default=80)
     stacked = config.size("lfr_m", inputs // mels)
     if stacked * mels != inputs:

@@ -8,7 +8,7 @@ import numpy as np
 from convert.checkpoint.settings import Settings
 from convert.checkpoint.side_files import read_bytes, read_text
 from convert.errors import ConvertError
-from convert.models import bpe, random_weights, sanm
+from convert.models import bpe, known, random_weights, sanm
 from convert.spec import Converter, Naming, Plan
 from convert.system.imports import quiet_import
 
@@ -28,7 +28,10 @@ LANGUAGES = ["zh", "yue", "en", "ja", "ko"]
 
 
 def model(plan: Plan) -> None:
-    inputs, width = sanm.funasr_encoder(plan, Settings.of(plan.checkpoint).section("encoder_conf"), "encoder")
+    config = Settings.of(plan.checkpoint)
+    config.expect(**known.SENSEVOICE.fixed, tokenizer="SentencepiecesTokenizer")
+    config.section("model_conf").account(known.SENSEVOICE)  # funasr passes both to the class
+    inputs, width = sanm.funasr_encoder(plan, config.section("encoder_conf"), "encoder")
     rows = max(plan.shape("embed.weight", 2)[0], 16)
     plan.add("enc.embed.weight", "embed.weight", (rows, inputs), "f32")
     plan.module("ctc.head", "ctc.ctc_lo", plan.shape("ctc.ctc_lo.weight", 2)[0], width)
@@ -64,6 +67,8 @@ def cmvn(plan: Plan, inputs: int) -> None:
 def tokenizer(plan: Plan) -> None:
     checkpoint = plan.checkpoint
     path = checkpoint.side_file(checkpoint.funasr_name("tokenizer_conf", "bpemodel") or TOKENIZER)
+    if not checkpoint.side.file("configuration.json"):  # then funasr looks for this name
+        path = checkpoint.side.file("bpe.model") or path
     if path is None:
         raise ConvertError(f"{checkpoint.label} has no SentencePiece model ({TOKENIZER}). {bpe.BASE_FIX}")
     try:

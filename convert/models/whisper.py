@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from convert.checkpoint.settings import Settings
-from convert.models import log_mel, random_weights, whisper_tokens
+from convert.models import known, log_mel, random_weights, whisper_tokens
 from convert.spec import Converter, Naming, Plan
 
 TRANSFORMERS = Naming(
@@ -49,7 +49,7 @@ def model(plan: Plan) -> None:
         config = Settings.of(plan.checkpoint).section("dims")
     else:
         config = Settings.of(plan.checkpoint)
-        config.expect(activation_function="gelu", scale_embedding=False)
+        config.account(known.WHISPER)
         if config.values.get("tie_word_embeddings") is False:
             plan.checkpoint.lazy(plan.naming.head)
 
@@ -67,6 +67,11 @@ def model(plan: Plan) -> None:
     plan.put("stt.whisper.decoder", tie_word_embeddings=True, scale_embedding=False)
     log_mel.describe(plan, mels, "whisper_logmel", optional=False)
     log_mel.put_span(plan, 2 * positions)
+    seconds = 2 * positions * log_mel.HOP / log_mel.RATE
+    if not openai and (stated := log_mel.extractor(plan).values.get("chunk_length")) not in (None, seconds):
+        plan.checkpoint.note(
+            f"chunk_length is {stated!r:.20}, but the window is the position table's {seconds:g} s"
+        )
     plan.labels["stt.variant"] = "whisper"
 
 

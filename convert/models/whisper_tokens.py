@@ -9,7 +9,7 @@ from typing import Any
 
 from convert.checkpoint.settings import Settings
 from convert.errors import ConvertError
-from convert.models import bpe
+from convert.models import bpe, known
 from convert.spec import Plan
 
 END, START, NO_TIMESTAMPS = "<|endoftext|>", "<|startoftranscript|>", "<|notimestamps|>"
@@ -27,6 +27,8 @@ def describe(plan: Plan) -> None:
     if vocabulary is None or (vocabulary.find(START) is None and rows in STOCK_ROWS):
         vocabulary = _stock_vocabulary(plan, rows, vocabulary)
     end, start, translate = (vocabulary.id(token) for token in (END, START, CONTROLS[0]))
+    if not stock:
+        _require_the_models_own(plan, vocabulary, rows)
     for index, token in enumerate(TIMESTAMPS, vocabulary.id(NO_TIMESTAMPS) + 1):
         if index < rows and index not in vocabulary.tokens:  # older tokenizers leave them unnamed
             vocabulary.add(index, token, special=False)
@@ -37,6 +39,15 @@ def describe(plan: Plan) -> None:
     if stock or not generation.values:
         generation = Settings.of(checkpoint)
         checkpoint.note("no generation config: the prompt's token ids are the tokenizer's")
+    else:
+        generation.account(known.WHISPER_SEARCH)
+    forced = generation.values.get("forced_decoder_ids")
+    pairs = [pair for pair in forced if isinstance(pair, list)] if isinstance(forced, list) else []
+    if chosen := [pair[-1] for pair in pairs if pair and pair[-1] in range(start + 1, translate + 1)]:
+        tokens = " ".join(vocabulary.tokens.get(index, str(index)) for index in chosen)
+        checkpoint.note(
+            f"forced_decoder_ids asks for {tokens}, which the converted file does not hold; tell the runtime"
+        )
     multilingual = generation.values.get("is_multilingual")
     multilingual = multilingual if isinstance(multilingual, bool) else end != 50256
     listed = generation.values.get("lang_to_id")
@@ -71,6 +82,30 @@ def describe(plan: Plan) -> None:
         "stt.whisper.begin_suppress_tokens",
     }
     plan.synonyms.append({"<|nospeech|>", "<|nocaptions|>"})
+
+
+def _require_the_models_own(plan: Plan, vocabulary: bpe.Vocabulary, rows: int) -> None:
+    """large-v3 has one more language, which moves every later id. Its files are often mixed with older ones."""
+    generation, fix = Settings.of(plan.checkpoint, "generation_config.json"), "Use the model's own tokenizer."
+    single = {"decoder_start_token_id": START, "no_timestamps_token_id": NO_TIMESTAMPS}
+    single |= {"prev_sot_token_id": "<|startofprev|>", "eos_token_id": END}
+    stated = [(generation, key, token) for key, token in single.items()]
+    for name, spelling in (("task_to_id", "<|{}|>"), ("lang_to_id", "{}")):
+        if isinstance(generation.values.get(name), dict):
+            stated += [
+                (generation.section(name), key, spelling.format(key)) for key in generation.values[name]
+            ]
+    ids = {token: index for index, token in vocabulary.tokens.items()}
+    for section, key, token in stated:
+        if type(index := section.values.get(key)) is int and ids.get(token, index) != index:
+            raise section.refuse(key, f"the tokenizer has {token} at {ids[token]}. {fix}")
+    needed = vocabulary.id(NO_TIMESTAMPS) + 1 + len(TIMESTAMPS)
+    large_v3 = rows == STOCK_ROWS[-1] and plan.metadata["stt.frontend.num_mels"] == 128
+    if needed in STOCK_ROWS and rows in STOCK_ROWS and (needed > rows or (large_v3 and needed < rows)):
+        raise ConvertError(
+            f"{vocabulary.origin} is the tokenizer of a Whisper with {needed} tokens, and this one has {rows}, so "
+            f"its task ids are others. {fix}"
+        )
 
 
 @functools.cache

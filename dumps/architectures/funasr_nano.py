@@ -104,7 +104,7 @@ def load(checkpoint: Checkpoint) -> Upstream:
         **{f"adaptor.blocks.{n}.out": Site("output", f"audio_adaptor.blocks.{n}") for n in range(blocks)},
         "adaptor.out": Site("output", "audio_adaptor"),
     }
-    front_end, spec = sanm.front_end(config.get("frontend_conf"), checkpoint.cmvn_file())
+    front_end, spec = sanm.front_end(config.get("frontend_conf"), sanm.cmvn_file(checkpoint))
     return Upstream("funasr", nn.ModuleDict(modules), _forward, sites, front_end, spec, ("embed_out", 1))
 
 

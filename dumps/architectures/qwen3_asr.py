@@ -59,7 +59,13 @@ def load(checkpoint: Checkpoint) -> Upstream:
     }
     stored = (checkpoint.config.get("thinker_config") or checkpoint.config).get("audio_config")
     settings |= present(
-        stored, *settings, "num_mel_bins", "n_window", "n_window_infer", "activation_function"
+        stored,
+        *settings,
+        "num_mel_bins",
+        "n_window",
+        "n_window_infer",
+        "activation_function",
+        "max_position_embeddings",
     )
     config = Qwen3ASRConfig(audio_config=settings, attn_implementation="sdpa")
     audio = config.audio_config

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from convert.checkpoint import Checkpoint
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE, FrontEndSpec
+from dumps.loaders import configs
 from dumps.taps import FIRST, LAST, MIDDLE, Tap
 from dumps.upstream import AudioInput, Site, present, require
 from dumps.weights import Weights
@@ -65,6 +67,12 @@ def encoder_settings(weights: Weights, prefix: str, stored: Mapping[str, Any] | 
         "tp_blocks": weights.blocks(f"{prefix}tp_encoders"),
     }
     return derived | present(stored, *derived, "attention_heads", "sanm_shfit")
+
+
+def cmvn_file(checkpoint: Checkpoint) -> Path | None:
+    """The one that funasr finds; failing that, one that was copied from elsewhere or is the base's."""
+    found = configs.funasr_paths(checkpoint).get("frontend_conf", {}).get("cmvn_file")
+    return configs.inside(checkpoint, found) or checkpoint.cmvn_file()
 
 
 def front_end(

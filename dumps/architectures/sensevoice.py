@@ -57,7 +57,7 @@ def load(checkpoint: Checkpoint) -> Upstream:
     model = weights.fill(
         lambda: upstream.SenseVoiceSmall(encoder="SenseVoiceEncoderSmall", encoder_conf=settings, **sizes)
     )
-    if (cmvn := checkpoint.cmvn_file()) is None:
+    if (cmvn := sanm.cmvn_file(checkpoint)) is None:
         raise DumpError(
             f"{checkpoint.label} has no am.mvn.\nPass the model that it was tuned from as --base."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dumps.format import Array
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from convert.checkpoint import Checkpoint
 
 WINDOW = 30 * SAMPLE_RATE
+ROW = 320  # samples for each position
 HEAD_SIZE = 64
 
 TAPS = TapTable(
@@ -55,8 +57,8 @@ def _transformers(checkpoint: Checkpoint, weights: Weights) -> Upstream:
         "activation_function": "gelu",
     }
     config = WhisperConfig(**settings | present(checkpoint.config, *settings), attn_implementation="sdpa")
-    stored = present(checkpoint.side_json("preprocessor_config.json"), "n_fft", "hop_length", "chunk_length")
-    extractor = WhisperFeatureExtractor(feature_size=mels, **stored)
+    stored = present(checkpoint.side_json("preprocessor_config.json"), "n_fft", "hop_length")
+    extractor, window = WhisperFeatureExtractor(feature_size=mels, **stored), window_of(checkpoint.tensors)
 
     def forward(encoder: Any, mel: Tensor, options: Options) -> object:
         # Upstream takes one length only; a shorter input reads the first rows of the position table.
@@ -68,10 +70,10 @@ def _transformers(checkpoint: Checkpoint, weights: Weights) -> Upstream:
         weights.fill(lambda: WhisperEncoder(config)),
         forward,
         _sites("layers", config.encoder_layers, "layer_norm"),
-        front_end=lambda pcm: extractor(pcm, sampling_rate=SAMPLE_RATE).input_features[0].T,
-        spec=FrontEndSpec(
-            mels, extractor.n_samples, frame=extractor.n_fft, fft=extractor.n_fft, hop=extractor.hop_length
+        front_end=lambda pcm: (
+            extractor(pcm, sampling_rate=SAMPLE_RATE, max_length=window).input_features[0].T
         ),
+        spec=FrontEndSpec(mels, window, frame=extractor.n_fft, fft=extractor.n_fft, hop=extractor.hop_length),
         positions=("pos_emb", 0),
     )
 
@@ -83,7 +85,7 @@ def _openai(checkpoint: Checkpoint, weights: Weights) -> Upstream:
     rows, blocks = len(weights["positional_embedding"]), weights.blocks("blocks")
 
     def front_end(pcm: Array) -> Any:
-        return whisper.log_mel_spectrogram(whisper.pad_or_trim(pcm.copy()), mels).numpy().T
+        return whisper.log_mel_spectrogram(whisper.pad_or_trim(pcm.copy(), ROW * rows), mels).numpy().T
 
     def forward(encoder: Any, mel: Tensor, options: Options) -> object:
         table = encoder.positional_embedding
@@ -99,9 +101,15 @@ def _openai(checkpoint: Checkpoint, weights: Weights) -> Upstream:
         forward,
         _sites("blocks", blocks, "ln_post"),
         front_end=front_end,
-        spec=FrontEndSpec(mels, WINDOW),
+        spec=FrontEndSpec(mels, ROW * rows),
         positions=("pos_emb", 0),
     )
+
+
+def window_of(tensors: Mapping[str, Any]) -> int:
+    """Some fine-tunes cut the position table short, to 10 or 15 s."""
+    tables = ("encoder.embed_positions.weight", "encoder.positional_embedding", "enc.pos_emb.weight")
+    return next((ROW * int(tensors[name].shape[0]) for name in tensors if name.endswith(tables)), WINDOW)
 
 
 def load(checkpoint: Checkpoint) -> Upstream:
@@ -110,5 +118,8 @@ def load(checkpoint: Checkpoint) -> Upstream:
 
 
 ARCHITECTURE = Architecture(
-    "whisper", TAPS, load, AudioInput((160, 320, 400, WINDOW - 200, WINDOW), window=WINDOW)
+    "whisper",
+    TAPS,
+    load,
+    AudioInput((160, 320, 400, WINDOW - 200, WINDOW), window=WINDOW, window_of=window_of),
 )

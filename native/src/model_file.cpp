@@ -155,9 +155,13 @@ private:
         if (!file_.stream_) file_.refuse("the header could not be read");
     }
 
-    void skip_array(const std::string& key) {
+    void skip_array(const std::string& key, int depth = 0) {
         const auto type = number<uint32_t>();
         const auto count = number<uint64_t>();
+        if (type == GGUF_TYPE_ARRAY && depth < 8) {
+            for (uint64_t i = 0; i < count; ++i) skip_array(key, depth + 1);
+            return;
+        }
         if (count > kLargestHeader || (type != GGUF_TYPE_STRING && scalar_bytes(type) == 0))
             file_.refuse("the header is damaged: array '", key, "' has an impossible type or length");
         if (type != GGUF_TYPE_STRING) return take(count * scalar_bytes(type), nullptr);
@@ -170,7 +174,7 @@ private:
     uint64_t data_ = 0;  // the bytes before `position_` that are tensors' values
 };
 
-ModelFile::ModelFile(const std::filesystem::path& path) : name_(path.u8string()) {
+ModelFile::ModelFile(const std::filesystem::path& path, size_t part) : name_(path.u8string()) {
     std::error_code problem;
     const uint64_t size = std::filesystem::file_size(path, problem);
     if (!problem) stream_.open(path, std::ios::binary);
@@ -185,10 +189,36 @@ ModelFile::ModelFile(const std::filesystem::path& path) : name_(path.u8string())
         adopt_whisper_cpp(*this);
     } else if (magic == 0x46554747) {  // "GGUF"
         read_gguf(header, size);
+        if (part == 0) join_parts();
         const Value* architecture = value("general.architecture");
         if (architecture && *architecture == Value(std::string("clip"))) adopt_llama_cpp_projector(*this);
     } else {
         fail(name_, " is not a GGUF file, nor one of whisper.cpp. `convert` writes one from a checkpoint.");
+    }
+}
+
+void ModelFile::join_parts() {
+    const Metadata split(*this, "split.");
+    const int64_t count = split.has("count") ? split.integer("count", 0, 65535) : 0;
+    if (count < 2) return;
+    const auto ending = [count](int64_t number) {
+        return text("-", std::to_string(100000 + number).substr(1), "-of-",
+                    std::to_string(100000 + count).substr(1), ".gguf");
+    };
+    const size_t stem = name_.rfind(ending(1));
+    if (split.integer("no", 0) != 0 || stem == std::string::npos || name_.substr(stem) != ending(1))
+        fail(name_, " is one of ", count, " parts. Pass NAME", ending(1), ", with the others beside it.");
+    for (int64_t number = 1; number < count; ++number) {
+        const auto path = std::filesystem::u8path(name_.substr(0, stem) + ending(number + 1));
+        if (std::error_code ignored; !std::filesystem::exists(path, ignored))
+            fail(path.u8string(), " is missing. Put all ", count, " parts of the model in one folder.");
+        ModelFile other(path, size_t(number));
+        Metadata(other, "split.").integer("no", number, number);
+        for (auto& [name, tensor] : other.tensors_) {
+            tensor.part = size_t(number);
+            add(name, tensor);
+        }
+        other_parts_.push_back(std::move(other.stream_));
     }
 }
 
@@ -229,6 +259,9 @@ void ModelFile::rename_tensors(const std::function<std::string(std::string)>& ne
 
 void ModelFile::read_gguf(Header& header, uint64_t size) {
     const auto version = header.number<uint32_t>();
+    if (version == 2 << 24 || version == 3 << 24)
+        fail(name_,
+             " is a GGUF for big-endian machines, not little-endian ones. Convert its checkpoint again.");
     if (version != 2 && version != 3)
         refuse("GGUF version ", version, " is not little-endian version 2 or 3");
     const auto n_tensors = header.number<uint64_t>();
@@ -289,8 +322,9 @@ const Stored& ModelFile::tensor(const std::string& name, const Shape& shape) {
 }
 
 void ModelFile::read(const Stored& tensor, uint64_t first_byte, uint64_t bytes, void* out) {
-    stream_.seekg(std::streamoff(tensor.offset + first_byte));
-    if (!stream_.read(static_cast<char*>(out), std::streamsize(bytes)))
+    std::ifstream& stream = tensor.part ? other_parts_[tensor.part - 1] : stream_;
+    stream.seekg(std::streamoff(tensor.offset + first_byte));
+    if (!stream.read(static_cast<char*>(out), std::streamsize(bytes)))
         refuse("tensor '", tensor.name, "' could not be read");
 }
 

@@ -27,6 +27,7 @@ struct Stored {
     uint64_t offset;
     uint64_t bytes;
     bool used = false;
+    size_t part = 0;  // which file, of a model that is split
 };
 
 class ModelFile {
@@ -34,7 +35,8 @@ public:
     using Value = std::variant<std::monostate, int64_t, double, bool, std::string>;  // arrays are skipped
 
     // Reads the header, and checks that every tensor's data lies inside the file.
-    explicit ModelFile(const std::filesystem::path& path);
+    // A split model is opened by its first part, which opens each other as that `part`.
+    explicit ModelFile(const std::filesystem::path& path, size_t part = 0);
 
     const Value* value(const std::string& key) const;
     bool has_tensor(const std::string& name) const { return tensors_.count(name) > 0; }
@@ -62,11 +64,13 @@ private:
     class Header;
     void read_gguf(Header& header, uint64_t size);
     void read_whisper_cpp(Header& header, uint64_t size);
+    void join_parts();
     void add(const std::string& name, const Stored& tensor);
     Stored& find(const std::string& name);
 
     std::string name_;
     std::ifstream stream_;
+    std::vector<std::ifstream> other_parts_;
     std::map<std::string, Value> values_;
     std::map<std::string, Stored> tensors_;
 };

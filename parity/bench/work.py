@@ -58,6 +58,6 @@ class Work:
 
     def upstream(self) -> Upstream:
         """Upstream's own model, unhooked, with the weights that the file holds."""
-        upstream = self.reference.architecture.load(self.reference.verify(self.file).stored)
+        upstream = self.reference.architecture.load(self.reference.weights(self.file))
         read_all(upstream.model)
         return upstream

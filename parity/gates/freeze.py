@@ -75,6 +75,7 @@ def _golden(parts: Parts, store: Cache) -> Golden:
                 frozen_window(Baseline(model, window.source, reference.options, job.allow), precisions)
                 for window in clip.windows(job.architecture)
             ],
+            clip.window(),
         )
         for clip in clips
     ]

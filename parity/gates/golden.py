@@ -54,6 +54,7 @@ class FrozenInput:
     file: str | None  # SHA-256 of the audio file
     tokens: list[int] | None  # so that text needs no tokenizer
     windows: list[Window]
+    window: int | None = None  # samples in each, if the model says
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
             {name: tap(f"{number}/{index}/{name}", each) for name, each in window.items()}
             for index, window in enumerate(stored["windows"])
         ]
-        return FrozenInput(stored["digest"], stored["file"], stored["tokens"], windows)
+        return FrozenInput(stored["digest"], stored["file"], stored["tokens"], windows, stored.get("window"))
 
     inputs = [frozen(*item) for item in enumerate(manifest.pop("inputs"))]
     hashes = manifest.pop("held")

@@ -52,7 +52,8 @@ def fresh_clips(parts: Parts, golden: Golden) -> list[Clip]:
     if reference.inputs.from_checkpoint:
         named = zip(reference.inputs.named(*job.inputs), golden.inputs, strict=True)
         return [Clip(each.name, np.array(frozen.tokens, np.int64), each.settings) for each, frozen in named]
-    clips = job.clips(reference)
+    given = zip(job.clips(reference), golden.inputs, strict=True)
+    clips = [clip.with_window(frozen.window) for clip, frozen in given]  # so no checkpoint is needed
     for clip, frozen_input in zip(clips, golden.inputs, strict=True):
         # The same file may decode to other last bits on another processor. That is judged, not stale.
         same_file = frozen_input.file is not None and frozen_input.file == input_file_digest(clip)

@@ -1,6 +1,9 @@
 """Decode audio once, to the 16 kHz mono float32 samples that both sides are given."""
 
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import soundfile
@@ -14,19 +17,29 @@ SPEECH = Path(__file__).parents[1] / "data" / "speech.flac"
 MAX_SECONDS = 3 * 3600
 _BLOCK_VALUES = 1 << 20
 _PCM16 = 32768
+_FORMATS = "WAV, FLAC, MP3, Ogg, Opus, m4a, AAC, WebM or MP4"
+_CONTAINERS = "mov,matroska,aac,ogg,amr,asf,caf,mpegts,avi"  # FFmpeg's names; mov is also m4a, MP4 and 3GP
 
 
 def decode(path: Path) -> Array:
+    """libsndfile reads the formats that it knows, so their samples never change. FFmpeg reads the rest."""
     try:
-        with path.open("rb") as handle, soundfile.SoundFile(handle) as file:
-            samples = _read(path, file)
+        with path.open("rb") as handle:
+            try:
+                file = soundfile.SoundFile(handle)
+            except soundfile.LibsndfileError:
+                handle.seek(0)
+                return _checked(_read_container(path, handle), str(path))
+            with file:
+                return _checked(_read(path, file), str(path))
     except OSError as error:
-        raise ParityError(f"{path}: {error.strerror}.\nPass a WAV, FLAC, MP3 or Ogg file.") from error
+        raise ParityError(f"{path}: {error.strerror}.\nPass a {_FORMATS} file.") from error
     except soundfile.LibsndfileError as error:
-        raise ParityError(
-            f"{path} cannot be decoded as audio: {error.error_string}\nPass a whole WAV, FLAC, MP3 or Ogg file."
-        ) from error
-    return _checked(samples, str(path))
+        raise _undecodable(path, error.error_string) from error
+
+
+def _undecodable(path: Path, reason: object) -> ParityError:
+    return ParityError(f"{path} cannot be decoded as audio: {reason}\nPass a whole {_FORMATS} file.")
 
 
 def from_array(samples: Array, name: str) -> Array:
@@ -49,22 +62,49 @@ def _checked(samples: Array, name: str) -> Array:
 
 def _read(path: Path, file: soundfile.SoundFile) -> Array:
     """Block by block, since a header can promise any length."""
-    resampler = (
-        soxr.ResampleStream(file.samplerate, SAMPLE_RATE, 1) if file.samplerate != SAMPLE_RATE else None
-    )
-    frames = max(1, min(_BLOCK_VALUES // file.channels, 60 * file.samplerate))
-    too_long = ParityError(f"{path} is longer than {MAX_SECONDS // 3600} hours.\nCut it into shorter files.")
     if MAX_SECONDS * file.samplerate < file.frames < 2**62:  # an unknown length reads as the largest integer
-        raise too_long
-    blocks, total = [], 0
-    while True:
-        block = file.read(frames, dtype="float32", always_2d=True).mean(axis=1, dtype=np.float32)
-        last, total = not len(block), total + len(block)
-        if total > MAX_SECONDS * file.samplerate:
-            raise too_long
-        blocks.append(resampler.resample_chunk(block, last) if resampler else block)
-        if last:
-            return np.concatenate(blocks)
+        raise _too_long(path)
+    frames = max(1, min(_BLOCK_VALUES // file.channels, 60 * file.samplerate))
+    blocks = (file.read(frames, dtype="float32", always_2d=True) for _ in itertools.count())
+    return _mono(path, file.samplerate, itertools.takewhile(len, blocks))
+
+
+def _read_container(path: Path, handle: BinaryIO) -> Array:
+    """The first audio track. Playlists are not among the containers, so nothing but this file is opened."""
+    import av
+
+    try:
+        with av.open(
+            handle, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore"
+        ) as container:
+            if not container.streams.audio:
+                raise ParityError(f"{path} has no audio track.\nPass a recording with sound.")
+            frames = container.decode(container.streams.audio[0])
+            if (first := next(frames, None)) is None:
+                return np.empty(0, np.float32)
+            floats = av.AudioResampler("fltp")  # this leaves the rate and the channels as they are
+            converted = (
+                each for frame in itertools.chain([first], frames) for each in floats.resample(frame)
+            )
+            return _mono(path, first.sample_rate, (frame.to_ndarray().T for frame in converted))
+    except (av.FFmpegError, ValueError, OSError) as error:
+        raise _undecodable(path, f"{getattr(error, 'strerror', None) or error}.") from error
+
+
+def _mono(path: Path, rate: int, blocks: Iterable[Array]) -> Array:
+    """Blocks of [samples, channels], mixed and brought to 16 kHz."""
+    resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1) if rate != SAMPLE_RATE else None
+    mixed = (block.mean(axis=1, dtype=np.float32) for block in blocks)
+    pieces, total = [], 0
+    for block in itertools.chain(filter(len, mixed), [np.empty(0, np.float32)]):
+        if (total := total + len(block)) > MAX_SECONDS * rate:
+            raise _too_long(path)
+        pieces.append(resampler.resample_chunk(block, not len(block)) if resampler else block)
+    return np.concatenate(pieces)
+
+
+def _too_long(path: Path) -> ParityError:
+    return ParityError(f"{path} is longer than {MAX_SECONDS // 3600} hours.\nCut it into shorter files.")
 
 
 def on_pcm16_grid(samples: Array) -> Array:

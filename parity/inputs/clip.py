@@ -1,7 +1,7 @@
 """One input, ready for both sides."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,14 +20,20 @@ class Clip:
     source: Array  # 16 kHz mono float32 samples, or int64 token ids
     settings: Mapping[str, Any] = field(default_factory=dict)  # the flags that ask for this input alone
     file: Path | None = None  # what it was decoded from
+    window: Callable[[], int | None] = lambda: (
+        None
+    )  # the model's own, where it may differ from its architecture's
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(np.ascontiguousarray(self.source).data).hexdigest()
 
+    def with_window(self, window: int | None) -> "Clip":
+        return replace(self, window=lambda: window)
+
     def windows(self, architecture: Architecture) -> list["Clip"]:
         """The pieces that are judged one by one; nothing is left out."""
-        size, length = architecture.input.window, len(self.source)
+        size, length = self.window() or architecture.input.window, len(self.source)
         if size is None or length <= size:
             return [self]
         return [

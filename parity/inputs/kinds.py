@@ -1,5 +1,6 @@
 """Everything that differs between a speech model's input and a text model's."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,9 +56,14 @@ class Inputs:
     pair: tuple[str, str]
 
     def __init__(
-        self, architecture: Architecture, checkpoint: Callable[[], Checkpoint], folder: Path = Path()
+        self,
+        architecture: Architecture,
+        checkpoint: Callable[[], Checkpoint],
+        folder: Path = Path(),
+        window: Callable[[], int | None] = lambda: None,
     ) -> None:
         self.architecture, self._checkpoint, self._folder = architecture, checkpoint, folder
+        self._window = functools.cache(window)
 
     def named(self, given: Sequence[Any] = (), made_up: Sequence[str] = ()) -> list[Named]:
         """The inputs asked for, or the bundled one if there are none."""
@@ -66,7 +72,8 @@ class Inputs:
 
     def clips(self, given: Sequence[Any] = (), made_up: Sequence[str] = ()) -> list[Clip]:
         clips = [
-            Clip(each.name, each.read(), each.settings, each.file) for each in self.named(given, made_up)
+            Clip(each.name, each.read(), each.settings, each.file, self._window)
+            for each in self.named(given, made_up)
         ]
         shortest = self.architecture.input.shortest
         for clip in clips:

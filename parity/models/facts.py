@@ -1,5 +1,7 @@
 """What a report says of the reference and of the file under test."""
 
+from dumps import loaders
+from dumps.loaders import audit
 from parity.cache import library_versions
 from parity.models.file import ModelFile
 from parity.models.reference import Reference
@@ -32,6 +34,8 @@ def model_notes(reference: Reference, file: ModelFile | None = None) -> list[str
             )
     if file and (trusted := reference.verify(file).trusted):
         notes.append(f"taken on trust, since the checkpoint does not settle them: {', '.join(trusted)}")
+    if unread := loaders.trusted(checkpoint) + (audit.trusted(checkpoint) if file else []):
+        notes.append(f"taken on trust, with no loader of upstream's to check it: {'; '.join(unread)}")
     return notes
 
 
@@ -42,6 +46,8 @@ def file_problems(reference: Reference, file: ModelFile | None) -> list[Problem]
 
 def model_provenance(reference: Reference, file: ModelFile | None) -> dict[str, str]:
     hashes = {"checkpoint sha256": reference.checkpoint.digest()}
+    if commit := reference.checkpoint.commit:
+        hashes["checkpoint commit"] = commit
     if file:
         hashes[f"{file.format.kind.lower()} sha256"] = file.digest
     return hashes | library_versions()

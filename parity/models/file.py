@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import convert
 from convert.formats.base import Format
+from convert.formats.gguf_reader import split_parts
 from convert.system.files import file_digest
 from parity import cache
 
@@ -30,7 +31,10 @@ class ModelFile:
 
     @cached_property
     def digest(self) -> str:
-        digests = sorted(map(file_digest, self.format.parts(self.path).values() or [self.path]))
+        files = self.format.parts(self.path).values() or [self.path]
+        digests = sorted(
+            file_digest(part) for file in files for part in split_parts(file) if part == file or part.exists()
+        )
         return digests[0] if len(digests) == 1 else hashlib.sha256("".join(digests).encode()).hexdigest()
 
     @cached_property

@@ -16,7 +16,10 @@ def open_recorded(file: ModelFile, arch: str, base: str | None, folder: Path) ->
     origin, holds = file.format.origin(file.path), file.format.architecture(file.path)
     source = origin.source if holds == arch else None
     if not source or source in seeded.SIZES or "/" in source:
-        return open_from(folder, arch, source or None, base)
+        found = open_from(folder, arch, source or None, base)
+        if origin.commit and found.commit not in (None, origin.commit) and "@" not in found.label:
+            return open_from(folder, arch, f"{found.label}@{origin.commit}", base)  # the hub has moved on
+        return found
 
     # A local source is recorded by its name alone. Of the places where it may be, its hash picks one.
     beside = os.path.relpath(file.path.parent / source, folder)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 from convert.checkpoint import Checkpoint
 from convert.formats.stored import Verification
 from convert.sources import local_path, open_from
-from dumps.upstream import Architecture, Options
+from dumps import loaders
+from dumps.upstream import Architecture, AudioInput, Options
 from parity.inputs.kinds import Inputs, kind_of
+from parity.models.audit import converter_faults
 from parity.models.recorded import open_recorded
 from parity.progress import log
 
@@ -40,13 +42,27 @@ class Reference:
             return open_recorded(self.recorded_by, self.architecture.name, self.base, self.folder)
         return open_from(self.folder, self.architecture.name, self.source, self.base)
 
+    @cached_property
+    def upstream(self) -> Checkpoint:
+        """The source as upstream's loaders read it. `checkpoint` is the converter's reading."""
+        return loaders.read(self.checkpoint)
+
     @property
     def is_local(self) -> bool:
         return any(local_path(self.folder, source) for source in (self.source, self.base) if source)
 
     @property
     def inputs(self) -> Inputs:
-        return kind_of(self.architecture)(self.architecture, lambda: self.checkpoint, self.folder)
+        return kind_of(self.architecture)(
+            self.architecture, lambda: self.checkpoint, self.folder, self._window
+        )
+
+    def _window(self) -> int | None:
+        """An engine that runs on a file alone needs no checkpoint, so then the file says."""
+        declared, file = self.architecture.input, self.recorded_by if self.source is None else None
+        if not isinstance(declared, AudioInput) or declared.window_of is None:
+            return None
+        return declared.window_of(file.format.open(file.path).tensors if file else self.checkpoint.tensors)
 
     def identity(self) -> list[object]:
         """Everything that builds the reference, as JSON: what a cached result must be keyed by."""
@@ -58,8 +74,21 @@ class Reference:
 
     def verify(self, file: ModelFile) -> Verification:
         if file not in self._verified:
-            self._verified[file] = file.format.verify(self.architecture.name, self.checkpoint, file.path)
+            name = self.architecture.name
+            found = file.format.verify(name, self.checkpoint, file.path)
+            faults = converter_faults(name, self.checkpoint, lambda: self.upstream, self._checkpoint_identity)
+            self._verified[file] = replace(found, problems=faults + found.problems)
         return self._verified[file]
+
+    def weights(self, file: ModelFile | None = None) -> Checkpoint:
+        """Upstream's reading of the source, with the weights rounded as `file` stores them."""
+        stored = self.verify(file).stored.tensors if file else {}
+        rounded = {
+            name: each for name, each in stored.items() if each is not self.checkpoint.tensors.get(name)
+        }
+        return self.upstream.with_tensors(
+            {name: rounded[name] for name in rounded.keys() & self.upstream.tensors}
+        )
 
     def hooked(self, file: ModelFile | None = None) -> HookedModel:
         """Upstream's model, with the checkpoint's weights rounded as `file` stores them. This imports torch."""
@@ -69,6 +98,5 @@ class Reference:
             log(f"loading the {self.architecture.name} reference")
             from dumps.reference import HookedModel
 
-            weights = self.verify(file).stored if file else self.checkpoint
-            self._hooked[file] = HookedModel(self.architecture, weights)
+            self._hooked[file] = HookedModel(self.architecture, self.weights(file))
         return self._hooked[file]

@@ -12,7 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import checkpoint_variants as variants
-import huggingface_hub
 import pytest
 
 import convert
@@ -139,89 +138,6 @@ def test_an_output_that_is_a_link_stays_one(tmp_path):
         temporary.write_text("new")
     assert (tmp_path / "link").is_symlink()
     assert (tmp_path / "real").read_text() == "new"
-
-
-class FakeHub:
-    """One repository, served from a folder into a hub cache."""
-
-    def __init__(self, folder, cache):
-        self.folder, self.fetched, self.online = folder, [], True
-        self.home = cache / "models--owner--name"
-
-    def list_repo_files(self, repository):
-        if not self.online or repository != "owner/name":
-            raise ConnectionError("no route")
-        return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()]
-
-    def hf_hub_download(self, repository, name):
-        target = self.home / "snapshots" / "abc" / name
-        for folder in (target.parent, self.home / "refs"):
-            folder.mkdir(parents=True, exist_ok=True)
-        (self.home / "refs" / "main").write_text("abc")
-        self.fetched.append(name)
-        return shutil.copy(self.folder / name, target)
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    fake = FakeHub(variants.build("funasr-nano", "sharded_safetensors", tmp_path).source, tmp_path / "hub")
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", fake.list_repo_files)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fake.hf_hub_download)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setenv("GGML_PARITY_CACHE", str(tmp_path / "cache"))
-    monkeypatch.chdir(tmp_path)
-    return fake
-
-
-def test_only_the_files_needed_are_fetched_and_only_once(hub):
-    unneeded = (
-        "pytorch_model.bin",
-        "flax_model.msgpack",
-        "model.fp32-00001-of-00002.safetensors",
-        "model.py",
-    )
-    for name in unneeded:
-        (hub.folder / name).touch()
-    first = convert.open_source("funasr-nano", "owner/name")
-    assert not set(unneeded) & set(hub.fetched)
-    assert first.digest() == convert.open_source("funasr-nano", hub.folder).digest()
-    hub.fetched.clear()
-    assert convert.open_source("auto", "owner/name").label == "owner/name"
-    assert hub.fetched == []
-
-
-def test_a_partly_cached_model_is_completed(hub):
-    convert.open_source("auto", "owner/name")
-    (hub.home / "snapshots" / "abc" / "Qwen3-0.6B" / "tokenizer.json").unlink()
-    assert convert.open_source("auto", "owner/name").side_file("Qwen3-0.6B/tokenizer.json")
-
-
-def test_a_model_that_another_tool_cached_opens_offline(hub, tmp_path):
-    digest = convert.open_source("auto", "owner/name").digest()
-    shutil.rmtree(tmp_path / "cache")
-    hub.online = False
-    assert convert.open_source("auto", "owner/name").digest() == digest
-
-
-def test_a_published_model_that_cannot_be_fetched_offers_seeded_weights(hub):
-    with pytest.raises(convert.ConvertError, match=r"cannot fetch Qwen/Qwen3-ASR-0\.6B.*--model seeded"):
-        convert.open_source("qwen3-asr")
-
-
-@pytest.mark.parametrize(
-    "source", ["modle", "./owner/name", "a/b/c", "owner/tiny.pt", "", "x" * 5000, "~nobody-here/x"]
-)
-def test_a_mistyped_path_is_not_looked_up(source, hub):
-    with pytest.raises(convert.ConvertError, match="does not exist"):
-        convert.open_source("auto", source)
-
-
-def test_a_path_in_an_existing_folder_is_a_hub_id_only_on_request(hub, tmp_path):
-    (tmp_path / "owner").mkdir()
-    with pytest.raises(convert.ConvertError, match="write hf:owner/name"):
-        convert.open_source("auto", "owner/name")
-    assert hub.fetched == []
-    assert convert.open_source("auto", "hf:owner/name").names
 
 
 def test_seeded_noise_is_the_same_everywhere():

@@ -11,8 +11,11 @@ import safetensors.torch
 import torch
 
 import convert
+from convert import seeded
 from convert.formats.gguf_reader import GgufFile
 from convert.verify import verify
+from dumps import loaders
+from dumps.loaders import audit
 
 
 def content(path):
@@ -24,21 +27,30 @@ def content(path):
 
 
 @pytest.mark.parametrize(("arch", "name"), variants.CASES)
-def test_a_variant_converts_like_the_clean_checkpoint(arch, name, tmp_path):
+def test_a_variant_converts_like_the_clean_checkpoint(arch, name, gguf_of, tmp_path):
     made = variants.build(arch, name, tmp_path)
     opened = convert.open_source("auto", made.source, base=made.base)
     done = convert.convert("auto", opened, tmp_path / "variant.gguf", type="f32")
-    convert.convert(arch, made.clean, tmp_path / "clean.gguf", type="f32")
+    clean = gguf_of(arch) if made.clean == seeded.folder(arch, "seeded") else tmp_path / "clean.gguf"
+    if not clean.exists():
+        convert.convert(arch, made.clean, clean, type="f32")
     assert done.arch == arch
     assert opened.seeded
     (metadata, tensors), (clean_metadata, clean_tensors) = (
         content(done.files[0]),
-        content(tmp_path / "clean.gguf"),
+        content(clean),
     )
     assert tensors.keys() == clean_tensors.keys()
     assert [name for name in tensors if tensors[name] != clean_tensors[name]] == []
     assert metadata == clean_metadata
-    assert verify(arch, opened, tmp_path / "clean.gguf").problems == []
+    assert verify(arch, opened, clean).problems == []
+    theirs, plan = loaders.read(opened), convert.plan(arch, opened)
+    sources = {tensor.name: tensor.sources for tensor in plan.tensors}
+    assert [
+        *audit.weights(opened, theirs),
+        *audit.decoder_names(sources),
+        *audit.settings(theirs, plan.metadata),
+    ] == []
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -73,3 +74,47 @@ def test_a_users_program_gets_the_very_same_samples(tmp_path, speech, scale, sub
     audio.write_wav(tmp_path / "a.wav", speech * scale)
     assert soundfile.info(tmp_path / "a.wav").subtype == subtype
     assert np.array_equal(audio.decode(tmp_path / "a.wav"), speech * scale)
+
+
+def encode(path, codec, rate, container=None):
+    with av.open(str(path), "w", format=container) as file:
+        stream = file.add_stream(codec, rate=rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.float32(np.outer([1.5, 0.5], tone(rate))), "fltp", "stereo")
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate"),
+    [
+        ("a.m4a", "aac", 44100),
+        ("a.m4a", "alac", 16000),
+        ("a.aac", "aac", 16000),
+        ("a.mp4", "aac", 32000),
+        ("a.opus", "libopus", 48000),
+        ("a.webm", "libopus", 48000),
+    ],
+)
+def test_what_phones_and_meetings_record_decodes_to_the_same_tone(tmp_path, name, codec, rate):
+    samples = audio.decode(encode(tmp_path / name, codec, rate).rename(tmp_path / "ünï no suffix"))
+    late = 1024 if name == "a.aac" else 0  # a bare stream cannot say what its coder added
+    assert samples.dtype == np.float32 and 16000 <= len(samples) - late < 16600
+    error = samples[late : late + 16000] - tone(16000)
+    assert np.sqrt(np.mean(error[1000:-1000] ** 2)) < 0.03
+
+
+def test_a_cut_recording_a_silent_film_and_a_playlist_are_refused(tmp_path):
+    whole = encode(tmp_path / "a.m4a", "aac", 16000).read_bytes()
+    (tmp_path / "cut.m4a").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "list").write_text("ffconcat version 1.0\nfile a.m4a\n")
+    with av.open(str(tmp_path / "film.mp4"), "w") as file:
+        stream = file.add_stream("mpeg4", rate=1, width=16, height=16)
+        file.mux([*stream.encode(av.VideoFrame(16, 16, "yuv420p")), *stream.encode(None)])
+    for name, words in (
+        ("cut.m4a", "cannot be decoded"),
+        ("list", "cannot be decoded"),
+        ("film.mp4", "has no audio"),
+    ):
+        with pytest.raises(ParityError, match=f"{name} {words}"):
+            audio.decode(tmp_path / name)
