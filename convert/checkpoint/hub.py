@@ -61,39 +61,43 @@ def is_url(text: str) -> bool:
 
 def fetch(address: Address, failure: str, fix: str) -> Fetched:
     """The model in the hub cache. Once it is complete there, the network is not used again."""
-    import huggingface_hub
+    import huggingface_hub.errors
 
     # The hub cache cannot tell a file that was never fetched from one that does not exist, so keep a receipt.
     suffix = (
         "" if str(address) == address.repository else hashlib.sha256(str(address).encode()).hexdigest()[:16]
     )
     receipt = cache_dir() / "hub" / f"{address.repository.replace('/', '--')}{suffix}.json"
-    folder, whole = _cached(address), None
+    folder, whole, revision = _cached(address), None, address.revision
     with contextlib.suppress(ConvertError):
         match read_json(receipt):
-            case {"version": 1, "revision": str(commit), "files": [*names]} if (
+            case {"version": 2, "revision": str(commit), "files": [*names]} if (
                 folder and commit == folder.name
             ):
                 whole = bool(names) and all((folder / str(name)).is_file() for name in names)
+            case {"version": 1, "revision": str(commit)} if folder and commit == folder.name:
+                revision = commit  # fewer side files were fetched then; complete that same commit
     if folder and whole:
         return Fetched(folder / address.path, folder.name)
     try:
         try:
-            info = huggingface_hub.model_info(address.repository, revision=address.revision)
+            info = huggingface_hub.model_info(address.repository, revision=revision)
         except Exception:  # the hub client raises its HTTP library's errors as well as its own
             if folder and whole is None and _holds_weights(folder / address.path):
                 return Fetched(folder / address.path, folder.name, unchecked=True)
             raise
         commit = str(info.sha)
-        _record(receipt, json.dumps({"version": 1, "revision": commit, "files": []}))
+        _record(receipt, json.dumps({"version": 2, "revision": commit, "files": []}))
         names = _download(address, commit, [each.rfilename for each in info.siblings or ()])
     except ConvertError:
         raise
     except Exception as error:
-        lines = (line.strip() for line in str(error).splitlines() if "Request ID" not in line)
+        # This one says only that the cache lacks the file; its cause says why the hub did not send it.
+        hidden = isinstance(error, huggingface_hub.errors.LocalEntryNotFoundError) and error.__cause__
+        lines = (line.strip() for line in str(hidden or error).splitlines() if "Request ID" not in line)
         reason = " ".join(filter(None, lines)).rstrip(".") or type(error).__name__
         raise ConvertError(f"{failure} ({reason[:600]}). {fix}") from error
-    _record(receipt, json.dumps({"version": 1, "revision": commit, "files": names}))
+    _record(receipt, json.dumps({"version": 2, "revision": commit, "files": names}))
     if address.revision != commit:  # as the hub's client does when it is given the name
         _record(_home(address) / "refs" / address.revision, commit)
     return Fetched(_home(address) / "snapshots" / commit / address.path, commit)
