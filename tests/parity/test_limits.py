@@ -96,3 +96,21 @@ def test_a_stored_floor_comes_back_and_a_damaged_one_does_not():
     for damaged in (None, [1, 1, 1], [1, np.inf, 1, [], []], [1, 1, 1, [[0, 0]], []]):
         with pytest.raises(ValueError):
             Floor.restored(damaged)
+
+
+def test_no_frame_is_so_sensitive_that_zeros_pass_there():
+    coarse = TRUTH * (1 + 0.01 * RANDOM.normal(size=TRUTH.shape))
+    coarse[7] *= 1.1
+    zeroed = coarse.copy()
+    zeroed[7] = 0
+    assert floor_from(coarse).frames and row(coarse, coarse).status == "pass"
+    assert row(zeroed, coarse).status == "fail"
+
+
+def test_an_error_past_the_ceiling_that_honest_runs_have_too_is_inconclusive():
+    far, as_far = (TRUTH * (1 + 0.3 * RANDOM.normal(size=TRUTH.shape)) for _ in range(2))
+    assert [row(actual, far).status for actual in (as_far, -TRUTH, 0 * TRUTH)] == [
+        "inconclusive",
+        "fail",
+        "fail",
+    ]
