@@ -52,7 +52,7 @@ def _typed(text: str, like: Any) -> Any:
 
 def _value(given: str, text: str | None, fault: Fault, op: Op) -> Any:
     usual = fault.usual(op)
-    if usual == [None] and text is None:
+    if None in usual and text is None:
         return None
     for value in usual:
         if text == _spelled(value) or (

@@ -34,14 +34,17 @@ def _real_frames(op: Conv) -> int:
     return op.context.frames % chunk or chunk
 
 
-def _ragged(op: Conv, _: None, run: Proceed) -> Any:
+def _ragged(op: Conv, fill: str | None, run: Proceed) -> Any:
     """A convolution over a short chunk sees zeros where one over a padded chunk sees activations."""
     real = _real_frames(op)
     for _earlier in _convolutions_before(op):
         real = (real + 1) // 2
     x = op.x.clone()
     x[-1, ..., real:] = 0
-    return run(replace(op, x=x))
+    y = run(replace(op, x=x))
+    if fill:  # the short chunk has no padding rows of its own, so a port that dumps them adds zeros
+        y[-1, ..., (real + 1) // 2 :] = 0
+    return y
 
 
 def _chunk_filled(op: Conv, value: float, run: Proceed) -> Any:
@@ -118,6 +121,7 @@ FAULTS = [
         Conv,
         "the last chunk is convolved at its own length, not padded to a whole chunk",
         _ragged,
+        values=(None, "zeros"),
         when=lambda op: op.weight.ndim == 4,
         common=True,
     ),

@@ -1,5 +1,6 @@
 """Rounding that the engine did not declare."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,16 @@ from torch import Tensor
 from dumps.reference.ops import Activation, Attention, Conv, Linear, Norm, Op, Proceed, Result
 from dumps.reference.rounding import ROUND, declared, to_f16
 from parity.replay.fault import Fault
+
+# Where upstream scales the queries, most ports scale the scores, and so round other numbers.
+_UNSCALED = "-unscaled"
+_WITH_QUERIES = ("f16", "bf16", f"f16{_UNSCALED}", f"bf16{_UNSCALED}")
+
+
+def _with_queries(says: str) -> Callable[[Op, str], str]:
+    return lambda op, how: (
+        says.format(v=how.removesuffix(_UNSCALED)) + ", with the queries not yet scaled" * (_UNSCALED in how)
+    )
 
 
 def _through_f16(x: Tensor) -> Tensor:
@@ -25,7 +36,11 @@ def _stored_as(op: Linear, name: str, run: Proceed) -> Any:
     return run(replace(op, weight=torch.from_numpy(values).to(op.weight.dtype)))
 
 
-def _everything(op: Op, precision: str, run: Proceed) -> Any:
+def _everything(op: Op, how: str, run: Proceed) -> Any:
+    precision, unscaled, _ = how.partition(_UNSCALED)
+    if unscaled and isinstance(op, Attention) and op.scale == 1:
+        scale = op.q.shape[-1] ** -0.5
+        op = replace(op, q=op.q / scale, scale=scale)
     return next(edit for edit in declared(precision, stored=False) if isinstance(op, edit.kind)).apply(
         op, run
     )
@@ -33,11 +48,11 @@ def _everything(op: Op, precision: str, run: Proceed) -> Any:
 
 def _squares_in_f16(op: Norm, _: None, run: Proceed) -> Any:
     x = op.x - op.x.mean(dim=-1, keepdim=True) if op.centred else op.x
-    y = x * torch.rsqrt(_through_f16(x * x).mean(dim=-1, keepdim=True) + op.eps) * op.weight
+    y = x * torch.rsqrt(_through_f16(_through_f16(x) ** 2).mean(dim=-1, keepdim=True) + op.eps) * op.weight
     return y if op.bias is None else y + op.bias
 
 
-def _rounding(name: str, on: type[Op], says: str, change: Any, **more: Any) -> Fault:
+def _rounding(name: str, on: type[Op], says: Any, change: Any, **more: Any) -> Fault:
     return Fault(name, on, says, change, subtle=True, rounds=True, **more)
 
 
@@ -103,17 +118,17 @@ FAULTS = [
     _rounding(
         "attention rounded",
         Attention,
-        "attention rounds its queries, keys and values to {v}",
+        _with_queries("attention rounds its queries, keys and values to {v}"),
         _everything,
-        values=("f16", "bf16"),
+        values=_WITH_QUERIES,
     ),
     _rounding(
         "activations rounded",
         Op,
-        "activations are rounded to {v} before products, convolutions and attention",
+        _with_queries("activations are rounded to {v} before products, convolutions and attention"),
         _everything,
         when=lambda op: isinstance(op, Linear | Conv | Attention),
-        values=("f16", "bf16"),
+        values=_WITH_QUERIES,
     ),
     _rounding(
         "GELU table",
