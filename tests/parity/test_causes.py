@@ -1,77 +1,31 @@
-"""Faults that do not come from the catalogue: edited files, and a Qwen3-ASR tower written here in NumPy."""
-
-import functools
-import math
+"""How causes are fitted, combined and withheld. The faults come from edited files and from the NumPy port."""
 
 import numpy as np
 import pytest
 from command_line import edited, seeded, with_setting
+from port import MISTAKES, Mistake, Port
 
-import native
-from convert.formats.gguf_reader import GgufFile
-
-erf = np.vectorize(math.erf)
-
-
-class Port:
-    """The blocks and the projection, from our engine's stem. Each keyword is a mistake made in block 1."""
-
-    def __init__(self, path, speech):
-        file = GgufFile(path)
-        self.weights = functools.cache(lambda name: file.values(f"enc.{name}"))
-        self.heads = file.metadata["stt.qwen3_asr.encoder.n_heads"]
-        self.stem = native.load(path, threads=1).run(speech, taps=["mel_in", "subsample_out", "pos_add_out"])
-
-    def linear(self, name, x):
-        return x @ self.weights(f"{name}.weight").T + self.weights(f"{name}.bias")
-
-    def norm(self, name, x, eps=1e-5):
-        x = x - x.mean(-1, keepdims=True)
-        return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * self.weights(
-            f"{name}.weight"
-        ) + self.weights(f"{name}.bias")
-
-    def gelu(self, x, tanh=False):
-        x = x.astype(np.float64)
-        return np.float32(
-            x / 2 * (1 + (np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)) if tanh else erf(x / 2**0.5)))
-        )
-
-    def block(self, name, x, eps=1e-5, tanh=False, scale=1.0, visible=None, context=None, result=None):
-        h = self.norm(f"{name}.norm_attn", x, eps)
-        q, k, v = (
-            self.linear(f"{name}.attn.{p}", h).reshape(len(x), self.heads, -1).swapaxes(0, 1) for p in "qkv"
-        )
-        scores = q @ k.swapaxes(1, 2) * (scale / math.sqrt(q.shape[-1]))
-        if visible:
-            scores = np.where(visible(*np.indices(scores.shape[1:])), scores, -np.inf)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        heads = weights / weights.sum(-1, keepdims=True) @ v
-        heads = context(heads) if context else heads
-        x = x + self.linear(f"{name}.attn.out", heads.swapaxes(0, 1).reshape(x.shape))
-        hidden = self.gelu(self.linear(f"{name}.ffn.fc1", self.norm(f"{name}.norm_ffn", x, eps)), tanh)
-        x = x + self.linear(f"{name}.ffn.fc2", hidden)
-        return np.float32(result(x) if result else x)
-
-    def taps(self, mistakes):
-        taps, x = dict(self.stem), self.stem["pos_add_out"]
-        for n in range(4):
-            x = taps[f"block_{n}_out"] = self.block(f"blocks.{n}", x, **mistakes.get(n, {}))
-        taps["ln_post_out"] = self.norm("ln_post", x)
-        return taps | {"proj_out": self.linear("proj2", self.gelu(self.linear("proj1", taps["ln_post_out"])))}
+TANH, CAUSAL = MISTAKES["tanh-gelu"], MISTAKES["causal-mask"]
 
 
 @pytest.fixture(scope="module")
 def ported(gguf_of, speech, tmp_path_factory):
-    port, path = Port(gguf_of("qwen3-asr"), speech), tmp_path_factory.mktemp("port") / "port.npz"
+    port, path = Port(gguf_of("qwen3-asr")), tmp_path_factory.mktemp("port") / "port.npz"
 
-    def judged(mistakes, leave_out=()):
-        np.savez(
-            path, **{name: value for name, value in port.taps(mistakes).items() if name not in leave_out}
-        )
+    def judged(by_block, leave_out=()):
+        taps = port.taps(speech, *(Mistake(changes, f"block_{n}_out") for n, changes in by_block.items()))
+        np.savez(path, **{name: value for name, value in taps.items() if name not in leave_out})
         return seeded("qwen3-asr", "--dump", path)
 
     return judged
+
+
+def scores_times(factor):
+    return {"scale": lambda scale: scale * factor}
+
+
+def mask(rule):
+    return {"visible": lambda run, honest, query, key: rule(query, key)}
 
 
 def noise(x, size=1e-3):
@@ -89,23 +43,23 @@ def test_the_port_passes_without_mistakes(ported):
 @pytest.mark.parametrize(
     ("mistake", "cause"),
     [
-        ({"eps": 1e-12}, "LayerNorm epsilon is 1e-12, not 1e-5"),
-        ({"eps": 3.7e-4}, "LayerNorm epsilon is 0.00037, not 1e-5"),
-        ({"tanh": True}, "GELU is the tanh approximation, not the erf form"),
+        ({"epsilon": 1e-12}, "LayerNorm epsilon is 1e-12, not 1e-5"),
+        ({"epsilon": 3.7e-4}, "LayerNorm epsilon is 0.00037, not 1e-5"),
+        (TANH, "GELU is the tanh approximation, not the erf form"),
         (
-            {"scale": 0.707},
+            scores_times(0.707),
             "attention scores are scaled by 0.707 (the attention scale, or the query or key weights)",
         ),
-        ({"visible": lambda q, k: q // 37 == k // 37}, "attention is cut into windows of 37 rows"),
-        ({"visible": lambda q, k: q // 104 == k // 104}, "attention is windowed, not full"),
+        (mask(lambda q, k: q // 37 == k // 37), "attention is cut into windows of 37 rows"),
+        (mask(lambda q, k: q // 104 == k // 104), "attention is windowed, not full"),
         (
-            {"visible": lambda q, k: abs(q - k) <= 9},
+            mask(lambda q, k: abs(q - k) <= 9),
             "attention reaches only 9 rows from each query, as a sliding window",
         ),
-        ({"visible": lambda q, k: k <= q}, "attention has a causal mask, and should have none"),
-        ({"context": in_head_1(lambda head: head * 1.02)}, "the output of head 1 is scaled by 1.02"),
-        ({"result": lambda x: np.roll(x, -3, 0)}, "the output is shifted by -3 frames, wrapping round"),
-        ({"result": lambda x: x - 0.125}, "the output is offset by -0.125"),
+        (CAUSAL, "attention has a causal mask, and should have none"),
+        ({"heads": in_head_1(lambda head: head * 1.02)}, "the output of head 1 is scaled by 1.02"),
+        ({"output": lambda x: np.roll(x, -3, 0)}, "the output is shifted by -3 frames, wrapping round"),
+        ({"output": lambda x: x - 0.125}, "the output is offset by -0.125"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
@@ -119,9 +73,9 @@ def test_a_mistake_is_located_and_its_parameter_fitted(ported, mistake, cause):
 @pytest.mark.parametrize(
     ("mistake", "causes"),
     [
-        ({"eps": 1e-12, "tanh": True}, ["epsilon is 1e-12", "tanh approximation"]),
-        ({"scale": 1.3, "visible": lambda q, k: k <= q}, ["scaled by 1.3 ", "causal mask"]),
-        ({"eps": 2e-4, "result": lambda x: x * 1.003}, ["epsilon is 0.0002", "scaled by 1.003"]),
+        ({"epsilon": 1e-12} | TANH, ["epsilon is 1e-12", "tanh approximation"]),
+        (scores_times(1.3) | CAUSAL, ["scaled by 1.3 ", "causal mask"]),
+        ({"epsilon": 2e-4, "output": lambda x: x * 1.003}, ["epsilon is 0.0002", "scaled by 1.003"]),
     ],
 )
 def test_two_causes_that_act_together_are_both_found(ported, mistake, causes):
@@ -130,7 +84,7 @@ def test_two_causes_that_act_together_are_both_found(ported, mistake, causes):
 
 
 def test_every_independent_failure_is_reported(ported):
-    outcome = ported({0: {"tanh": True}, 2: {"scale": 2.0}})
+    outcome = ported({0: TANH, 2: scores_times(2.0)})
     assert outcome.failing == ["block_0_out", "block_2_out"]
     assert (
         "tanh" in outcome.rows["block_0_out"]["cause"]
@@ -141,7 +95,7 @@ def test_every_independent_failure_is_reported(ported):
 
 def test_a_cause_is_found_across_a_span_of_absent_taps(ported):
     outcome = ported(
-        {n: {"eps": 1e-6} for n in range(4)}, leave_out=["block_0_out", "block_1_out", "block_2_out"]
+        {n: {"epsilon": 1e-6} for n in range(4)}, leave_out=["block_0_out", "block_1_out", "block_2_out"]
     )
     assert outcome.failing == ["block_3_out"]
     assert outcome.case["cause"].startswith("LayerNorm epsilon is 1e-6, not 1e-5 (")
@@ -150,11 +104,11 @@ def test_a_cause_is_found_across_a_span_of_absent_taps(ported):
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
-        ({"result": lambda x: x + noise(x)}, "all frames"),
-        ({"result": lambda x: x + noise(x) * (np.arange(len(x)) // 10 == 4)[:, None]}, "frames 40-49"),
-        ({"result": lambda x: x + noise(x) * (np.arange(x.shape[1]) == 77)}, "channel 77"),
-        ({"context": in_head_1(lambda head: head + noise(head))}, "head 1"),
-        ({"tanh": True, "result": lambda x: x + noise(x, 1e-5)}, "worst at frame"),
+        ({"output": lambda x: x + noise(x)}, "all frames"),
+        ({"output": lambda x: x + noise(x) * (np.arange(len(x)) // 10 == 4)[:, None]}, "frames 40-49"),
+        ({"output": lambda x: x + noise(x) * (np.arange(x.shape[1]) == 77)}, "channel 77"),
+        ({"heads": in_head_1(lambda head: head + noise(head))}, "head 1"),
+        (TANH | {"output": lambda x: x + noise(x, 1e-5)}, "worst at frame"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -166,7 +120,7 @@ def test_what_nothing_explains_is_described_and_given_no_cause(ported, mistake, 
 
 def test_a_nan_is_one_finding_however_far_it_spreads(ported):
     with np.errstate(invalid="ignore"):
-        outcome = ported({1: {"result": lambda x: np.where(x == x.max(), np.nan, x)}})
+        outcome = ported({1: {"output": lambda x: np.where(x == x.max(), np.nan, x)}})
     assert [name for name in outcome.failing if not outcome.rows[name]["follows"]] == ["block_1_out"]
     assert "1 NaN" in outcome.case["description"] and outcome.case["cause"] is None
 
