@@ -1,6 +1,7 @@
 """Where the NumPy port makes each known mistake, and the verdict on it."""
 
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import soundfile
@@ -10,6 +11,7 @@ from parity.api import Report
 from parity.engines.stored import StoredDump
 from parity.inputs.audio import SPEECH
 from parity.jobs.job import Job
+from parity.replay.step import Memo
 from parity.runs import live
 from parity.runs.replay_judge import Scrutiny
 
@@ -91,13 +93,13 @@ class Outcome:
 
 
 class Bench:
-    """What `parity.run` does with the port's taps, with the reference loaded only once."""
+    """What `parity.run` does with the port's taps, but the reference is loaded once, and no hypothesis is replayed twice."""
 
     def __init__(self, arch, precision, store):
         job = Job.of({"arch": arch, "model": "seeded", "type": TYPES[precision]})
         self.precision, self.reference = precision, job.reference()
         self.file = job.needed_file(self.reference, store)
-        self.port = Port(self.file.path)
+        self.port, self._memo = Port(self.file.path), Memo(64 << 20)
 
     def clip(self, id):
         inputs = self.reference.inputs
@@ -107,5 +109,6 @@ class Bench:
         with np.errstate(all="ignore"):
             taps = self.port.taps(clip.source, *mistakes, rounding=self.precision)
         wishes = live.Wishes(self.precision, scrutiny=Scrutiny(details=False, **scrutiny), cause_budget=600)
-        judgement = live.run(self.reference, self.file, StoredDump(dump=taps), [clip], wishes)
+        with mock.patch("parity.replay.causes.Memo", lambda: self._memo):
+            judgement = live.run(self.reference, self.file, StoredDump(dump=taps), [clip], wishes)
         return Outcome(Report(judgement), taps)

@@ -8,6 +8,7 @@ from port import MISTAKES
 
 import parity
 from parity.cache import Cache
+from parity.errors import ParityError
 from parity.replay.catalogue import CATALOGUE
 
 # The first is random, and the second leaves nothing to compare.
@@ -53,7 +54,7 @@ def test_a_fault_is_caught_located_and_named(outcome_of, id):
 
 ALLOWED = """
     end-padding log-floor frame-count lfr-edges language-option norm-epsilon tanh-gelu bias-dropped first-position
-    rope-base padding-visible fsmn-leak ragged-chunk padding-not-trimmed weight-transposed modules-swapped
+    rope-base padding-visible fsmn-leak ragged-chunk chunk-padding-value weight-transposed modules-swapped
     post-norm one-channel gelu-table attention-rounded"""
 
 
@@ -63,6 +64,12 @@ def test_the_printed_id_allows_the_fault(bench, outcome_of, id):
     ids = tuple(each for row in rows for each in row["cause_ids"])
     report = here.judged(here.clip(id), mistake(id), allow=ids).report
     assert report, str(report)
+
+
+def test_rows_that_upstream_cannot_take_are_not_allowed(bench):
+    here, id = bench("qwen3-asr"), "padding-not-trimmed"
+    with pytest.raises(ParityError, match="cannot be allowed"):
+        here.judged(here.clip(id), mistake(id), allow=(id,))
 
 
 def test_the_public_api_says_the_same(outcome_of):
