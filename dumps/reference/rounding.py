@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dumps.reference.ops import Attention, Conv, Edit, FrontEnd, Linear, Norm, Op, Proceed, Result, Weighted
+from dumps.reference.ops import Activation, Attention, Conv, Edit, FrontEnd, Linear, Norm, Op, Proceed, Result, Weighted
 
 _Q8_BLOCK = 32
 _CANCELS = 8  # from this ratio of squared mean to variance on, a one-pass variance loses over three bits
@@ -116,6 +116,9 @@ def reordered(seed: int) -> tuple[Edit, ...]:
     return (_summed(lambda x: x.roll(7 * seed, -1)),)
 
 
+# Where an activation is looked up in a table, another order of sums picks the next entry for a few values. One run
+# meets too few of them to give a floor, so this moves every input by 1/32 to 1/64 of an f16 step.
+NUDGED = _edit(Activation, lambda op, run: run(replace(op, x=op.x * (1 + 2.0**-16))))
 _PLAIN_NORMS = _edit(Norm, _one_pass_norm)
 # Ways to compute the same thing, the roughest first. An edit of the front end makes it ours, in float32.
 HONEST_WAYS: tuple[tuple[Edit, ...], ...] = (

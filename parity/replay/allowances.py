@@ -6,6 +6,7 @@ Its id is NAME[=VALUE][@PLACE]. PLACE is a tap, an operation of a block, or TAP/
 import contextlib
 import difflib
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -64,6 +65,11 @@ def _value(given: str, text: str | None, fault: Fault, op: Op) -> Any:
             return _typed(text, usual[0])
     example = f"{fault.id}={_spelled(usual[0])}" if usual and usual != [None] else fault.id
     raise ParityError(f"--allow {given} does not have the form of {example}.\n{_FROM_A_CAUSE}")
+
+
+def rounds(given: str) -> bool:
+    """Whether a valid id names a rounding."""
+    return _FAULTS[re.split("[=@]", given)[0]].rounds
 
 
 def edit(given: str) -> Edit:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dumps.format import Array
 from dumps.reference import HookedModel, Pass, rounding
-from dumps.reference.ops import Edit
+from dumps.reference.ops import Activation, Edit
 from dumps.spool import Spool
 from dumps.upstream import Options
 from parity.errors import ParityError
@@ -31,6 +31,11 @@ class Baseline:
         self.model, self.allow = model, allow
         edits = [allowances.edit(each) for each in allow]
         self.request = Pass(source, options, edits=edits, skip=not any(edit.reshapes for edit in edits))
+        self._nudges = [
+            replace(rounding.NUDGED, where=edit.where)
+            for each, edit in zip(allow, edits, strict=True)
+            if edit.kind is Activation and allowances.rounds(each)
+        ]
         self._check_front_end()
 
     def run(self, request: Pass, doing: str) -> Spool:
@@ -71,7 +76,7 @@ class Baseline:
     def honest(self, request: Pass, precision: Precision, way: Iterable[Edit] | None = None) -> Spool:
         """The same pass in float32, with activations rounded as the engine declares."""
         rounded = rounding.declared(precision.name, precision.stored)
-        edits = (*request.edits, *rounded, *(rounding.HONEST_WAYS[0] if way is None else way))
+        edits = (*self._nudges, *request.edits, *rounded, *(rounding.HONEST_WAYS[0] if way is None else way))
         request = replace(request, float64=False, edits=edits)
         return (
             self.model.run(request)

@@ -4,11 +4,12 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import groupby
 
 import numpy as np
 
-from dumps.reference.ops import Result
+from dumps.reference.ops import Activation, Result
 from parity.replay.catalogue import CATALOGUE
 from parity.replay.fault import Change, Clues, Fault, Hypothesis
 from parity.replay.step import Step, finite_part
@@ -18,6 +19,7 @@ _FAR = Distance(math.inf, math.inf, math.inf)
 _SMALL_ERROR = 5e-3
 _CLEARLY_BETTER = 0.9  # a later hypothesis must beat an earlier one by this, or noise would choose
 _AT_THE_FLOOR = 0.2  # share of the limit at which nothing better is looked for
+_MOST_TOGETHER = 3
 _LEADS = 2  # partial explanations that a second cause is sought for
 _ALL_BUT_NOISE = 30  # an error that falls this many times leaves no room for an imitation
 _NOISE_MARGIN = 1.5
@@ -51,6 +53,8 @@ class Search:
                 rounds = any(hypothesis.fault.rounds for hypothesis in trial.hypotheses)
                 if (rounds or trial.share <= _AT_THE_FLOOR) and self._confirms(trial):
                     return self._with_equals(trial)
+        if together := self._common_together([each.fault for hint in hints for each in hint.hypotheses]):
+            return together
         singles = self._improvements(self.before, advance)
         if confirmed := self._first_confirmed(singles):
             return self._with_equals(confirmed)
@@ -58,6 +62,35 @@ class Search:
             pairs = [self._refitted(pair) for pair in self._improvements(lead)[:1]]
             if confirmed := self._first_confirmed(pairs):
                 return confirmed
+        return None
+
+    def _common_together(self, likely: Sequence[Fault]) -> Trial | None:
+        """Shipping runtimes have several common faults in one step. Each is taken at a usual value, with no fitting."""
+        if self.before.share == math.inf:
+            return None
+        with _overlooking_errors():
+            found = self.before
+            common = [
+                replace(blank, value=value)
+                for fault in sorted(self._faults(found), key=lambda fault: fault not in likely)
+                if fault.common and not fault.guess
+                for blank in list(fault.places(self._step.ops))[:1]
+                for value in fault.usual(blank.op)[:1]
+            ]
+            for _ in range(_MOST_TOGETHER):
+                taken = {each.fault.on for each in found.hypotheses if each.fault.on is Activation}
+                more = (
+                    [*found.hypotheses, each]
+                    for each in common
+                    if each not in found.hypotheses and each.fault.on not in taken
+                )
+                trials = [self._trial(each) for each in more if self._promising(each, found)]
+                best = reduce(lambda best, trial: trial if _better(trial, best) else best, trials, found)
+                if not best.error.tensor < _CLEARLY_BETTER * found.error.tensor:
+                    break
+                found = best
+            if len(found.hypotheses) > 1 and self._confirms(found):
+                return found
         return None
 
     def _with_equals(self, found: Trial) -> Trial:

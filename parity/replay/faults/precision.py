@@ -1,7 +1,8 @@
 """Rounding that the engine did not declare."""
 
+import hashlib
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gguf
@@ -15,6 +16,9 @@ from parity.replay.fault import Fault
 # Where upstream scales the queries, most ports scale the scores, and so round other numbers.
 _UNSCALED = "-unscaled"
 _WITH_QUERIES = ("f16", "bf16", f"f16{_UNSCALED}", f"bf16{_UNSCALED}")
+_QUERIES_AT_ONCE = 2048
+_KEPT = 12
+_recent: dict[bytes, Tensor] = {}  # summing in f16 is slow, and most hypotheses leave attention's input alone
 
 
 def _with_queries(says: str) -> Callable[[Op, str], str]:
@@ -50,6 +54,48 @@ def _squares_in_f16(op: Norm, _: None, run: Proceed) -> Any:
     x = op.x - op.x.mean(dim=-1, keepdim=True) if op.centred else op.x
     y = x * torch.rsqrt(_through_f16(_through_f16(x) ** 2).mean(dim=-1, keepdim=True) + op.eps) * op.weight
     return y if op.bias is None else y + op.bias
+
+
+@dataclass(frozen=True, eq=False)
+class _SummedInF16(Attention):
+    """Flash attention, one key after another. As a kind of operation, it keeps what other edits change."""
+
+    def run(self) -> Tensor:
+        q, k, v = (to_f16(each).float() for each in (self.q, self.k, self.v))
+        mask, state = self.mask, hashlib.sha256(repr((q.shape, k.shape, self.scale, self.causal)).encode())
+        for each in (q, k, v) if mask is None else (q, k, v, mask):
+            state.update(each.contiguous().numpy().data)
+        if state.digest() not in _recent:
+            while len(_recent) >= _KEPT:
+                del _recent[next(iter(_recent))]
+            _recent[state.digest()] = self._computed(q, k, v)
+        return _recent[state.digest()].to(self.q.dtype, copy=True)
+
+    def _computed(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        mask = self.mask
+        if mask is None and self.causal:
+            mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril()
+        if mask is not None:
+            mask = (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask).float()
+            mask = mask.expand(*q.shape[:-1], k.shape[-2])
+        result = torch.empty(*q.shape[:-1], v.shape[-1])
+        for head in range(q.shape[1]):
+            for first in range(0, q.shape[2], _QUERIES_AT_ONCE):
+                at = (0, head, slice(first, first + _QUERIES_AT_ONCE))
+                scores = k[0, head] @ q[at].T * self.scale
+                result[at] = _summed_in_f16(scores if mask is None else scores + mask[at].T, v[0, head])
+        return result
+
+
+def _summed_in_f16(scores: Tensor, values: Tensor) -> Tensor:
+    """`scores` is [keys, queries]. Each query's sum is scaled down whenever its best score so far rises."""
+    best = scores.cummax(0).values.clamp(min=torch.finfo(scores.dtype).min)
+    weights, shrinks = (scores - best).exp(), (torch.cat([best[:1], best[:-1]]) - best).exp()
+    wide = torch.zeros(scores.shape[1], values.shape[1])
+    narrow = wide.half()
+    for weight, shrink, value in zip(weights[..., None], shrinks[..., None], values, strict=True):
+        wide.copy_(narrow.copy_(wide.mul_(shrink).addcmul_(weight, value)))
+    return wide / (scores - best[-1]).exp().sum(0)[:, None]
 
 
 def _rounding(name: str, on: type[Op], says: Any, change: Any, **more: Any) -> Fault:
@@ -121,6 +167,13 @@ FAULTS = [
         _with_queries("attention rounds its queries, keys and values to {v}"),
         _everything,
         values=_WITH_QUERIES,
+    ),
+    _rounding(
+        "attention sums in f16",
+        Attention,
+        "attention adds its values up in f16, as ggml's untiled flash attention on the CPU does",
+        lambda op, _, run: run(_SummedInF16(**vars(op))),
+        common=True,
     ),
     _rounding(
         "activations rounded",
