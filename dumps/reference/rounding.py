@@ -7,7 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dumps.reference.ops import Activation, Attention, Conv, Edit, FrontEnd, Linear, Norm, Op, Proceed, Result, Weighted
+from dumps.reference.ops import (
+    Activation,
+    Attention,
+    Conv,
+    Edit,
+    FrontEnd,
+    Linear,
+    Norm,
+    Op,
+    Proceed,
+    Result,
+    Weighted,
+)
 
 _Q8_BLOCK = 32
 _CANCELS = 8  # from this ratio of squared mean to variance on, a one-pass variance loses over three bits
