@@ -27,9 +27,11 @@ _CANCELS = 8  # from this ratio of squared mean to variance on, a one-pass varia
 
 def to_f16(x: Tensor) -> Tensor:
     """f16's precision without its range: overflow is a fault, and never part of a floor."""
+    if (rounded := x.half().to(x.dtype)).sum().isfinite():
+        return rounded
     mantissa, exponent = torch.frexp(x)
     beyond = torch.ldexp(mantissa.half().to(x.dtype), exponent)
-    return torch.where(x.abs() < 65504, x.half().to(x.dtype), beyond)
+    return torch.where(x.abs() < 65504, rounded, beyond)
 
 
 def to_bf16(x: Tensor) -> Tensor:
@@ -42,7 +44,7 @@ def to_q8(x: Tensor) -> Tensor:
         return to_f16(x)
     blocks = x.reshape(*x.shape[:-1], -1, _Q8_BLOCK)
     scale = blocks.abs().amax(dim=-1, keepdim=True) / 127
-    return (torch.round(blocks / scale.where(scale > 0, 1.0)) * to_f16(scale)).reshape(x.shape)
+    return ((blocks / scale.where(scale > 0, 1.0)).round_().mul_(to_f16(scale))).reshape(x.shape)
 
 
 def to_int8(x: Tensor, axes: int | tuple[int, ...] = -1) -> Tensor:
