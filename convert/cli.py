@@ -1,15 +1,14 @@
 """The `convert` command."""
 
 import argparse
-import signal
 import sys
-import threading
 from collections import Counter
 from collections.abc import Sequence
 
 from convert import ARCHITECTURES, TYPES, ConvertError, convert
 from convert.formats import registry
 from convert.formats.weight_types import ALL_TYPES
+from convert.system.console import run_command
 
 DESCRIPTION = (
     "Convert a checkpoint to the file that transcribe.cpp, whisper.cpp, llama.cpp or ONNX Runtime loads."
@@ -78,11 +77,4 @@ def run(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="convert", description=DESCRIPTION)
     add_arguments(parser)
-    args = parser.parse_args(argv)
-    if argv is None and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the partial file is removed
-    try:
-        return run(args)
-    except KeyboardInterrupt:
-        print("error: interrupted", file=sys.stderr)
-        return 130
+    return run_command(lambda: run(parser.parse_args(argv)))

@@ -70,6 +70,12 @@ def _natural(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
+def is_dump_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(9)
+    return start.startswith((b"\x93NUMPY", b"PK\x03\x04")) or start[5:] == b"\0\0\0{"
+
+
 def _file(path: Path) -> Dump:
     with path.open("rb") as file:
         start = file.read(9)

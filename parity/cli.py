@@ -1,16 +1,15 @@
 """The `parity` command. Exit 0: parity holds. Exit 1: it does not. Exit 2: nothing could be judged."""
 
 import argparse
+import contextlib
 import importlib
 import importlib.metadata
-import io
-import os
 import sys
 import traceback
 from collections.abc import Sequence
 
 from parity import progress
-from parity.errors import EngineCrash, ParityError
+from parity.errors import Bug, EngineCrash, ParityError
 from parity.reports.format import printable
 from parity.shadowing import require_ours
 
@@ -49,38 +48,36 @@ def _parser(argv: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def _refuse(message: object) -> None:
-    print("error: " + "\n       ".join(map(printable, str(message).splitlines())), file=sys.stderr)
+    with contextlib.suppress(OSError):
+        print("error: " + "\n       ".join(map(printable, str(message).splitlines())), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         require_ours("convert", "dumps")
-        return _run(argv)
     except ParityError as error:
         _refuse(error)
-    except EngineCrash as crash:
-        _refuse(f"the engine {crash}")
-        return 1
-    except KeyboardInterrupt:
-        _refuse("interrupted")
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 2
+        return 2
+    from convert.system.console import run_command
+
+    return run_command(lambda: _run(sys.argv[1:] if argv is None else argv), _explain)
 
 
 def _run(argv: Sequence[str]) -> int:
-    from parity.refusals import Bug, as_parity_error
+    from parity.refusals import as_parity_error
 
-    try:
-        with as_parity_error(), progress.on_stderr():  # Python's own status, 1, would read as a verdict
-            arguments = _parser(argv).parse_args(argv)
-            status = int(arguments.handler(arguments))
-            sys.stdout.flush()
-            return status
-    except Bug as bug:
-        traceback.print_exception(bug.__cause__)
-        raise
+    with as_parity_error(), progress.on_stderr():
+        arguments = _parser(argv).parse_args(argv)
+        return int(arguments.handler(arguments))
+
+
+def _explain(error: Exception) -> int | None:
+    if isinstance(error, Bug):
+        traceback.print_exception(error.__cause__)
+    if isinstance(error, EngineCrash):
+        _refuse(f"the engine {error}")
+        return 1
+    if isinstance(error, ParityError):
+        _refuse(error)
+        return 2
+    return None

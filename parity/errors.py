@@ -11,5 +11,9 @@ class ParityError(Exception):
     report: Any = None  # the `Report` of a check that was inconclusive
 
 
+class Bug(ParityError):
+    """A failure of ours. Its `__cause__` is worth reporting."""
+
+
 class EngineCrash(Exception):
     """The engine died or gave up on valid input, which is a failure of parity and not of usage."""

@@ -6,7 +6,6 @@ child process, where a project's own `convert.py` or `dumps/` cannot stand in fo
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -16,6 +15,7 @@ from typing import Any
 import pytest
 
 from parity.errors import ParityError
+from parity.processes import Process
 
 StrPath = str | os.PathLike[str]
 
@@ -36,18 +36,14 @@ def _judge(command: str, options: Mapping[str, Any], *paths: StrPath) -> dict[st
     with tempfile.TemporaryDirectory(prefix="parity-") as folder:
         report = Path(options.get("json") or Path(folder, "report.json"))
         words = [command, *_flags({**options, "json": report}), *(["--"] if paths else []), *map(str, paths)]
-        done = subprocess.run(
-            [sys.executable, "-P", "-m", "parity", *words],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if done.returncode == 1 and done.stdout:
-            raise AssertionError(f"parity does not hold\n{done.stdout}")
-        if done.returncode:
-            raise ParityError(f"nothing could be judged\n{done.stdout}{done.stderr}")
-        print(done.stdout, end="")
+        with Process([sys.executable, "-P", "-m", "parity", *words], piped=True) as process:
+            out = process.pipes[1].read().decode(errors="replace")
+            status, log = process.wait(), process.output().decode(errors="replace")
+        if status == 1 and out:
+            raise AssertionError(f"parity does not hold\n{out}")
+        if status:
+            raise ParityError(f"nothing could be judged\n{out}{log}")
+        print(out, end="")
         return dict(json.loads(report.read_text(encoding="utf-8")))
 
 

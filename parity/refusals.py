@@ -6,13 +6,9 @@ from collections.abc import Iterator
 from convert import ConvertError
 from dumps import DumpError
 from dumps.errors import out_of_memory
-from parity.errors import LESS_MEMORY, EngineCrash, ParityError
+from parity.errors import LESS_MEMORY, Bug, EngineCrash, ParityError
 
 _REPORT_IT = "this is a bug in ggml-parity, and nothing was judged.\nPlease report it with the lines above."
-
-
-class Bug(ParityError):
-    """A failure of ours. Its `__cause__` is worth reporting."""
 
 
 @contextlib.contextmanager
@@ -30,7 +26,7 @@ def as_parity_error() -> Iterator[None]:
             raise Bug(_REPORT_IT) from error
         raise ParityError(
             f"{error.filename or 'input or output'}: {error.strerror or error}.\n"
-            "Check the path, its rights and the free space."
+            "Check the path, its rights and the free space, also that of the temporary folder (TMPDIR)."
         ) from error
     except Exception as error:
         raise Bug(_REPORT_IT) from error

@@ -1,10 +1,8 @@
 """Runs an unmodified program with the capture library preloaded, and hands over its tensors graph by graph."""
 
-import contextlib
 import importlib.util
+import math
 import os
-import signal
-import subprocess
 import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
@@ -13,6 +11,7 @@ from pathlib import Path
 from parity.capture.candidates import Candidate, Shape, row_count, row_range
 from parity.capture.trace import Trace
 from parity.errors import ParityError
+from parity.processes import Process
 from parity.shadowing import require_ours
 
 LIBRARY = "ggml-parity-capture.so"
@@ -60,6 +59,7 @@ class Program:
         scratch: Path,
         shapes: Collection[Shape],
         only: tuple[int, int] | None = None,
+        timeout: float = math.inf,
     ) -> None:
         self.name, self._scratch, self.trace = words[0], scratch, Trace(scratch)
         room = _ROOM_PER_TAP * sum(4 * row_count(shape) * shape[-1] for shape in shapes) + _SPARE_ROOM
@@ -71,24 +71,14 @@ class Program:
             (scratch / LIBRARY).symlink_to(preloaded)
             preloaded = scratch / LIBRARY
         preloads = f"{os.environ.get('LD_PRELOAD', '')} {preloaded}".strip()
-        with (scratch / "log").open("wb") as log:
-            try:
-                self._process = subprocess.Popen(
-                    words,
-                    cwd=cwd,
-                    env=os.environ | {"LD_PRELOAD": preloads, "GGML_PARITY_CAPTURE": str(scratch)},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=subprocess.STDOUT,
-                    process_group=0,
-                )
-            except OSError as error:
-                raise ParityError(f"cannot start {words[0]}: {error.strerror}.\nCheck its path.") from error
+        self._timeout = timeout
+        self.process = Process(words, cwd, {"LD_PRELOAD": preloads, "GGML_PARITY_CAPTURE": str(scratch)})
 
     def graphs(self) -> Iterator[list[Candidate]]:
         """The tensors of each graph that has any. The program waits until the next are asked for."""
+        waited = 0.0  # for the program; the time that its tensors take us is not its own
         while True:
-            ended = self._process.poll() is not None
+            ended = self.process.status is not None
             for number, candidates in self.trace.finished_graphs():
                 if candidates:
                     yield candidates
@@ -100,18 +90,12 @@ class Program:
                 )
             if ended or self.trace.stopped:
                 return
+            if waited > self._timeout:
+                self.process.time_out(self._timeout)
+                raise self.process.failure()
+            started = time.monotonic()
             time.sleep(0.01)
-
-    @property
-    def status(self) -> int:
-        """How it ended by itself; 0 if it has not."""
-        return self._process.poll() or 0
-
-    @property
-    def log(self) -> bytes:
-        with (self._scratch / "log").open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-            return file.read()
+            waited += time.monotonic() - started
 
     def why_no_graph(self) -> ParityError:
         if not self.trace.loaded:
@@ -124,9 +108,3 @@ class Program:
             f"not encode this input (whisper.cpp skips very short audio).\nCheck that the command transcribes the "
             f"input when run alone. If it does, its ggml must be a shared library. {_SHARED}"
         )
-
-    def end(self) -> None:
-        """With whatever it started."""
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()

@@ -7,6 +7,7 @@ from parity.bench.timing import benchmark
 from parity.bench.work import Work
 from parity.cache import Cache
 from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
+from parity.engines.base import TIMEOUT
 from parity.engines.ggml import Native
 from parity.errors import ParityError
 from parity.flags import Flag
@@ -19,7 +20,7 @@ REPEATS = Flag("repeats", "interleaved rounds (default: 5)", int, 5, "N", bounds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags = [*file_flags(), *input_flags(), *option_flags(), *Native.flags]
+    flags = [*file_flags(), *input_flags(), *option_flags(), *(set(Native.flags) - {TIMEOUT})]
     add_job_flags(
         parser,
         ["arch", "model", "base", "type", *(flag.name for flag in flags)],

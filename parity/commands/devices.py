@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with Child(_Host) as child:  # a driver can crash as it starts
+    with Child(_Host, timeout=600) as child:  # a driver can crash or hang as it starts
         rows = child.call("rows")
     print("\n".join(table([("name", "kind", "free GiB", "total GiB", "description"), *rows], "<<>><")))
     return 0

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from parity.cache import Cache
 from parity.commands.arguments import add_flags, add_job_flags, given
-from parity.engines.base import FLASH, THREADS, Engine
+from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine
 from parity.errors import ParityError
 from parity.jobs.job import Job
 from parity.jobs.settings import SEARCHES, run_flags
@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = given(arguments, run_flags())
     if of_reference := settings.get("engine") == REFERENCE:
-        # One set of flags may serve for both dumps, and these two change nothing here.
-        settings |= {"engine": _NoEngine(), THREADS.name: None, FLASH.name: None}
+        # One set of flags may serve for both dumps, and these change nothing here.
+        settings |= {"engine": _NoEngine(), THREADS.name: None, FLASH.name: None, TIMEOUT.name: None}
     job = Job.of(settings)
     if job.allow and not of_reference:
         raise ParityError(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any, ClassVar, Self
 
 from dumps import Dump
 from dumps.format import Array
+from dumps.front_end import SAMPLE_RATE
 from dumps.upstream import Architecture, Options
 from parity.capture.guides import Guide
 from parity.flags import Flag
@@ -23,6 +25,13 @@ THREADS = Flag(
     "threads", "engine threads (default: all cores; ONNX Runtime: 1)", int, metavar="N", bounds=(1, 4096)
 )
 FLASH = Flag("flash", "flash attention (default) or manual", bool, True)
+TIMEOUT = Flag(
+    "timeout",
+    "for each run of the engine (default: 600, plus 30 for each second of audio or 60 tokens)",
+    float,
+    metavar="SECONDS",
+    bounds=(0.001, math.inf),
+)
 MAP = Flag("map", "rename a tensor; {n} is a block number; repeatable", metavar="THEIRS=OURS", many=True)
 
 
@@ -78,7 +87,14 @@ class Engine:
 
     def __init__(self, **settings: Any) -> None:
         defaults = {flag.name: () if flag.many else flag.default for flag in self.flags}
-        self.settings: Mapping[str, Any] = defaults | settings
+        settings = defaults | settings
+        self._timeout: float | None = settings.pop(TIMEOUT.name, None)
+        self.settings: Mapping[str, Any] = settings
+
+    def timeout(self, sources: Sequence[Array] = ()) -> float:
+        """The seconds that one run on these inputs may take; with none, that loading may."""
+        units = sum(len(each) / (60 if each.dtype.kind == "i" else SAMPLE_RATE) for each in sources)
+        return self._timeout or float(600 + math.ceil(30 * units))
 
     @property
     def needs_file(self) -> bool:

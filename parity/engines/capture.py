@@ -16,8 +16,7 @@ from parity.capture.matching import Matcher
 from parity.capture.notes import matching_notes, sources_of
 from parity.capture.pieces import by_node, joined
 from parity.capture.program import Program, library
-from parity.engines.base import THREADS, Engine, EngineInfo, all_cores
-from parity.engines.child import failure
+from parity.engines.base import THREADS, TIMEOUT, Engine, EngineInfo, all_cores
 from parity.engines.template import Template
 from parity.errors import EngineCrash, ParityError
 from parity.flags import Flag
@@ -38,7 +37,7 @@ def _in_pieces(candidates: Sequence[Candidate], guide: Guide) -> Matcher:
 
 class Capture(Engine):
     name = "capture"
-    flags: ClassVar[tuple[Flag, ...]] = (CAPTURE, THREADS)
+    flags: ClassVar[tuple[Flag, ...]] = (CAPTURE, THREADS, TIMEOUT)
     chosen_by: ClassVar[Flag | None] = CAPTURE
     run_to_the_end: ClassVar[bool] = False  # only then is it known how many pieces the input was cut into
 
@@ -144,15 +143,14 @@ class Capture(Engine):
             words = self.template.filled(
                 self._values | {inputs.placeholder: str(inputs.write(source, folder))}
             )
-            program = Program(words, self.task.folder, folder, list(guide.shapes.values()), only)
-            try:
+            shapes, timeout = list(guide.shapes.values()), self.timeout([source])
+            program = Program(words, self.task.folder, folder, shapes, only, timeout)
+            with program.process:
                 yield program
-            finally:
-                program.end()
 
     @staticmethod
     def _require_an_orderly_end(program: Program) -> None:
-        if program.status and program.trace.loaded:
-            raise failure(program.status, program.log)
+        if program.process.status and program.trace.loaded:
+            raise program.process.failure()
         if not program.trace.graphs:
             raise program.why_no_graph()

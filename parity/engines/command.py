@@ -1,21 +1,21 @@
 """Someone else's program, which writes a dump."""
 
-import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import dumps
 from dumps.format import Array
-from parity.engines.base import MAP, THREADS, Engine, EngineInfo, all_cores
-from parity.engines.child import failure
+from dumps.importers import is_dump_file
+from parity.engines.base import MAP, THREADS, TIMEOUT, Engine, EngineInfo, all_cores
 from parity.engines.template import Template
-from parity.errors import EngineCrash, ParityError
 from parity.flags import Flag
 from parity.inputs.kinds import kind_of
+from parity.processes import crash, run_program
 from parity.verdict.align import Reading
 
 COMMAND = Flag("command", "judge a program; {file}, {audio} and {out} are filled in", metavar="TEMPLATE")
+_SUFFIXES = (".safetensors", ".npz")
 
 
 def written_by_engine(path: Path) -> dumps.Dump:
@@ -23,11 +23,11 @@ def written_by_engine(path: Path) -> dumps.Dump:
     try:
         return dumps.load(path)
     except dumps.DumpError as error:
-        raise EngineCrash(f"left no readable dump: {str(error).splitlines()[0]}") from error
+        raise crash(f"left no readable dump: {str(error).splitlines()[0]}") from error
 
 
 class Command(Engine):
-    name, flags, chosen_by = "command", (COMMAND, MAP, THREADS), COMMAND
+    name, flags, chosen_by = "command", (COMMAND, MAP, THREADS, TIMEOUT), COMMAND
 
     @property
     def _template(self) -> Template:
@@ -56,25 +56,22 @@ class Command(Engine):
                 self._inputs.placeholder: self._inputs.write(source, folder),
                 "out": folder / "dump.safetensors",
             }
-            self._execute(self._values | {name: str(path) for name, path in given.items()})
-            written = sorted(folder.glob("dump.*"))  # numpy adds a suffix of its own
-            if not written:
-                raise EngineCrash("exited with 0 and wrote nothing at {out}")
-            return [written_by_engine(written[0])]
+            words = self._template.filled(self._values | {name: str(path) for name, path in given.items()})
+            run_program(words, self.timeout(sources), self.task.folder)
+            return [written_by_engine(_dump_at(given["out"]))]
 
-    def _execute(self, values: dict[str, str]) -> None:
-        words = self._template.filled(values)
-        try:
-            done = subprocess.run(
-                words,
-                cwd=self.task.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
-        except OSError as error:
-            raise ParityError(
-                f"--command cannot start {words[0]}: {error.strerror}.\nCheck its path."
-            ) from error
-        if done.returncode:
-            raise failure(done.returncode, done.stdout)
+
+def _dump_at(out: Path) -> Path:
+    """Some libraries add a suffix of their own. What else lies beside the dump, such as its settings, is not it."""
+    if out.exists():
+        return out
+    beside = sorted(out.parent.glob(f"{out.stem}.*"))
+    found = [path for path in beside if path.suffix in _SUFFIXES] or [
+        path for path in beside if path.is_dir() or is_dump_file(path)
+    ]
+    if not found:
+        others = f"; beside it lies {', '.join(path.name for path in beside)}, which is no dump" * bool(
+            beside
+        )
+        raise crash(f"exited with 0 and wrote nothing at {{out}}{others}")
+    return min(found, key=lambda path: (*_SUFFIXES, path.suffix).index(path.suffix))

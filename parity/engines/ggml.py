@@ -6,7 +6,7 @@ from typing import Any
 
 from dumps import Dump
 from dumps.format import Array
-from parity.engines.base import FLASH, THREADS, Engine, EngineInfo, all_cores
+from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine, EngineInfo, all_cores
 from parity.engines.child import Child, native_package
 from parity.errors import ParityError
 from parity.flags import Flag
@@ -58,19 +58,20 @@ class _Host:
 
 
 class Native(Engine):
-    name, flags = "native", (DEVICE, THREADS, FLASH, KERNELS)
+    name, flags = "native", (DEVICE, THREADS, FLASH, KERNELS, TIMEOUT)
     formats = ("transcribe-cpp", "llama-cpp", "whisper-cpp")
 
     def open(self) -> EngineInfo:
         assert self.task.file
         path = self.task.file.format.encoder_file(self.task.path)
-        self._child = Child(_Host, path, self.task.architecture.name, self.settings)
+        self._child = Child(_Host, path, self.task.architecture.name, self.settings, timeout=self.timeout())
         info: EngineInfo = self._child.call("info")
         return info
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
         options = dict(self.task.options.items() - self.task.architecture.defaults.items())
-        return [Dump(taps) for taps in self._child.call("run", list(sources), tapped, options)]
+        found = self._child.call("run", list(sources), tapped, options, timeout=self.timeout(sources))
+        return [Dump(taps) for taps in found]
 
     def notes(self) -> list[str]:
         return list(self._child.call("notes"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from dumps import Dump
 from dumps.format import Array
-from parity.engines.base import THREADS, Engine, EngineInfo
+from parity.engines.base import THREADS, TIMEOUT, Engine, EngineInfo
 from parity.engines.child import Child, native_package
 from parity.flags import Flag
 from parity.verdict.precision import Declared
@@ -54,18 +54,21 @@ class _Host:
 
 
 class OnnxRuntime(Engine):
-    name, flags, formats = "onnxruntime", (PROVIDER, DEVICE_ID, THREADS), ("onnx",)
+    name, flags, formats = "onnxruntime", (PROVIDER, DEVICE_ID, THREADS, TIMEOUT), ("onnx",)
 
     def open(self) -> EngineInfo:
         self._child = Child(
-            _Host, self.task.path, {**self.settings, "threads": self.settings["threads"] or 1}
+            _Host,
+            self.task.path,
+            {**self.settings, "threads": self.settings["threads"] or 1},
+            timeout=self.timeout(),
         )
         info: EngineInfo = self._child.call("info")
         return info
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
         (ids,) = sources
-        return [Dump(self._child.call("run", ids, tapped))]
+        return [Dump(self._child.call("run", ids, tapped, timeout=self.timeout(sources)))]
 
     def notes(self) -> list[str]:
         return list(self._child.call("notes"))

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import replace
 from typing import ClassVar
 
-from parity.engines.base import FLASH, THREADS, EngineInfo
+from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo
 from parity.engines.capture import Capture
 from parity.engines.template import Template
 from parity.errors import ParityError
@@ -14,7 +14,7 @@ from parity.verdict.precision import Declared, called_for, coarsest
 
 
 class Preset(Capture):
-    flags, chosen_by = (THREADS, FLASH), None
+    flags, chosen_by = (THREADS, FLASH, TIMEOUT), None
     program: ClassVar[str]
     package: ClassVar[str]  # on conda-forge
     arguments: ClassVar[str]

@@ -10,7 +10,7 @@ from typing import Any
 import dumps
 from dumps.format import Array
 from dumps.upstream import Options
-from parity.engines.base import FLASH, THREADS, Engine, EngineInfo, all_cores
+from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine, EngineInfo, all_cores
 from parity.engines.child import Child
 from parity.engines.command import written_by_engine
 from parity.errors import EngineCrash, ParityError
@@ -50,7 +50,7 @@ def run_options(options: Options) -> dict[str, Any]:
 
 
 class TranscribeCpp(Engine):
-    name, flags, formats = "transcribe-cpp", (THREADS, FLASH), ("transcribe-cpp",)
+    name, flags, formats = "transcribe-cpp", (THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
 
     def open(self) -> EngineInfo:
         threads = self.settings["threads"] or all_cores()
@@ -59,7 +59,9 @@ class TranscribeCpp(Engine):
             environment = {"TRANSCRIBE_DUMP_DIR": str(self._folder)} | (
                 {} if self.settings["flash"] else {"TRANSCRIBE_NO_FLASH": "1"}
             )
-            self._child = stack.enter_context(Child(Host, self.task.path, threads, environment=environment))
+            self._child = stack.enter_context(
+                Child(Host, self.task.path, threads, environment=environment, timeout=self.timeout())
+            )
             self._resources = stack.pop_all()
         declared = Declared(called_for(weight_types(self.task.file)), on_cpu=True)
         versions = {self.name: importlib.metadata.version(self.name)}
@@ -69,7 +71,7 @@ class TranscribeCpp(Engine):
         (samples,) = sources
         for stale in self._folder.iterdir():
             stale.unlink()
-        self._child.call("run", samples, run_options(self.task.options))
+        self._child.call("run", samples, run_options(self.task.options), timeout=self.timeout(sources))
         for of_the_decoder in self._folder.glob("dec.*"):
             of_the_decoder.unlink()
         return [written_by_engine(self._folder)]

@@ -1,5 +1,6 @@
 """Decode audio once, to the 16 kHz mono float32 samples that both sides are given."""
 
+import io
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
@@ -113,9 +114,16 @@ def on_pcm16_grid(samples: Array) -> Array:
 
 def write_wav(path: Path, samples: Array) -> None:
     """Losslessly: as 16-bit PCM, which every program reads, when that holds the samples, else as float."""
+    data = io.BytesIO()  # libsndfile would not say why a write failed
     if np.array_equal(on_pcm16_grid(samples), samples):
         soundfile.write(
-            path, (samples * _PCM16).astype(np.int16), SAMPLE_RATE, subtype="PCM_16", format="WAV"
+            data, (samples * _PCM16).astype(np.int16), SAMPLE_RATE, subtype="PCM_16", format="WAV"
         )
     else:
-        soundfile.write(path, samples, SAMPLE_RATE, subtype="FLOAT", format="WAV")
+        soundfile.write(data, samples, SAMPLE_RATE, subtype="FLOAT", format="WAV")
+    try:
+        path.write_bytes(data.getvalue())
+    except OSError as error:
+        raise ParityError(
+            f"cannot write {path} for the engine: {error.strerror}.\nFree some space there, or set TMPDIR."
+        ) from error

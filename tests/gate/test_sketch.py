@@ -10,7 +10,7 @@ TRUTH = np.random.default_rng(0).normal(size=(300, 200))
 
 
 def estimated(actual, expected=TRUTH, **sensitive):
-    return estimate(sketch("tap", actual), sketch("tap", expected), Floor(1, 1, 1, **sensitive))
+    return estimate(sketch("tap", actual), sketch("tap", expected), Floor(1e-6, 1e-6, 1e-6, **sensitive))
 
 
 def test_directions_are_the_same_for_ever():

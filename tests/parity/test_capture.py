@@ -49,7 +49,8 @@ def test_a_graph_with_no_scheduler_gives_its_stream_and_none_of_its_branches(way
     # The first block's branch hangs on an input, whose later readers cannot all be known.
     found = [each.value.squeeze() for each in tensors if "SQR" not in each.name and "TANH" not in each.name]
     np.testing.assert_allclose(found, [*x, -x[-1]], atol=1e-6)
-    assert len(tensors) <= len(found) + 2 and b"went on" in program.log
+    assert len(tensors) <= len(found) + 2 and b"went on" in program.process.output()
+    program.process.close()
 
 
 def test_transcribe_cpp_passes_and_a_changed_matrix_fails_its_block_alone(gguf_of, tmp_path):
