@@ -9,7 +9,7 @@ C_SOURCES := $(shell find native dumps tests examples -name '*.cpp' -o -name '*.
 # Test workers share the cores, so none may spin or take them all.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive .venv/bin/pytest
 
-.PHONY: run setup test lint test-slow test-published format clean
+.PHONY: run setup gate test lint test-slow test-published format clean
 
 run: setup
 	.venv/bin/parity run --arch whisper --device $(BACKEND)
@@ -24,7 +24,7 @@ setup: .venv/.project
 
 .venv/.ggml-$(BACKEND): .venv/.tools
 	rm -f .venv/.ggml-*
-	scripts/install-ggml $(BACKEND)
+	PYTHON=.venv/bin/python scripts/install-ggml $(BACKEND)
 	touch $@
 
 .venv/.project: .venv/.ggml-$(BACKEND) pyproject.toml native/CMakeLists.txt $(filter native/%,$(C_SOURCES))
@@ -41,6 +41,10 @@ lint: setup
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 	.venv/bin/clang-format --dry-run --Werror $(C_SOURCES)
+
+gate: setup
+	scripts/convert-gate-files
+	.venv/bin/parity gate
 
 test-slow: setup
 	.venv/bin/pytest -m slow

@@ -9,7 +9,7 @@ inputs:
     description: The cases to gate, one name on each line. By default, all of them.
     default: ""
   extras:
-    description: Extras of ggml-parity to install, separated by commas, such as transcribe or funasr.
+    description: Extras of ggml-parity to install, separated by commas, such as funasr. A case with a model file needs none.
     default: ""
   python-version:
     description: The Python that runs parity; 3.11 or newer.
@@ -25,28 +25,57 @@ runs:
   using: composite
   steps:
     - id: python
-      uses: actions/setup-python@v5
+      uses: actions/setup-python@v6
       with:
         python-version: ${{ inputs.python-version }}
         update-environment: false
 
-    # ggml is compiled for this runner's processor, so the environment is not cached between runs.
+    # The job's environment is left alone, so each step tells this Python where its libpython is.
+    - id: builds
+      name: Name the build
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+      run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        key=$("$GITHUB_ACTION_PATH/scripts/install-gate" --key)
+        echo "key=ggml-parity-$key" >> "$GITHUB_OUTPUT"
+
+    # ggml is compiled for the runner's processor, which is part of the key.
+    - id: cache
+      uses: actions/cache/restore@v5
+      with:
+        path: ${{ runner.temp }}/ggml-parity-builds
+        key: ${{ steps.builds.outputs.key }}
+
     - name: Install ggml-parity
       shell: bash
       env:
         PYTHON: ${{ steps.python.outputs.python-path }}
+        CONFIG: ${{ inputs.config }}
         EXTRAS: ${{ inputs.extras }}
       run: |
-        "$PYTHON" -m venv "$RUNNER_TEMP/ggml-parity"
-        "$RUNNER_TEMP/ggml-parity/bin/python" -m pip install "$GITHUB_ACTION_PATH${EXTRAS:+[$EXTRAS]}"
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+        export GGML_PARITY_BUILDS="$RUNNER_TEMP/ggml-parity-builds"
+        IFS=', ' read -r -a extras <<< "$EXTRAS"
+        "$GITHUB_ACTION_PATH/scripts/install-gate" "$RUNNER_TEMP/ggml-parity" "$CONFIG" "${extras[@]}"
+
+    # Before the gate, so that a red one keeps the build too.
+    - if: ${{ steps.cache.outputs.cache-hit != 'true' }}
+      uses: actions/cache/save@v5
+      with:
+        path: ${{ runner.temp }}/ggml-parity-builds
+        key: ${{ steps.builds.outputs.key }}
 
     - name: Gate
       shell: bash
       env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
         CONFIG: ${{ inputs.config }}
         CASES: ${{ inputs.cases }}
         REPORTS: ${{ inputs.reports }}
       run: |
+        export LD_LIBRARY_PATH="${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
         flags=("--html=$REPORTS/report.html" "--junit=$REPORTS/report.xml" "--json=$REPORTS/report.json")
         while IFS= read -r name; do
           if [ -n "$name" ]; then flags+=("--case=$name"); fi
@@ -56,7 +85,7 @@ runs:
 
     - name: Upload the reports
       if: ${{ !cancelled() && inputs.artifact != '' }}
-      uses: actions/upload-artifact@v4
+      uses: actions/upload-artifact@v7
       with:
         name: ${{ inputs.artifact }}
         path: ${{ inputs.reports }}

@@ -11,6 +11,14 @@ class ParityError(Exception):
     report: Any = None  # the `Report` of a check that was inconclusive
 
 
+class DoesNotApply(ParityError):
+    """A setting that means nothing beside the others."""
+
+    def __init__(self, message: str, setting: str = "") -> None:
+        super().__init__(message)
+        self.setting = setting
+
+
 class Bug(ParityError):
     """A failure of ours. Its `__cause__` is worth reporting."""
 

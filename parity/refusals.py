@@ -28,5 +28,12 @@ def as_parity_error() -> Iterator[None]:
             f"{error.filename or 'input or output'}: {error.strerror or error}.\n"
             "Check the path, its rights and the free space, also that of the temporary folder (TMPDIR)."
         ) from error
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] in ("parity", "convert", "dumps", ""):
+            raise Bug(_REPORT_IT) from error
+        raise ParityError(
+            f"this needs the Python module {error.name}, which is not installed.\nThe light install only gates a "
+            "model file. For the rest, install ggml-parity with pip, and with the extra that has that module."
+        ) from error
     except Exception as error:
         raise Bug(_REPORT_IT) from error

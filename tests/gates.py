@@ -23,6 +23,7 @@ exec(open("edit.txt").read())
 safetensors.numpy.save_file(taps, sys.argv[3])
 """
 COMMAND = f"{shlex.quote(sys.executable)} engine.py {{gguf}} {{audio}} {{out}}"
+PORT = "port {file} {audio} {out}"  # see the fixture `engine`
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Project:
     def _parity(self, *words, report=None):
         self._capsys.readouterr()
         status = main([*words, str(self.file)])
-        content = json.loads(report.read_text()) if report and status < 2 else None
+        content = json.loads(report.read_text()) if report and report.exists() else None
         return Outcome(status, *self._capsys.readouterr(), content)
 
     def freeze(self, *flags):
@@ -70,6 +71,7 @@ class Project:
 
     def gate(self, *flags):
         report = self.folder / "report.json"
+        report.unlink(missing_ok=True)
         return self._parity("gate", "--json", str(report), *flags, report=report)
 
     def goldens(self):

@@ -15,6 +15,7 @@ from parity.reports.files import save
 _HEADER = """\
 # Each [[case]] is one check. Its keys are the flags of `parity run`, and paths are relative to this file.
 # `parity freeze` writes the goldens beside it; commit both. `parity gate` judges the engine against them.
+# Keys that all cases share may go under [defaults].
 
 [[case]]
 """

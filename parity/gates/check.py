@@ -1,24 +1,25 @@
 """`parity gate`: from cases and their goldens to a judgement. With a model file, no reference is imported."""
 
-import shlex
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 from convert.formats.stored import Fingerprint
 from parity.cache import Cache, library_versions
-from parity.errors import EngineCrash, ParityError
+from parity.errors import Bug, EngineCrash, ParityError
 from parity.gates import file_hashes, staleness
 from parity.gates import golden as golden_file
 from parity.gates.config import Entry, Selection
 from parity.gates.golden import Golden
 from parity.gates.golden_judge import GoldenJudge
 from parity.gates.parts import Parts
-from parity.inputs.clip import Clip
+from parity.gates.staleness import Pair
 from parity.models.facts import file_problems
+from parity.refusals import as_parity_error
 from parity.runs.live import engine_facts, task_of
 from parity.runs.session import Session
+from parity.verdict.align import some
 from parity.verdict.precision import allowed
 from parity.verdict.result import Case, Judgement, Problem, crashed
 
@@ -29,110 +30,119 @@ OLD_GOLDEN = (
 )
 
 
-@dataclass(frozen=True)
-class _Ready:
-    parts: Parts
-    golden: Golden
-    clips: list[Clip]
-
-
 def gate(selection: Selection) -> Judgement:
-    found = Judgement([], {"gate": str(selection.file)}, [], dict(library_versions()), selection.command)
+    """A case that cannot be judged is inconclusive, and hides no other. If none can be, that is an error."""
+    facts, versions = {"gate": str(selection.file)}, dict(library_versions())
+    found = Judgement([], facts, [], versions, selection.command, from_goldens=True)
     noted: dict[str, list[str]] = {}
-    with Cache() as store:
-        for ready in _all_ready(selection.entries, store):
-            entry = ready.parts.entry
-            with entry.blamed():
-                cases = _judged(ready, found.provenance)
-            _label(entry, cases, alone=len(selection.entries) == 1)
-            found.cases += cases
-            found.allowed += [each for each in entry.job.allow if each not in found.allowed]
-            for note in _notes(ready):
-                noted.setdefault(note, []).append(entry.name)
+    refusals = []
+    for entry in selection.entries:
+        started = time.monotonic()
+        try:
+            with Cache() as store, as_parity_error():
+                cases, notes = _gated(entry, store, found.provenance)
+        except ParityError as error:
+            if isinstance(error, Bug):
+                raise
+            refusals.append(f"{entry.file}, case {entry.name!r}: {error}")
+            cases, notes = [_unjudged(entry.name, error)], []
+        cases[0].seconds += max(time.monotonic() - started - sum(case.seconds for case in cases), 0)
+        _label(entry, cases, alone=len(selection.entries) == 1)
+        found.cases += cases
+        found.allowed += [each for each in entry.job.allow if each not in found.allowed]
+        for note in notes:
+            noted.setdefault(note, []).append(entry.name)
+    if len(refusals) == len(selection.entries):
+        raise ParityError("\n".join(refusals))
     found.notes = [FROM_GOLDENS, *(f"{', '.join(names)}: {note}" for note, names in noted.items())]
+    found.notes += map(unused_golden, selection.unused)
     return found
 
 
-def _notes(ready: _Ready) -> list[str]:
-    allow = ready.parts.entry.job.allow
-    return (
-        ready.golden.notes
-        + [f"allowed: {', '.join(allow)}"] * bool(allow)
-        + [OLD_GOLDEN] * (ready.golden.version == 1)
-    )
+def unused_golden(path: Path) -> str:
+    return f"warning: no case uses {path}; delete it, unless its case went by mistake"
 
 
-def _all_ready(entries: Sequence[Entry], store: Cache) -> list[_Ready]:
-    """Every stale or damaged golden is reported at once, before any engine runs."""
-    ready, refusals = [], []
-    for entry in entries:
-        try:
-            with entry.blamed():
-                golden, parts = golden_file.read(entry.golden), Parts.of(entry, store)
-                ready.append(_Ready(parts, golden, staleness.fresh_clips(parts, golden)))
-        except ParityError as error:
-            refusals.append(str(error))
-    if refusals:
-        raise ParityError("\n".join(refusals))
-    return ready
+def _unjudged(name: str, why: ParityError) -> Case:
+    return Case(name, doubt=" ".join(str(why).split()))
 
 
-def _judged(ready: _Ready, provenance: dict[str, str]) -> list[Case]:
-    file, golden, name = ready.parts.file, ready.golden, ready.parts.entry.name
-    facts = dict(golden.facts)
+def _gated(entry: Entry, store: Cache, provenance: dict[str, str]) -> tuple[list[Case], list[str]]:
+    golden, parts = golden_file.read(entry.golden), Parts.of(entry, store)
+    staleness.require_fresh(parts, golden)
+    pairs, new = staleness.paired(parts, golden, staleness.clips_of(parts, golden))
+    if not pairs:
+        raise staleness.not_frozen(new)
+    cases = _judged(parts, golden, pairs, provenance)
+    cases += [_unjudged(clip.name, staleness.not_frozen([clip])) for clip in new]
+    notes = golden.notes + [f"allowed: {', '.join(entry.job.allow)}"] * bool(entry.job.allow)
+    if entry.accept:
+        notes.append(entry.accept.note(golden.deviating))
+    if not new and (gone := staleness.unused_inputs(golden, pairs)):
+        notes.append(f"warning: frozen, but no longer in the case: {some(gone)}")
+    return cases, notes + [OLD_GOLDEN] * (golden.version == 1)
+
+
+def _judged(parts: Parts, golden: Golden, pairs: Sequence[Pair], provenance: dict[str, str]) -> list[Case]:
+    file, name, facts = parts.file, parts.entry.name, dict(golden.facts)
     _ = file and file.path  # here, so that the two threads below do not both convert
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(lambda: (file_hashes.fingerprint(file), file and file.digest))
         try:
-            cases = _run_engine(ready, facts, provenance)
+            cases = run_engine(parts, golden, pairs, facts, provenance)
         except (EngineCrash, ParityError) as error:
-            if isinstance(error, ParityError) and not _file_problems(ready, hashing.result()[0]):
+            if isinstance(error, ParityError) and not _file_problems(parts, golden, hashing.result()[0]):
                 raise
             cases = [crashed("loading the model", error)]
         fingerprint, digest = hashing.result()
-    cases[0].problems += _file_problems(ready, fingerprint)
+    cases[0].problems += _file_problems(parts, golden, fingerprint)
     cases[0].facts = facts | cases[0].facts
     hashes = {"checkpoint": golden.checkpoint} | ({file.format.kind.lower(): digest} if file else {})
-    hashes |= {clip.name: clip.digest for clip in ready.clips}
+    hashes |= {clip.name: clip.digest for clip, _ in pairs}
     provenance |= {f"{name}: {what} sha256": str(value) for what, value in hashes.items()}
     provenance[f"{name}: frozen with"] = ", ".join(map(" ".join, golden.versions.items()))
     return cases
 
 
-def _run_engine(ready: _Ready, facts: dict[str, str], provenance: dict[str, str]) -> list[Case]:
-    parts, golden, job = ready.parts, ready.golden, ready.parts.entry.job
+def run_engine(
+    parts: Parts, golden: Golden, pairs: Sequence[Pair], facts: dict[str, str], provenance: dict[str, str]
+) -> list[Case]:
+    """The engine's taps against the golden. What the engine says of itself goes into the last two."""
+    job = parts.entry.job
     windows = {
         window.digest: taps
-        for clip, frozen in zip(ready.clips, golden.inputs, strict=True)
+        for clip, frozen in pairs
         for window, taps in zip(clip.windows(job.architecture), frozen.windows, strict=True)
     }
     with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
-        precision, why = allowed(job["precision"], engine.info.declared, golden.allowed, frozen=True)
+        precision, why = allowed(
+            golden.origin["precision"], engine.info.declared, golden.allowed, frozen=True
+        )
         facts |= engine_facts(engine.info, engine.task, precision, why)
         provenance |= engine.info.versions
         judge = GoldenJudge(job.architecture.taps, windows, precision, golden.own_precision, golden.version)
-        return Session(engine, judge, job.command_line).check(ready.clips)
+        return Session(engine, judge, job.command_line).check([clip for clip, _ in pairs])
 
 
-def _file_problems(ready: _Ready, found: Fingerprint) -> list[Problem]:
-    frozen, parts = ready.golden.fingerprint, ready.parts
-    changed = file_hashes.changed(frozen, found)
+def _file_problems(parts: Parts, golden: Golden, found: Fingerprint) -> list[Problem]:
+    changed = file_hashes.changed(golden.fingerprint, found)
     if changed and parts.converts:
         # The converter may write other bytes here, and the checkpoint is at hand to say whether they are right.
         changed = file_problems(parts.reference, parts.file)
-    return file_hashes.retyped(frozen, found) + changed
+    return file_hashes.retyped(golden.fingerprint, found) + changed
 
 
 def _label(entry: Entry, cases: list[Case], alone: bool) -> None:
-    folder = entry.file.parent
     for case in cases:
         case.name = entry.name if len(cases) == 1 else f"{entry.name}: {case.name}"
-        case.minor = case.minor or (case.passed and not alone)
-        if case.command and folder != Path():
-            case.command = f"cd {shlex.quote(str(folder))} && {case.command}"
+        case.minor = case.minor or (case.passed and not alone) or case.unjudged
+        case.command = None if case.unjudged else entry.command_line(case.command)
         if case.first_bad and entry.job.allow:
-            case.notes.append(
+            case.advice.append(
                 "if the engine no longer has a departure that is allowed, take it out and freeze again"
             )
-        if case.first_bad and case.command:
-            case.notes.append(f"to search for the cause, replay against the checkpoint: {case.command}")
+        if case.first_bad and entry.accept:
+            case.advice.append(
+                f"from {entry.accept.tap} on, the engine is held to its own frozen output; "
+                "if it was meant to change there, run parity freeze --accept-changes"
+            )

@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from typing import Any
 from convert import ConvertError
 from dumps import DumpError
 from parity import flags
-from parity.errors import ParityError
+from parity.errors import DoesNotApply, ParityError
 from parity.flags import Flag, Spelling, as_flag, unknown_key
-from parity.gates.document import FILE_NAME, read_tables
+from parity.gates.document import FILE_NAME, Table, read_tables
 from parity.jobs.job import Job
 from parity.jobs.settings import run_flags
 
@@ -26,6 +27,14 @@ class Accepted:
 
     tap: str
     reason: str
+
+    def note(self, deviating: Sequence[str]) -> str:
+        found = (
+            f"deviated in {', '.join(deviating)}"
+            if deviating
+            else "did not deviate from there on, so accept can go"
+        )
+        return f"accepted from {self.tap} on: {self.reason} (when frozen, the engine {found})"
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,11 @@ class Entry:
             plain += "+" + hashlib.sha256(self.name.encode()).hexdigest()[:8]
         return self.file.with_suffix(".goldens") / f"{plain}.safetensors"
 
+    def command_line(self, of_one_input: str | None = None) -> str:
+        """The `parity run` that replays this case against the checkpoint, from the working folder."""
+        folder, command = self.file.parent, of_one_input or self.job.command_line()
+        return command if folder == Path() else f"cd {shlex.quote(str(folder))} && {command}"
+
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         """Refusals in this context name the case."""
         return _blaming(self.file, self.name)
@@ -57,6 +71,7 @@ class Selection:
     file: Path
     entries: list[Entry]
     command: str
+    unused: list[Path]  # goldens of no case in the file
 
     def input_files(self) -> list[Path]:
         return [
@@ -79,26 +94,49 @@ def select(file: Any, given: Mapping[str, Any], spell: Spelling = as_flag) -> Se
     settings, path = flags.checked(known, given, spell), Flag("file", "", Path).checked(file, str)
     path = path / FILE_NAME if path.is_dir() else path
     command = flags.command_line(["gate", str(path)], known, settings)
-    return Selection(path, load(path, settings.get(CASE.name, ())), command)
-
-
-def load(file: Path, names: Collection[str] = ()) -> list[Entry]:
-    """The cases in `names`, or all. Every case is validated either way."""
-    entries = []
-    for name, table in read_tables(file).items():
-        with _blaming(file, name):
-            entries.append(_entry(file, name, table))
-    known = [entry.name for entry in entries]
+    tables, names = read_tables(path), settings.get(CASE.name, ())
+    entries = _entries(path, tables)
     for name in names:
-        if name not in known:
-            raise ParityError(f"{file} has no case {name!r}.\nIts cases are {', '.join(known)}.")
-    return [entry for entry in entries if not names or entry.name in names]
+        if not any(name in (each, table.written_as) for each, table in tables.items()):
+            raise ParityError(f"{path} has no case {name!r}.\nIts cases are {', '.join(tables)}.")
+    # A name that no case has itself selects all that its [[case]] makes.
+    families = set(names) - set(tables)
+    chosen = [
+        each
+        for each in entries
+        if not names or each.name in names or tables[each.name].written_as in families
+    ]
+    return Selection(path, chosen, command, _unused(entries))
 
 
-def _entry(file: Path, name: str, table: Mapping[str, Any]) -> Entry:
+def load(file: Path) -> list[Entry]:
+    return _entries(file, read_tables(file))
+
+
+def _unused(entries: Sequence[Entry]) -> list[Path]:
+    used = [entry.golden for entry in entries if entry.golden.exists()]
+    found = sorted(entries[0].golden.parent.glob("[!.]*.safetensors"))
+    return [path for path in found if not (path.exists() and any(map(path.samefile, used)))]
+
+
+def _entries(file: Path, tables: Mapping[str, Table]) -> list[Entry]:
+    entries, applied, ignored = [], set[str](), set[str]()
+    for name, table in tables.items():
+        with _blaming(file, name):
+            entry, left_out = _entry(file, name, table)
+        entries.append(entry)
+        applied |= table.shared - left_out
+        ignored |= left_out
+    if idle := sorted(ignored - applied):
+        raise ParityError(f"{file}: {idle[0]}, under [defaults], applies to no case.\nLeave it out.")
+    return entries
+
+
+def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
+    """With the shared keys that do not apply to it."""
     values: dict[str, Any] = {}
     valid = ["name", *run_flags(), "accept"]
-    for spelled, value in table.items():
+    for spelled, value in table.values.items():
         key = spelled.replace("-", "_")
         if key not in valid:
             raise unknown_key(spelled, valid)
@@ -108,7 +146,14 @@ def _entry(file: Path, name: str, table: Mapping[str, Any]) -> Entry:
             raise ParityError(f"{key} is a table, which is of the wrong type.\nWrite one value.")
         values[key] = value
     accept = _accepted(values.pop("accept")) if "accept" in values else None
-    job = Job.of(values, file.parent, spell=str)
+    job = None
+    while job is None:
+        try:
+            job = Job.of(values, file.parent, spell=str)
+        except DoesNotApply as stray:
+            if stray.setting not in table.shared:
+                raise
+            del values[stray.setting]
     if job["sweep"]:
         raise ParityError(
             "a sweep cannot be frozen, as it searches for its inputs while it runs.\n"
@@ -118,7 +163,7 @@ def _entry(file: Path, name: str, table: Mapping[str, Any]) -> Entry:
         raise ParityError(
             "deep needs the reference, which a gate does not run.\nRun parity run --deep beside the gate."
         )
-    return Entry(file, name, job, accept)
+    return Entry(file, name, job, accept), set(table.shared) - {*values, "accept"}
 
 
 def _accepted(value: Any) -> Accepted:

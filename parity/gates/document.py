@@ -1,8 +1,11 @@
 """parity.toml as a list of named tables. The pytest plugin imports this, so it imports nothing heavy."""
 
+import itertools
 import json
 import re
 import tomllib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +14,25 @@ from parity.flags import unknown_key
 
 FILE_NAME = "parity.toml"
 VERSION = 1
+_KEYS = ("case", "defaults", "version")
+_EXPANDED = ("type", "engine")  # a list makes a case for each
+# A case that sets one key of a group takes no other of it from the defaults.
+_RIVALS = ({"engine", "command", "capture", "dump"}, {"type", "file", "gguf", "onnx"})
 
 
-def read_tables(path: Path) -> dict[str, dict[str, Any]]:
-    """Each `[[case]]` under its name, in the file's order."""
+@dataclass(frozen=True)
+class Table:
+    values: dict[str, Any]
+    shared: frozenset[str]  # the keys that it has from [defaults]
+    written_as: str  # the name of its [[case]]
+
+
+def read_tables(path: Path) -> dict[str, Table]:
+    """Each case under its name, in the file's order."""
     document = _parsed(path)
     for key in document:
-        if key not in ("case", "version"):
-            raise unknown_key(key, ("case", "version"), f"{path}, outside any [[case]]")
+        if key not in _KEYS:
+            raise unknown_key(key, _KEYS, f"{path}, outside [defaults] and any [[case]]")
     version = document.get("version", VERSION)
     if type(version) is not int or version != VERSION:
         raise ParityError(
@@ -33,18 +47,37 @@ def read_tables(path: Path) -> dict[str, dict[str, Any]]:
             f"{path} has no cases, so it gates nothing.\nAdd a [[case]] with a name and an arch."
         )
 
-    named: dict[str, dict[str, Any]] = {}
+    defaults = document.get("defaults", {})
+    if not isinstance(defaults, dict) or "name" in defaults:
+        raise ParityError(
+            f"{path}: 'defaults' is not one table with no name.\nWrite [defaults], and the shared keys."
+        )
+
+    named: dict[str, Table] = {}
     for number, table in enumerate(tables, 1):
-        name = table.get("name")
-        if not isinstance(name, str) or not name.strip() or re.search(r"[\x00-\x1f]", name):
+        written = table.pop("name", None)
+        if not isinstance(written, str) or not written.strip() or re.search(r"[\x00-\x1f]", written):
             raise ParityError(f'{path}: case {number} needs a name, on one line.\nWrite name = "tiny".')
-        # Names become file names, and some file systems ignore case.
-        if name.casefold() in map(str.casefold, named):
-            raise ParityError(
-                f"{path}: two cases are named {name!r}.\nRename one, by more than its capitals."
-            )
-        named[name] = {key: value for key, value in table.items() if key != "name"}
+        own = {key.replace("-", "_") for key in table}
+        own = own.union(*(group for group in _RIVALS if group & own))
+        shared = {key: value for key, value in defaults.items() if key.replace("-", "_") not in own}
+        for name, values in _expanded(path, written, shared | table):
+            # Names become file names, and some file systems ignore case.
+            if name.casefold() in map(str.casefold, named):
+                raise ParityError(
+                    f"{path}: two cases are named {name!r}.\nRename one, by more than its capitals."
+                )
+            named[name] = Table(values, frozenset(key.replace("-", "_") for key in shared), written)
     return named
+
+
+def _expanded(path: Path, name: str, values: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    lists = {key: values[key] for key in _EXPANDED if isinstance(values.get(key), list)}
+    for key, choices in lists.items():
+        if not choices:
+            raise ParityError(f"{path}, case {name!r}: {key} is an empty list.\nFill it in, or leave it out.")
+    for chosen in itertools.product(*lists.values()):
+        yield "-".join([name, *map(str, chosen)]), values | dict(zip(lists, chosen, strict=True))
 
 
 def _parsed(path: Path) -> dict[str, Any]:

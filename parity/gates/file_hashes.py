@@ -5,6 +5,7 @@ from typing import Any
 
 from convert.formats.stored import Fingerprint
 from parity.models.file import ModelFile
+from parity.verdict.align import some
 from parity.verdict.result import Problem
 
 
@@ -12,19 +13,29 @@ def fingerprint(file: ModelFile | None) -> Fingerprint:
     return file.format.fingerprint(file.path) if file else Fingerprint()
 
 
-def retyped(frozen: Fingerprint, found: Fingerprint) -> list[Problem]:
-    """One problem for each change of type, however many tensors it struck."""
+def _retyped(frozen: Fingerprint, found: Fingerprint) -> Iterator[tuple[str, str, str]]:
+    """The tensors, their type and their frozen type: once for each change of type, however many it struck."""
     changes: dict[tuple[str, str], list[str]] = {}
     for name, (then, _) in frozen.tensors.items():
         if name in found.tensors and (now := found.tensors[name][0]) != then:
             changes.setdefault((now, then), []).append(name)
+    for (now, then), (first, *others) in changes.items():
+        yield first + f" and {len(others)} more" * bool(others), now, then
+
+
+def retyped(frozen: Fingerprint, found: Fingerprint) -> list[Problem]:
     return [
-        Problem(
-            first + f" and {len(others)} more" * bool(others),
-            f"stored as {now}, but frozen as {then}; if that is meant, run parity freeze",
-        )
-        for (now, then), (first, *others) in changes.items()
+        Problem(names, f"stored as {now}, but frozen as {then}; if that is meant, run parity freeze")
+        for names, now, then in _retyped(frozen, found)
     ]
+
+
+def in_words(frozen: Fingerprint, found: Fingerprint) -> Iterator[str]:
+    """Every difference, for one who is about to freeze it."""
+    for names, now, then in _retyped(frozen, found):
+        yield f"the model file stores {names} as {now}, not {then}"
+    if others := [problem.name for problem in changed(frozen, found)]:
+        yield f"the model file has changed in {some(others)}"
 
 
 def changed(frozen: Fingerprint, found: Fingerprint) -> list[Problem]:

@@ -1,99 +1,231 @@
-"""`parity freeze`: from a case to its golden."""
+"""`parity freeze`: from a case to its golden. Only what has changed is computed."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from convert import ConvertError
 from convert.system.atomic import atomic_output
-from dumps import Dump
 from parity.cache import Cache, library_versions
-from parity.errors import EngineCrash, ParityError
-from parity.gates import file_hashes, staleness
-from parity.gates.config import Accepted, Entry
-from parity.gates.golden import FrozenInput, FrozenTap, FrozenWork, Golden, Window
+from parity.errors import ParityError
+from parity.gates import accepting, file_hashes, staleness
+from parity.gates import golden as golden_file
+from parity.gates.accepting import NotFrozen
+from parity.gates.config import Entry
+from parity.gates.golden import VERSION, FrozenInput, FrozenTap, FrozenWork, Golden, Window, input_key
 from parity.gates.parts import Parts
+from parity.gates.staleness import Pair
 from parity.inputs.clip import Clip
 from parity.models.facts import file_problems, model_facts, model_notes
 from parity.models.file import weight_types
 from parity.progress import log
-from parity.replay.accumulated import accumulated
-from parity.replay.baseline import Baseline
-from parity.reports.format import printable
-from parity.runs.live import task_of
-from parity.runs.replay_judge import ReplayJudge, Scrutiny
-from parity.runs.session import Session
-from parity.verdict.align import align
+from parity.verdict.align import some
 from parity.verdict.blocks import work
-from parity.verdict.describe import unusable
-from parity.verdict.precision import Precision, allowed, called_for, to_store
-from parity.verdict.result import Problem
+from parity.verdict.precision import Precision, called_for, coarsest, to_store
 from parity.verdict.sketch import sketch, work_sketch
+
+if TYPE_CHECKING:
+    from parity.replay.baseline import Baseline
 
 _MOST_NAMED = 5
 
 
-class WrongFile(Exception):
-    """The file to be frozen does not hold its checkpoint, which is a failure of parity and not of usage."""
-
-    def __init__(self, entry: Entry, problems: Sequence[Problem]) -> None:
-        lines = [f"FAIL: {entry.name}: the model file does not match its checkpoint, so nothing was frozen"]
-        lines += [f"  {problem.name}: {problem.message}" for problem in problems[:_MOST_NAMED]]
-        lines += [f"  and {len(problems) - _MOST_NAMED} more"] * (len(problems) > _MOST_NAMED)
-        lines.append("  Convert it again, or set `model` to the checkpoint that it was made from.")
-        super().__init__("\n".join(map(printable, lines)))
+@dataclass(frozen=True)
+class Wishes:
+    accept_changes: bool = False  # the engine's own frozen output may be replaced by another
+    again: bool = False  # run the reference even where nothing has changed
 
 
-def freeze(entries: Sequence[Entry]) -> None:
+@dataclass(frozen=True)
+class Outcome:
+    entry: Entry
+    golden: Golden
+    data: bytes | None  # None if the file stays as it is
+    changes: list[str]  # what changed and why
+
+
+def freeze(
+    entries: Sequence[Entry], unused: Sequence[Path] = (), wishes: Wishes | None = None
+) -> list[Outcome]:
     """Nothing is written until every case is ready, and each file is replaced whole."""
-    made = {}
+    outcomes: list[Outcome] = []
     for entry in entries:
         log(f"freezing {entry.name}")
         with Cache() as store, entry.blamed():
-            made[entry.golden] = _golden(Parts.of(entry, store), store).to_bytes()
-    for path, data in made.items():
-        path.parent.mkdir(exist_ok=True)
-        with atomic_output(path) as temporary:
-            temporary.write_bytes(data)
+            siblings = [each.golden for each in outcomes if not each.entry.accept]
+            outcomes.append(_frozen(Parts.of(entry, store), store, unused, siblings, wishes or Wishes()))
+    for outcome in outcomes:
+        if outcome.data is not None:
+            outcome.entry.golden.parent.mkdir(exist_ok=True)
+            with atomic_output(outcome.entry.golden) as temporary:
+                temporary.write_bytes(outcome.data)
+    return outcomes
 
 
-def _golden(parts: Parts, store: Cache) -> Golden:
-    entry, job, reference, file = parts.entry, parts.entry.job, parts.reference, parts.file
-    clips = job.clips(reference)
-    if problems := file_problems(reference, file):
-        raise WrongFile(entry, problems)
+def _frozen(
+    parts: Parts, store: Cache, unused: Sequence[Path], siblings: Sequence[Golden], wishes: Wishes
+) -> Outcome:
+    entry, clips, empty = parts.entry, parts.entry.job.clips(parts.reference), _empty(parts)
+    old, changes = _previous(parts, unused, wishes)
+    outdated = list(_outdated(parts, old, empty)) if old else []
+    pairs, new = staleness.paired(parts, old, clips) if old else ([], clips)
+    if (new or outdated or wishes.again) and (problems := file_problems(parts.reference, parts.file)):
+        lines = [f"{problem.name}: {problem.message}" for problem in problems[:_MOST_NAMED]]
+        lines += [f"and {len(problems) - _MOST_NAMED} more"] * (len(problems) > _MOST_NAMED)
+        fix = "Convert it again, or set `model` to the checkpoint that it was made from."
+        raise NotFrozen(entry, "the model file does not match its checkpoint", *lines, fix)
+    held = old if entry.accept and old and old.origin["accept"] else None  # it holds the engine's own output
+    if held and (change := accepting.change_since(held, parts, clips, wishes.accept_changes)):
+        outdated.append(change)
+    changes += outdated + [f"added {some([clip.name for clip in new])}"] * bool(new)
+    if old and (gone := staleness.unused_inputs(old, pairs)):
+        changes.append(f"removed {some(gone)}")
+    if old and not (changes or wishes.again):
+        return Outcome(entry, old, None, [])
+
+    keeping = old and not (outdated or wishes.again)
+    golden = replace(old, inputs=_distinct(pairs)) if old and keeping else empty
+    if wanted := new if keeping else clips:
+        alike = [each for each in siblings if not any(_outdated(parts, each, empty))]
+        golden, truths = _with_truth(parts, golden, wanted, alike)
+        if entry.accept:
+            golden, said = _with_own(parts, golden, truths, held, store, wishes)
+            changes += said
+        else:
+            golden = replace(golden, inputs=golden.inputs + _distinct(truths))
+    data = golden.to_bytes()
+    if entry.golden.is_file() and entry.golden.read_bytes() == data:
+        return Outcome(entry, golden, None, [])
+    return Outcome(entry, golden, data, changes or ["ran the reference again, as asked"])
+
+
+def _empty(parts: Parts) -> Golden:
+    """All that tells whether an earlier golden still serves. It needs no reference."""
+    checkpoint = parts.reference.checkpoint
+    return Golden(
+        origin=staleness.settings(parts),
+        checkpoint=checkpoint.digest(),
+        fingerprint=file_hashes.fingerprint(parts.file),
+        inputs=[],
+        allowed=called_for(weight_types(parts.file)),
+        own_precision=None,
+        facts={},
+        notes=[],
+        versions={},
+        identity=hashlib.sha256(json.dumps(checkpoint.identity()).encode()).hexdigest(),
+    )
+
+
+def _previous(parts: Parts, unused: Sequence[Path], wishes: Wishes) -> tuple[Golden | None, list[str]]:
+    """The case's golden. A renamed case finds its own among the `unused`, so a new name blesses nothing."""
+    entry = parts.entry
+    if entry.golden.exists():
+        try:
+            return golden_file.read(entry.golden), []
+        except (ParityError, ConvertError) as error:
+            why = str(error).splitlines()[0].rstrip(".")
+            return None, [accepting.unchecked(why, wishes.accept_changes) if entry.accept else why]
+    orphans = {}
+    for path in unused:
+        with contextlib.suppress(ParityError, ConvertError, OSError):
+            orphans[path] = golden_file.read(path)
+    differences = {path: len(list(staleness.changed_settings(parts, each))) for path, each in orphans.items()}
+    for path in sorted(orphans, key=differences.__getitem__):
+        origin = orphans[path].origin
+        if not differences[path] or (
+            entry.accept and origin["accept"] and origin["arch"] == entry.job["arch"]
+        ):
+            return orphans[path], [f"a new name; started from {path.name}, which no case uses"]
+    return None, ["a new case"]
+
+
+def _outdated(parts: Parts, old: Golden, now: Golden) -> Iterator[str]:
+    """Why none of the numbers in `old` can be kept."""
+    if old.version < VERSION:
+        yield f"upgraded from version {old.version}, to hold each block's own work"
+    yield from staleness.changed_settings(parts, old)
+    if old.checkpoint != now.checkpoint:
+        yield f"the checkpoint {parts.reference.checkpoint.label} has changed"
+    elif old.version == VERSION and old.identity != now.identity:
+        yield f"the files beside the weights of {parts.reference.checkpoint.label} have changed"
+    yield from file_hashes.in_words(old.fingerprint, now.fingerprint)
+    if old.allowed != now.allowed:
+        yield f"the weights now call for {now.allowed}, not {old.allowed}"
+
+
+def _distinct(pairs: Sequence[Pair]) -> list[FrozenInput]:
+    return list({(frozen.digest, frozen.key): frozen for _, frozen in pairs}.values())
+
+
+def _with_truth(
+    parts: Parts, golden: Golden, clips: Sequence[Clip], alike: Sequence[Golden]
+) -> tuple[Golden, list[Pair]]:
+    """What upstream computes on these clips, and `golden` with the facts of that. `alike` may have some already."""
+    from parity.replay.baseline import Baseline
+
+    job, reference, file = parts.entry.job, parts.reference, parts.file
     model, precisions = (
         reference.hooked(file),
         to_store(job["precision"], weight_types(file), any_device=True),
     )
-    frozen = [
-        FrozenInput(
+    known = replace(golden, inputs=[frozen for each in alike for frozen in each.inputs])
+    pairs, others = staleness.paired(parts, known, clips)
+    for clip in others:
+        log(f"running the reference on {clip.name}")
+        baselines = (
+            Baseline(model, window.source, reference.options, job.allow)
+            for window in clip.windows(job.architecture)
+        )
+        of_tokens = reference.inputs.from_checkpoint
+        frozen = FrozenInput(
             clip.digest,
             staleness.input_file_digest(clip),
-            clip.source.tolist() if reference.inputs.from_checkpoint else None,
-            [
-                frozen_window(Baseline(model, window.source, reference.options, job.allow), precisions)
-                for window in clip.windows(job.architecture)
-            ],
+            clip.source.tolist() if of_tokens else None,
+            [frozen_window(baseline, precisions) for baseline in baselines],
             clip.window(),
+            clip.name,
+            input_key(clip.settings) if of_tokens else None,
         )
-        for clip in clips
-    ]
-    golden = Golden(
-        origin=staleness.settings(parts),
-        checkpoint=reference.checkpoint.digest(),
-        fingerprint=file_hashes.fingerprint(file),
-        inputs=frozen,
-        allowed=called_for(weight_types(file)),
-        own_precision=None,
-        facts=model_facts(reference) | {"reference": f"{model.upstream.library}, float64"},
-        notes=model_notes(reference, file),
-        versions=library_versions(),
+        pairs.append((clip, frozen))
+    facts = model_facts(reference) | {"reference": f"{model.upstream.library}, float64"}
+    return replace(
+        golden, facts=facts, notes=model_notes(reference, file), versions=library_versions()
+    ), pairs
+
+
+def _with_own(
+    parts: Parts, golden: Golden, truths: Sequence[Pair], held: Golden | None, store: Cache, wishes: Wishes
+) -> tuple[Golden, list[str]]:
+    """`golden` with these inputs added, as the engine computes them from the accepted tap on."""
+    entry = parts.entry
+    assert entry.accept
+    own = accepting.own_output(parts, truths, golden.allowed, store, whole=not golden.inputs)
+    said = []
+    if held and (more := [step for step in own.deviating if step not in held.deviating]):
+        if not wishes.accept_changes:
+            why = f"the engine now deviates in {some(more)} too"
+            find = f"to find the cause: {entry.command_line()}"
+            raise NotFrozen(entry, why, find, accepting.IF_MEANT)
+        said.append(f"took in new deviations, in {some(more)}")
+    golden = replace(
+        golden,
+        inputs=golden.inputs
+        + _distinct([(clip, each) for (clip, _), each in zip(truths, own.inputs, strict=True)]),
+        own_precision=coarsest([own.precision, golden.own_precision or own.precision]),
+        deviating=list(dict.fromkeys([*golden.deviating, *own.deviating])),
     )
-    return _accepting(entry.accept, parts, clips, golden, store) if entry.accept else golden
+    return golden, [*said, entry.accept.note(golden.deviating), *own.advice]
 
 
-def frozen_window(baseline: Baseline, precisions: Sequence[Precision]) -> Window:
+def frozen_window(baseline: "Baseline", precisions: Sequence[Precision]) -> Window:
+    from parity.replay.accumulated import accumulated
+
     found = accumulated([baseline], precisions)
 
     def frozen_work(name: str) -> FrozenWork | None:
@@ -113,58 +245,3 @@ def frozen_window(baseline: Baseline, precisions: Sequence[Precision]) -> Window
         )
         for name, value in found.truth.items()
     }
-
-
-def _accepting(accept: Accepted, parts: Parts, clips: Sequence[Clip], golden: Golden, store: Cache) -> Golden:
-    """The golden with the engine's own output from the accepted tap on, and a note of what that lets in."""
-    job, taps = parts.entry.job, parts.reference.hooked(parts.file).taps
-    first = job.architecture.taps.aliases(taps).get(accept.tap, accept.tap)
-    if first not in taps:
-        raise ParityError(f"accept names {accept.tap!r}, which is no tap.\nThe taps are {', '.join(taps)}.")
-    deviating: set[str] = set()
-    frozen = []
-    with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
-        precision, _ = allowed(job["precision"], engine.info.declared, golden.allowed, frozen=True)
-        session = Session(
-            engine,
-            ReplayJudge(parts.reference, parts.file, precision, store, Scrutiny(job.allow, details=False)),
-        )
-        for clip, truth in zip(clips, golden.inputs, strict=True):
-            windows = []
-            for (cases, single), window in zip(session.windows(clip), truth.windows, strict=True):
-                if single is None:
-                    raise EngineCrash(cases[0].problems[0].message)
-                deviating |= {row.name for case in cases for row in case.failures}
-                windows.append(_own(parts, first, single.dump, window))
-            frozen.append(replace(truth, windows=windows))
-    steps = [name for name in taps[taps.index(first) :] if name in deviating]
-    found = f"deviated in {', '.join(steps)}" if steps else "did not deviate from there on, so accept can go"
-    note = f"accepted from {first} on: {accept.reason} (when frozen, the engine {found})"
-    log(printable(note))
-    return replace(golden, inputs=frozen, own_precision=precision.name, notes=[*golden.notes, note])
-
-
-def _own(parts: Parts, first: str, dump: Dump, truth: Window) -> Window:
-    names = list(truth)
-    shapes = {name: tap.sketch.shape for name, tap in truth.items()}
-    engine = align(dump, shapes, parts.reference.architecture.taps, parts.engine.info.reading).shaped(shapes)
-    window = dict(truth)  # absent taps stay, as aliases such as encoders_mid count on the whole stack
-    for name in names[names.index(first) :]:
-        value = engine.tensors.get(name)
-        if value is None and name not in engine.required:
-            continue
-        if value is None or (flaw := unusable(value, value.shape or (1,))):
-            problem = "it is missing" if value is None else flaw
-            raise ParityError(f"the engine's {name} cannot be accepted: {problem}.\nFix that first.")
-        window[name] = replace(truth[name], sketch=sketch(name, value), own=True)
-        if (frozen := truth[name].work) and frozen.before in engine.tensors:
-            before = engine.tensors[frozen.before]
-            own = (
-                work_sketch(name, work(engine.tensors, name, before)) if before.shape == value.shape else None
-            )
-            if own is not None and not own.any():
-                raise ParityError(
-                    f"the engine's {name} cannot be accepted: its block is skipped.\nFix that first."
-                )
-            window[name] = replace(window[name], work=None if own is None else replace(frozen, sketch=own))
-    return window

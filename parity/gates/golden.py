@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,12 @@ class FrozenInput:
     tokens: list[int] | None  # so that text needs no tokenizer
     windows: list[Window]
     window: int | None = None  # samples in each, if the model says
+    name: str | None = None  # when it was frozen
+    key: str | None = None  # with `tokens`: how a case asks for them
+
+
+def input_key(settings: Mapping[str, Any]) -> str:
+    return json.dumps(settings)
 
 
 @dataclass(frozen=True)
@@ -69,6 +76,8 @@ class Golden:
     notes: list[str]
     versions: dict[str, str]
     version: int = VERSION
+    identity: str | None = None  # a digest of the checkpoint with every file that a model is built from
+    deviating: list[str] = field(default_factory=list)  # the steps that an `accept` let in
 
     def to_bytes(self) -> bytes:
         tensors: dict[str, Array] = {}
@@ -144,9 +153,24 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
             {name: tap(f"{number}/{index}/{name}", each) for name, each in window.items()}
             for index, window in enumerate(stored["windows"])
         ]
-        return FrozenInput(stored["digest"], stored["file"], stored["tokens"], windows, stored.get("window"))
+        return replace(FrozenInput(**stored), windows=windows)
 
+    if "text" in manifest["origin"]:
+        _upgrade(manifest)
     inputs = [frozen(*item) for item in enumerate(manifest.pop("inputs"))]
     hashes = manifest.pop("held")
     typed = {name: entry.rpartition(" ")[::2] for name, entry in hashes["tensors"].items()}
     return Golden(fingerprint=Fingerprint(typed, hashes["metadata"]), inputs=inputs, **manifest)
+
+
+def _upgrade(manifest: dict[str, Any]) -> None:
+    """Version 1 lists its inputs among its settings, and keeps what was accepted in a note."""
+    origin = manifest["origin"]
+    asked = [{kind: [each]} for kind in ("text", "signal") for each in origin.pop(kind)]
+    if manifest["inputs"][0]["tokens"] is not None:
+        for stored, settings in zip(manifest["inputs"], asked or [{}], strict=True):
+            stored["key"] = input_key(settings)
+    if accept := origin["accept"]:
+        origin["accept"] = accept["tap"]
+        steps = re.search(r"\(when frozen, the engine deviated in ([^()]*)\)$", manifest["notes"].pop())
+        manifest["deviating"] = steps[1].split(", ") if steps else []

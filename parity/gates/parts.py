@@ -25,3 +25,8 @@ class Parts:
     def converts(self) -> bool:
         """Whether the file under test is made from the checkpoint on every run."""
         return bool(self.file and not self.file.label)
+
+    @property
+    def opens_checkpoint(self) -> bool:
+        """Whether a gate has the checkpoint at hand."""
+        return self.converts or (self.reference.is_local and not self.entry.job.path)

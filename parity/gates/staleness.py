@@ -1,66 +1,104 @@
 """What a golden was made from, and whether a case still asks for the same."""
 
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from convert.system.files import file_digest
 from parity.errors import ParityError
-from parity.gates.golden import Golden
+from parity.gates.golden import FrozenInput, Golden, input_key
 from parity.gates.parts import Parts
 from parity.inputs.clip import Clip
 
+Pair = tuple[Clip, FrozenInput]
+
 
 def settings(parts: Parts) -> dict[str, Any]:
-    """Everything in a case that the truth or the limits depend on. How the engine is run is not among it."""
+    """All that the truth or the limits depend on, but for the inputs. How the engine is run is not among it."""
     job, accept = parts.entry.job, parts.entry.accept
     return {
         **{name: job[name] for name in ("arch", "model", "base", "precision")},
         **parts.reference.options,
         "type": job["type"] or "f32",
-        "text": list(job["text"]),
-        "signal": list(job["signal"]),
-        "the number of audio files": sum(
-            each.file is not None for each in parts.reference.inputs.named(job["audio"])
-        )
-        if job["audio"]
-        else 0,
         "the kind of model file": parts.file and parts.file.format.kind,
         "allow": sorted(job.allow) or None,
-        "accept": accept and asdict(accept),
+        "accept": accept and accept.tap,
     }
+
+
+def changed_settings(parts: Parts, golden: Golden) -> Iterator[str]:
+    for name, value in settings(parts).items():
+        if name == "type" and parts.entry.job.path:  # a file has its own, which its hashes hold
+            continue
+        if value != (frozen := golden.origin.get(name)):
+            yield f"{name} has changed from {_shown(frozen)} to {_shown(value)}"
+
+
+def require_fresh(parts: Parts, golden: Golden) -> None:
+    reference, changes = parts.reference, list(changed_settings(parts, golden))
+    if not changes and parts.opens_checkpoint and reference.checkpoint.digest() != golden.checkpoint:
+        changes.append(f"the checkpoint {reference.checkpoint.label} has changed")
+    if changes:
+        raise stale("; ".join(changes))
+
+
+def stale(why: str) -> ParityError:
+    return ParityError(f"the golden is stale: run parity freeze.\nSince it was frozen, {why}.")
+
+
+def not_frozen(clips: Sequence[Clip]) -> ParityError:
+    return stale(
+        f"{', '.join(clip.name for clip in clips)} {'has' if len(clips) == 1 else 'have'} changed or been added"
+    )
 
 
 def input_file_digest(clip: Clip) -> str | None:
     return file_digest(clip.file) if clip.file else None
 
 
-def _stale(why: str) -> ParityError:
-    return ParityError(f"the golden is stale: run parity freeze.\nSince it was frozen, {why}.")
+def clips_of(parts: Parts, golden: Golden) -> list[Clip]:
+    """The case's inputs, with no use of the checkpoint. A text that is not frozen has no tokens."""
+    job, inputs = parts.entry.job, parts.reference.inputs
+    if not inputs.from_checkpoint:
+        return job.clips(parts.reference)
+    tokens = {frozen.key: frozen.tokens for frozen in golden.inputs}
+    return [
+        Clip(each.name, np.array(tokens.get(input_key(each.settings)) or [], np.int64), each.settings)
+        for each in inputs.named(*job.inputs)
+    ]
 
 
-def fresh_clips(parts: Parts, golden: Golden) -> list[Clip]:
-    """The case's inputs, in the golden's order, once nothing is found to have changed."""
-    job, reference = parts.entry.job, parts.reference
-    for name, value in settings(parts).items():
-        if value != (frozen := golden.origin.get(name)):
-            raise _stale(f"{name} has changed from {_shown(frozen)} to {_shown(value)}")
-    at_hand = parts.converts or (reference.is_local and not job.path)
-    if at_hand and reference.checkpoint.digest() != golden.checkpoint:
-        raise _stale(f"the checkpoint {reference.checkpoint.label} has changed")
-    if reference.inputs.from_checkpoint:
-        named = zip(reference.inputs.named(*job.inputs), golden.inputs, strict=True)
-        return [Clip(each.name, np.array(frozen.tokens, np.int64), each.settings) for each, frozen in named]
-    given = zip(job.clips(reference), golden.inputs, strict=True)
-    clips = [clip.with_window(frozen.window) for clip, frozen in given]  # so no checkpoint is needed
-    for clip, frozen_input in zip(clips, golden.inputs, strict=True):
-        # The same file may decode to other last bits on another processor. That is judged, not stale.
-        same_file = frozen_input.file is not None and frozen_input.file == input_file_digest(clip)
-        windows = len(clip.windows(job.architecture))
-        if clip.digest != frozen_input.digest and not (same_file and windows == len(frozen_input.windows)):
-            raise _stale(f"the audio of {clip.name} has changed")
-    return clips
+def paired(parts: Parts, golden: Golden, clips: Sequence[Clip]) -> tuple[list[Pair], list[Clip]]:
+    """The clips that the golden holds, in whatever order and under whatever name; and the others."""
+    pairs, others = [], []
+    for clip in clips:
+        if frozen := _frozen(parts, golden, clip):
+            pairs.append((clip.with_window(frozen.window), frozen))
+        else:
+            others.append(clip)
+    return pairs, others
+
+
+def unused_inputs(golden: Golden, pairs: Sequence[Pair]) -> list[str]:
+    used = {(frozen.digest, frozen.key) for _, frozen in pairs}
+    return [
+        frozen.name or f"input {number}"
+        for number, frozen in enumerate(golden.inputs, 1)
+        if (frozen.digest, frozen.key) not in used
+    ]
+
+
+def _frozen(parts: Parts, golden: Golden, clip: Clip) -> FrozenInput | None:
+    for frozen in golden.inputs:
+        if frozen.digest == clip.digest and (frozen.key is None or frozen.key == input_key(clip.settings)):
+            return frozen
+    # The same file may decode to other last bits on another processor. That is judged, not stale.
+    file, architecture = input_file_digest(clip), parts.reference.architecture
+    for frozen in (each for each in golden.inputs if file and each.file == file):
+        if len(clip.with_window(frozen.window).windows(architecture)) == len(frozen.windows):
+            return frozen
+    return None
 
 
 def _shown(value: object) -> str:

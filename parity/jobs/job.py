@@ -14,7 +14,7 @@ from parity import flags
 from parity.cache import Cache
 from parity.engines.base import Engine
 from parity.engines.registry import ENGINES
-from parity.errors import ParityError
+from parity.errors import DoesNotApply, ParityError
 from parity.flags import Flag, Spelling, as_flag
 from parity.inputs.clip import Clip
 from parity.inputs.kinds import SIGNAL, kind_of
@@ -148,7 +148,7 @@ class Job:
     def _check(self, spell: Spelling) -> None:
         def refuse_others(among: Iterable[Flag], valid: Iterable[str | None], what: str) -> None:
             if stray := [flag.name for flag in self._given(among) if flag.name not in list(valid)]:
-                raise ParityError(f"{spell(stray[0])} does not apply to {what}.\nLeave it out.")
+                raise DoesNotApply(f"{spell(stray[0])} does not apply to {what}.\nLeave it out.", stray[0])
 
         arch, engine, every = self.architecture, self._engine_class, run_flags()
         choosers = [every["engine"], *(each.chosen_by for each in ENGINES if each.chosen_by)]

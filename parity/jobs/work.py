@@ -1,5 +1,6 @@
 """From checked settings to a judgement. The commands and the Python API both end here."""
 
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ def compare(expected: Any, actual: Any, given: Mapping[str, Any], spell: Spellin
     settings = flags.checked(compare_flags(), given, spell)
     sides = {"expected": expected, "actual": actual}
     sides = {side: DUMP.checked(value, lambda _, side=side: side) for side, value in sides.items()}  # type: ignore[misc]
+    started = time.monotonic()
     judgement = stored.compare(
         *(stored.Side(*read_dump(value, f"the {side} arrays")) for side, value in sides.items()),
         limit=settings.get("limit"),
@@ -50,6 +52,7 @@ def compare(expected: Any, actual: Any, given: Mapping[str, Any], spell: Spellin
         renames=settings.get("map", ()),
         allow=allowed_ids(settings.get("allow", ())),
     )
+    judgement.cases[0].seconds = time.monotonic() - started
     paths = [str(value) if isinstance(value, Path) else "<in memory>" for value in sides.values()]
     judgement.command = flags.command_line(["compare", *paths], compare_flags(), settings)
     return judgement

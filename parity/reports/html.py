@@ -92,7 +92,7 @@ def _notes(notes: Iterable[str]) -> list[_Markup]:
 
 def _verdict(report: Judgement, cases: Sequence[Case]) -> _Markup:
     failed = [case for case in cases if not case.passed]
-    findings = [_finding(case, index, len(cases) > 1) for index, case in enumerate(failed[:_MOST_FINDINGS])]
+    findings = [_finding(case, index, report) for index, case in enumerate(failed[:_MOST_FINDINGS])]
     more = [_tag("p", f"and {len(failed) - _MOST_FINDINGS} more, below")] * (len(failed) > _MOST_FINDINGS)
     return _tag(
         "header",
@@ -109,8 +109,10 @@ def _verdict(report: Judgement, cases: Sequence[Case]) -> _Markup:
     )
 
 
-def _finding(case: Case, index: int, named: bool) -> _Markup:
-    said: dict[str, str] = {"case": _tag("a", case.name, href=f"#case-{index}")} if named else {}
+def _finding(case: Case, index: int, report: Judgement) -> _Markup:
+    said: dict[str, str] = (
+        {"case": _tag("a", case.name, href=f"#case-{index}")} if len(report.cases) > 1 else {}
+    )
     if row := case.first_bad:
         said["first bad tap"] = _tag("span", _tag("strong", _tag("code", row.name)), summary.span(row))
         if why := summary.cause(row):
@@ -129,6 +131,8 @@ def _finding(case: Case, index: int, named: bool) -> _Markup:
         said["problems"] = _some([f"{problem.name}: {problem.message}" for problem in case.problems])
     elif not case.first_bad:
         said["problems"] = case.doubt or "nothing was judged"
+    if report.from_goldens and case.command:
+        said["to find the cause"] = _tag("code", case.command)
     said |= {"advice": _some(case.advice)} if case.advice else {}
     return _pairs(said, "finding")
 
@@ -147,7 +151,7 @@ def _shown(case: Case) -> list[Row]:
 
 def _case(case: Case, index: int) -> _Markup:
     rows = _shown(case)
-    detail = f"at most {summary.worst_share(case)} its limit" if case.passed else summary.one_line(case)
+    detail = summary.closeness(case) if case.passed else summary.one_line(case)
     parts = [_tag("summary", _mark(case), _tag("h2", case.name), _tag("span", detail, class_="muted"))]
     if rows:
         head = _tag("thead", _tag("tr", *(_tag("th", name) for name in (*summary.COLUMNS, "finding"))))

@@ -34,6 +34,9 @@ def _case(case: Case) -> dict[str, Any]:
         "name": case.name,
         "verdict": case.verdict,
         "first_bad": case.first_bad.name if case.first_bad else None,
+        "share_of_limit": _finite(
+            max((row.share for row in case.rows if row.share is not None), default=None)
+        ),
         "cause": case.cause,
         "description": case.description,
         "problems": [{"name": problem.name, "message": problem.message} for problem in case.problems],

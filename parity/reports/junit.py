@@ -19,6 +19,7 @@ def render(report: Judgement) -> str:
         "tests": str(len(cases)),
         "failures": str(sum(case.failed for case in cases)),
         "errors": str(sum(case.verdict == "inconclusive" for case in cases)),
+        "time": f"{sum(case.seconds for case in cases):.3f}",
     }
     root = ElementTree.Element("testsuites", counts, name="ggml-parity")
     suite = ElementTree.SubElement(root, "testsuite", counts, name="ggml-parity", skipped="0")
@@ -37,7 +38,9 @@ def render(report: Judgement) -> str:
             seen.get(case.name, 0) + 1
         )  # servers merge tests of one name, and may hide a failure
         name = case.name + (f" #{seen[case.name]}" if seen[case.name] > 1 else "")
-        test = ElementTree.SubElement(suite, "testcase", classname="parity", name=printable(name))
+        test = ElementTree.SubElement(
+            suite, "testcase", classname="parity", name=printable(name), time=f"{case.seconds:.3f}"
+        )
         if not case.passed:
             failure = ElementTree.SubElement(
                 test,
@@ -45,8 +48,7 @@ def render(report: Judgement) -> str:
                 message=printable(summary.one_line(case)),
                 type="parity",
             )
-            repeat = f"repeat it with: {case.command or report.command}"
-            failure.text = _text([*summary.findings(case), repeat, *notes])
+            failure.text = _text([*summary.findings(case), *summary.next_step(report, case), *notes])
         rows = [summary.cells(row) for row in case.rows if row.status != "skipped"]
         taps = table([summary.COLUMNS, *rows], "<<>>>>>>") if rows else []
         ElementTree.SubElement(test, "system-out").text = _text([*notes, *summary.remarks(case), *taps])

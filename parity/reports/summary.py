@@ -74,6 +74,30 @@ def worst_share(case: Case) -> str:
     return times(max((row.share for row in case.rows if row.share is not None), default=None))
 
 
+def closeness(case: Case) -> str:
+    """How near a passing case is to failing."""
+    rows = [row for row in case.rows if row.share is not None]
+    nearest = max(rows, key=lambda row: row.share or 0, default=None)
+    return f"at most {worst_share(case)} its limit" + (
+        f", at {nearest.name}" if nearest and nearest.share else ""
+    )
+
+
+def next_step(report: Judgement, case: Case) -> list[str]:
+    """The command to run for a case that did not pass."""
+    if report.from_goldens:
+        return [f"to find the cause: {case.command}"] * bool(case.command)
+    return [f"repeat it with: {case.command or report.command}"]
+
+
+def lead(report: Judgement) -> list[str]:
+    """What the reader of a red gate needs first."""
+    if report.passed or not (report.from_goldens and report.cases):
+        return []
+    case = min(worst_first(report.cases), key=lambda case: (not case.failed, not case.first_bad))
+    return [f"{word(case)}: {case.name}: {one_line(case)}", *next_step(report, case)]
+
+
 def facts(case: Case) -> dict[str, str]:
     more = {"against its single run": case.against_single, SHORTEST: case.shortest}
     return case.facts | {name: value for name, value in more.items() if value}

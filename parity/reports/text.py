@@ -16,7 +16,8 @@ _MOST_IN_FULL = 3
 
 
 def render(report: Judgement) -> str:
-    return verdict_part(report) + findings_part(report)
+    lead = "".join(f"{printable(line)}\n" for line in summary.lead(report))
+    return lead + "\n" * bool(lead) + verdict_part(report) + findings_part(report)
 
 
 def verdict_part(report: Judgement) -> str:
@@ -34,7 +35,8 @@ def verdict_part(report: Judgement) -> str:
     for previous, case in zip([None, *cases], cases, strict=False):
         if previous is None or {id(case), id(previous)} & shown:
             lines.append("")
-        lines += _full(case) if id(case) in shown else _one_line(case)
+        lines += _full(case) if id(case) in shown else []
+        lines += _one_line(case) if id(case) not in shown or (report.from_goldens and case.passed) else []
     if any(case.rows for case in full):
         lines += ["", _LEGEND]
     return "\n".join([*lines, "", summary.headline(report)]) + "\n"
@@ -63,9 +65,7 @@ def _full(case: Case) -> list[str]:
 
 def _one_line(case: Case) -> list[str]:
     if case.passed:
-        detail = "; ".join(
-            filter(None, [f"at most {summary.worst_share(case)} its limit", case.against_single])
-        )
+        detail = "; ".join(filter(None, [summary.closeness(case), case.against_single]))
     else:
         detail = f"at {case.first_bad.name}" if case.first_bad else summary.one_line(case)
     return [printable(f"{summary.word(case)}  {case.name}: {detail}")]
@@ -80,7 +80,7 @@ def _failures(report: Judgement) -> list[str]:
         if not (case.minor and symptom in seen):
             seen.add(symptom)
             notes = [f"{summary.SHORTEST}: {case.shortest}"] if case.shortest else []
-            repeat = [f"repeat it with: {case.command}"] if case.command and len(report.cases) > 1 else []
+            repeat = summary.next_step(report, case) if case.command and len(report.cases) > 1 else []
             lines += [f"{case.name}:", *(f"  {line}" for line in (*repeat, *notes, *summary.findings(case)))]
     return [*map(printable, lines), ""] if lines else []
 

@@ -44,6 +44,7 @@ class Scrutiny:
     deep: bool = False
     details: bool | None = None  # compute what is shown and not judged; by default, for a small model
     keep_tensors: bool = False  # for reports that draw them
+    every_span: bool = False  # find what would show of each block, even if some tap fails
 
 
 @dataclass(frozen=True)
@@ -194,7 +195,7 @@ class ReplayJudge:
 
             with waiting("seeking faults under the rounding noise"):
                 case.notes.append(seek(replay))
-        if not replay.failed and reading.alone:
+        if (scrutiny.every_span or not replay.failed) and reading.alone:
             replay.see_spans()
         settle(case, replayed=True, excuse=excuse)
         if replay.model.size < SMALL_MODEL if scrutiny.details is None else scrutiny.details:

@@ -1,5 +1,6 @@
 """A started engine and its judge."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -81,6 +82,7 @@ class Session:
         single: Single | None
         for window in clip.windows(self.engine.task.architecture):
             log(f"judging {window.name}")
+            started = time.monotonic()
             try:
                 single = self.single(window, minor)
                 with waiting("running the engine with no taps"):
@@ -94,6 +96,7 @@ class Session:
                 cases, single = [crashed(window.name, crash)], None
             for case in cases:
                 case.command, case.minor = self.repeat(clip.settings), minor
+            cases[0].seconds = time.monotonic() - started
             yield cases, single
 
     def single(self, clip: Clip, minor: bool = False, engine: Engine | None = None) -> Single:
@@ -132,6 +135,7 @@ class Session:
 
     def _batch(self, members: Sequence[Single]) -> list[Case]:
         log(f"judging a batch of {len(members)}")
+        started = time.monotonic()
         with waiting("running the engine"):
             variants = invariance.batched(self.engine, [each.clip.source for each in members])
         cases = []
@@ -139,6 +143,8 @@ class Session:
             (case,) = self.variants(single, [variant])
             case.name = f"{single.clip.name}, in a batch of {len(members)}"
             cases.append(case)
+        for case in cases:
+            case.seconds = (time.monotonic() - started) / len(cases)
         return cases
 
     def _hints(self, dump: Dump) -> list[str]:

@@ -98,6 +98,7 @@ class Case:
     advice: list[str] = field(default_factory=list)  # what the search for causes adds
     against_single: str | None = None  # for a run in a batch, say: how it compares with the run alone
     shortest: str | None = None  # the shortest input that was found to show the same failure
+    seconds: float = field(default=0.0, compare=False)  # spent on running and judging it
     # Tap -> (expected, actual), kept only for reports that draw them.
     tensors: Mapping[str, tuple[Array, Array]] = field(default_factory=dict, repr=False)
     # Tap -> the relative error of each frame and of each channel.
@@ -113,7 +114,14 @@ class Case:
         return next((row for row in self.rows if row.status == "fail"), None)
 
     @property
+    def unjudged(self) -> bool:
+        """It could not even be run, and `doubt` says why."""
+        return bool(self.doubt) and not (self.rows or self.problems)
+
+    @property
     def verdict(self) -> Verdict:
+        if self.unjudged:
+            return "inconclusive"
         if (
             self.problems
             or self.first_bad
@@ -151,6 +159,7 @@ class Judgement:
     provenance: dict[str, str] = field(default_factory=dict)  # versions and hashes
     command: str = ""
     allowed: list[str] = field(default_factory=list)  # the ids of known departures
+    from_goldens: bool = False  # so no cause was sought, and each case's command seeks it
 
     @property
     def verdict(self) -> Verdict:

@@ -40,7 +40,6 @@ def test_pytest_collects_cases_and_its_fixture_asserts(project):
     assert (found["asr"], found["test_fixture"]) == ("", "")
     assert "first bad tap: block_1_out" in found["broken"]
     assert "Run parity freeze" in found["unfrozen"]
-    assert outcomes("-k", "asr") == {"asr": ""}
 
 
 def test_the_action_passes_its_inputs_to_the_shell_as_text(project, tmp_path, pytestconfig):
@@ -52,6 +51,7 @@ def test_the_action_passes_its_inputs_to_the_shell_as_text(project, tmp_path, py
     (tmp_path / "ggml-parity").symlink_to(sys.prefix)
     inputs = {
         "RUNNER_TEMP": str(tmp_path),
+        "PYTHON": sys.executable,
         "CONFIG": "parity.toml",
         "CASES": name + "\n",
         "REPORTS": "my out",

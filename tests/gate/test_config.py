@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from parity.cli import main
 from parity.errors import ParityError
-from parity.gates.config import Accepted, Entry, load
+from parity.gates.config import Accepted, Entry, load, select
 from parity.jobs.job import Job
 
 CASE = '[[case]]\nname = "a"\narch = "whisper"\n'
@@ -32,6 +32,32 @@ def test_keys_are_the_flags_of_run(loaded):
         "flash": False,
     }
     assert entry.accept == Accepted("conv1_out", "tanh GELU")
+
+
+def test_shared_keys_go_to_the_cases_that_they_apply_to_and_lists_make_cases(loaded, tmp_path):
+    shared = "[defaults]\nmodel = 'seeded'\naudio = 'a.wav'\ntimeout = 9\ntype = ['f16', 'q8_0']\nkernels = 'stock'\n"
+    text = "[[case]]\nname = 't'\narch = 'qwen3-embedding'\nmodel = 'mine'\nfile = 't.gguf'\ndump = 'd'\n"
+    found = {
+        each.name: each.job.settings
+        for each in loaded(shared + CASE + "engine = ['native', 'transcribe-cpp']\n" + text)
+    }
+    assert list(found) == [
+        "a-f16-native",
+        "a-f16-transcribe-cpp",
+        "a-q8_0-native",
+        "a-q8_0-transcribe-cpp",
+        "t",
+    ]
+    common = {"arch": "whisper", "model": "seeded", "audio": (Path("a.wav"),), "timeout": 9}
+    assert found["a-f16-native"] == common | {"type": "f16", "engine": "native", "kernels": "stock"}
+    assert found["a-q8_0-transcribe-cpp"] == common | {"type": "q8_0", "engine": "transcribe-cpp"}
+    assert found["t"] == {
+        "arch": "qwen3-embedding",
+        "model": "mine",
+        "file": Path("t.gguf"),
+        "dump": Path("d"),
+    }
+    assert [each.name for each in select(tmp_path, {"case": "a"}).entries] == list(found)[:4]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -61,6 +87,12 @@ def test_a_file_saved_on_windows_reads_the_same(loaded, encoding):
         (CASE + "gguf = ''", "Fill it in"),
         (CASE + "type = 'q9'", "one of .*q8_0"),
         (CASE + "text = 'hello'", "case 'a': text does not apply"),
+        (CASE + "type = []", "empty list"),
+        (CASE + "type = ['f16', 'f16']", "two cases are named 'a-f16'"),
+        (CASE + "type = ['q9']", "case 'a-q9': type is 'q9'"),
+        ("[[defaults]]\n" + CASE, r"Write \[defaults\]"),
+        ("[defaults]\naudoi = 'a'\n" + CASE, "nearest valid key is 'audio'"),
+        ("[defaults]\ntext = 'a'\n" + CASE, "text, under .defaults., applies to no case"),
         (CASE + "sweep = true", "cannot be frozen"),
         (CASE + "accept = 'conv1_out'", "written reason"),
         (CASE + "accept = { tap = 'conv1_out', reason = ' ' }", "written reason"),

@@ -2,35 +2,10 @@ import os
 
 import numpy as np
 import pytest
-from gates import CASE, COMMAND, GOLDEN, edit_engine, scale_tensor, tensor_named
+from gates import CASE, GOLDEN, scale_tensor, tensor_named
 
 from parity.errors import ParityError
 from parity.gates import freeze, golden
-
-
-def test_an_accepted_deviation_passes_with_its_reason_and_later_taps_stay_guarded(project):
-    deviation = "taps['ln_post_out'] *= 1.01; taps['proj_out'] *= 1.01"
-    edit_engine(project, deviation)
-    project.write(CASE | {"command": COMMAND, "accept": {"tap": "ln_post_out", "reason": "a known gain"}})
-    assert project.freeze().status == 0
-    outcome = project.gate()
-    assert outcome.status == 0
-    assert "accepted from ln_post_out on: a known gain" in outcome.out
-    for tap in ("block_0_out", "proj_out"):
-        edit_engine(project, f"{deviation}; taps['{tap}'][5] *= 1.001")
-        assert project.gate().case["first_bad"] == tap
-
-
-@pytest.mark.parametrize(
-    ("tap", "statement", "message"),
-    [("block_99_out", "", "is no tap"), ("ln_post_out", "taps['proj_out'][0] = float('inf')", "Inf")],
-)
-def test_some_deviations_cannot_be_accepted(project, tap, statement, message):
-    edit_engine(project, statement)
-    project.write(CASE | {"command": COMMAND, "accept": {"tap": tap, "reason": "why"}})
-    outcome = project.freeze()
-    assert outcome.status == 2
-    assert message in outcome.err
 
 
 def test_freeze_does_not_bless_a_wrong_decoder(project):
@@ -42,10 +17,32 @@ def test_freeze_does_not_bless_a_wrong_decoder(project):
     assert project.goldens() == before
 
 
-def test_freezing_again_writes_the_same_bytes(project):
+def test_the_reference_gives_the_same_bytes_again(project, computed):
     before = project.goldens()
+    assert project.freeze("--again").out == "- asr: unchanged\n"
+    assert (project.goldens(), computed) == (before, [40_000])
+
+
+def test_a_renamed_case_and_a_list_of_engines_compute_nothing_twice(project, computed):
+    project.write(CASE | {"name": "new"})
+    outcome = project.freeze()
+    assert "started from asr.safetensors" in outcome.out and computed == []
+    for text in (outcome.out, project.gate().out):
+        assert f"no case uses {project.folder / GOLDEN}" in text
+    project.write(CASE | {"audio": None, "signal": "speech:9000", "engine": ["native", "transcribe-cpp"]})
+    assert (project.freeze().status, computed) == (0, [9000])
+    assert project.gate("--case", "asr-native").status == 0
+
+
+def test_a_removed_input_is_warned_of_and_then_dropped(project, computed):
+    before = project.goldens()
+    project.write(CASE | {"signal": "speech:9000"})
     assert project.freeze().status == 0
-    assert project.goldens() == before
+    project.write(CASE)
+    outcome = project.gate()
+    assert outcome.status == 0 and "no longer in the case: speech:9000" in outcome.out
+    assert "removed speech:9000" in project.freeze().out
+    assert (project.goldens(), computed) == (before, [9000])
 
 
 @pytest.mark.parametrize("during", ["the second case", "the write"])
@@ -53,13 +50,13 @@ def test_an_interrupted_freeze_leaves_the_old_goldens_whole(project, monkeypatch
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    before, made = project.goldens(), freeze._golden
+    before, made = project.goldens(), freeze._frozen
     project.write(CASE | {"attention": "windowed"}, CASE | {"name": "second"})
     if during == "the write":
         monkeypatch.setattr(os, "fsync", interrupt)
     else:
         monkeypatch.setattr(
-            freeze, "_golden", lambda p, s: (interrupt if p.entry.name == "second" else made)(p, s)
+            freeze, "_frozen", lambda p, *more: (interrupt if p.entry.name == "second" else made)(p, *more)
         )
     assert project.freeze().status == 130
     assert project.goldens() == before

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -6,7 +8,9 @@ import sys
 import numpy as np
 import pytest
 import soundfile
-from gates import CASE, COMMAND, edit_engine, rewrite, scale_tensor, tensor_named
+from command_line import reported
+from gates import CASE, COMMAND, GOLDEN, edit_engine, rewrite, scale_tensor, tensor_named
+from junitparser import JUnitXml
 
 from convert.formats.gguf_reader import GgufFile
 from parity.cli import main
@@ -15,7 +19,7 @@ from parity.verdict.precision import Declared, allowed, to_store
 
 
 def test_a_given_gguf_is_gated_with_no_torch_no_checkpoint_and_no_hub(project, tmp_path):
-    for name in ("torch", "transformers", "tokenizers", "huggingface_hub"):
+    for name in ("torch", "transformers", "tokenizers", "huggingface_hub", "av", "matplotlib", "peft"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('imported ' + __name__)")
     text = {"name": "text", "arch": "qwen3-embedding", "model": "seeded", "gguf": "text.gguf", "text": "hi"}
     assert main(["convert", "qwen3-embedding", "seeded", str(project.folder / "text.gguf")]) == 0
@@ -130,8 +134,6 @@ def test_an_engine_is_judged_at_what_it_declares_up_to_what_was_frozen(weights, 
         {"precision": "q8"},
         {"gguf": None, "type": "q8_0"},
         {"audio": None},
-        {"audio": ["a.wav", "a.wav"]},
-        {"signal": ["silence:9000"]},
         {"accept": {"tap": "mel_in", "reason": "later"}},
     ],
     ids=str,
@@ -143,6 +145,41 @@ def test_a_changed_setting_is_stale(project, change):
     assert "stale: run parity freeze" in outcome.err
 
 
+def test_a_case_that_cannot_be_judged_hides_no_other_and_a_red_gate_leads_with_its_tap(project):
+    broken = shutil.copy(project.folder / "model.gguf", project.folder / "broken.gguf")
+    scale_tensor(broken, tensor_named(broken, "enc.blocks.1.", "fc2.weight"), 1.01)
+    for name in ("stale", "broken", "no-engine"):
+        shutil.copy(project.folder / GOLDEN, project.folder / f"parity.goldens/{name}.safetensors")
+    others = [
+        CASE | {"name": "stale", "attention": "windowed"},
+        CASE | {"name": "no-engine", "command": "./no {audio} {out}"},
+    ]
+    project.write(*others, CASE)
+    outcome = project.gate()
+    assert outcome.status == 2
+    assert [each["verdict"] for each in outcome.report["cases"]] == ["inconclusive", "inconclusive", "pass"]
+
+    project.write(*others, CASE | {"name": "broken", "gguf": "broken.gguf"})
+    paths = {name: project.folder / f"report.{name}" for name in ("junit", "markdown", "html")}
+    outcome = project.gate(*(f"--{name}={path}" for name, path in paths.items()))
+    first, second, *_ = outcome.out.splitlines()
+    assert outcome.status == 1 and first.startswith("FAIL: broken: first bad tap block_1_out")
+    assert all("to find the cause" in path.read_text() for path in paths.values())
+    (suite,) = JUnitXml.fromfile(str(paths["junit"]))
+    assert (suite.errors, suite.failures) == (2, 1) and suite.time >= list(suite)[-1].time > 0
+    cd, folder, _, program, *words = shlex.split(second.removeprefix("to find the cause: "))
+    with contextlib.chdir(folder):
+        found = reported(*words, "--cause-budget", "0")
+    assert (cd, program, found.case["first_bad"]) == ("cd", "parity", "block_1_out")
+
+
+def test_a_green_gate_says_how_near_each_case_is_to_its_limit(project):
+    outcome = project.gate()
+    share = outcome.case["share_of_limit"]
+    assert max(row["error"] / row["limit"] for row in outcome.case["tensors"]) <= share < 1
+    assert f"pass  asr: at most {share:.2f}x its limit, at " in outcome.out
+
+
 def test_audio_is_stale_when_one_sample_changes_and_not_when_its_container_does(project):
     samples, rate = soundfile.read(project.folder / "a.wav", dtype="int16")
     soundfile.write(project.folder / "b.flac", samples, rate)
@@ -152,7 +189,7 @@ def test_audio_is_stale_when_one_sample_changes_and_not_when_its_container_does(
     soundfile.write(project.folder / "b.flac", samples, rate)
     outcome = project.gate()
     assert outcome.status == 2
-    assert "the audio of b.flac has changed" in outcome.err
+    assert "b.flac has changed" in outcome.err
 
 
 def test_a_changed_local_checkpoint_or_text_is_stale(project, checkpoint):
@@ -161,7 +198,9 @@ def test_a_changed_local_checkpoint_or_text_is_stale(project, checkpoint):
     project.write(case)
     assert (project.freeze().status, project.gate().status) == (0, 0)
     project.write(case | {"text": ["one", "two wards"]})
-    assert "text has changed" in project.gate().err
+    assert [each["verdict"] for each in project.gate().report["cases"]] == ["pass", "inconclusive"]
+    project.write(case | {"text": ["two words", "one"]})
+    assert project.gate().status == 0
     project.write(case)
     with (local / "model.safetensors").open("r+b") as file:
         file.seek(-4, os.SEEK_END)

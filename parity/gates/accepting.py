@@ -1,0 +1,175 @@
+"""`accept`: what of an engine's own output may go into a golden. A bug frozen there would pass for ever."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dumps import Dump, DumpError
+from parity.cache import Cache
+from parity.errors import EngineCrash, ParityError
+from parity.gates import check, staleness
+from parity.gates.config import Entry
+from parity.gates.golden import FrozenInput, Golden, Window
+from parity.gates.parts import Parts
+from parity.gates.staleness import Pair
+from parity.inputs.clip import Clip
+from parity.reports import summary
+from parity.reports.format import printable
+from parity.runs.live import task_of
+from parity.runs.replay_judge import ReplayJudge, Scrutiny
+from parity.runs.session import Session
+from parity.verdict.align import align
+from parity.verdict.blocks import work
+from parity.verdict.describe import unusable
+from parity.verdict.precision import allowed
+from parity.verdict.result import Case
+from parity.verdict.sketch import sketch, work_sketch
+
+IF_MEANT = "If that is meant, run parity freeze --accept-changes."
+
+
+class NotFrozen(Exception):
+    """The file or the engine is wrong, which is a failure of parity and not of usage."""
+
+    def __init__(self, entry: Entry, why: str, *details: str) -> None:
+        lines = [f"FAIL: {entry.name}: {why}, so nothing was frozen", *(f"  {line}" for line in details)]
+        super().__init__("\n".join(map(printable, lines)))
+
+
+@dataclass(frozen=True)
+class Own:
+    """Inputs whose taps, from the accepted one on, are the engine's."""
+
+    inputs: list[FrozenInput]
+    precision: str
+    deviating: list[str]  # the steps, in order
+    advice: list[str]
+
+
+def unchecked(why: str, agreed: bool) -> str:
+    """For output of the engine's that is about to be replaced with no comparison."""
+    if not agreed:
+        raise ParityError(
+            f"the engine cannot be held to its frozen output, since {why}.\n"
+            "To freeze what it computes now, run parity freeze --accept-changes."
+        )
+    return f"took the engine's output unchecked, since {why}"
+
+
+def change_since(old: Golden, parts: Parts, clips: Sequence[Clip], agreed: bool) -> str | None:
+    """How the engine differs from its own output in `old`. Unless that is `agreed`, it is refused."""
+    entry = parts.entry
+    pairs = staleness.paired(parts, old, clips)[0] if old.origin["arch"] == entry.job["arch"] else []
+    if not pairs:
+        return unchecked("the golden holds none of the case's inputs for this model", agreed)
+    try:
+        cases = check.run_engine(parts, old, pairs, {}, {})
+    except DumpError as error:
+        return unchecked(str(error).splitlines()[0].rstrip("."), agreed)
+    case = summary.worst_first(cases)[0]
+    if case.passed:
+        return None
+    if case.problems and not case.rows:
+        raise EngineCrash(case.problems[0].message)
+    change = f"on {case.name}, {summary.one_line(case)}"
+    if not agreed:
+        find = f"to find the cause: {entry.command_line(case.command)}"
+        raise NotFrozen(entry, "the engine no longer computes what was accepted", change, find, IF_MEANT)
+    return f"took in a change of the engine's own output: {change}"
+
+
+def own_output(parts: Parts, pairs: Sequence[Pair], weights: str, store: Cache, whole: bool) -> Own:
+    """Replay the engine, and take its output where that is safe. `whole`: these are all the case's inputs."""
+    entry, job, taps = parts.entry, parts.entry.job, parts.reference.hooked(parts.file).taps
+    assert entry.accept
+    first = job.architecture.taps.aliases(taps).get(entry.accept.tap, entry.accept.tap)
+    if first not in taps:
+        raise ParityError(
+            f"accept names {entry.accept.tap!r}, which is no tap.\nThe taps are {', '.join(taps)}."
+        )
+    spans: dict[str, list[str]] = {}  # each deviating step, with the absent taps that it covers
+    inputs, advice = [], list[str]()
+    with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
+        precision, _ = allowed(job["precision"], engine.info.declared, weights, frozen=True)
+        scrutiny = Scrutiny(job.allow, details=False, every_span=True)
+        judge = ReplayJudge(parts.reference, parts.file, precision, store, scrutiny)
+        session = Session(engine, judge, job.command_line)
+        for clip, truth in pairs:
+            windows = []
+            for (cases, single), window in zip(session.windows(clip), truth.windows, strict=True):
+                if single is None:
+                    raise EngineCrash(cases[0].problems[0].message)
+                windows.append(_own(parts, first, single.dump, window))
+                judge.explain(job["cause_budget"] if whole and not spans else 0)
+                advice = advice or _line_to_paste(single.case, job.allow)
+                _require_a_known_start(entry, single.case, taps[: taps.index(first)], advice)
+                spans |= {row.name: row.covers for case in cases for row in case.failures}
+            inputs.append(replace(truth, windows=windows))
+    steps = [name for name in taps if name in spans]
+    if whole and steps and first not in (start := [*spans[steps[0]], steps[0]]):
+        raise ParityError(
+            f"the engine does not deviate at {first}, but only from {start[0]} on.\n"
+            + "\n".join([f'If that is the deviation that you mean, accept tap = "{start[0]}".', *advice])
+        )
+    return Own(inputs, precision.name, steps, advice)
+
+
+def _line_to_paste(case: Case, allowed_so_far: Sequence[str]) -> list[str]:
+    causes = [row.cause for row in case.failures]
+    if not causes or not all(cause and cause.ids for cause in causes):
+        return []
+    ids = dict.fromkeys([*allowed_so_far, *summary.allow_ids(case.failures).split(",")])
+    named = "; ".join(dict.fromkeys(cause.text for cause in causes if cause))
+    return [
+        f"The deviation has a name: {named}. If it is meant, replace accept with this line, which lets in nothing else:",
+        f"allow = {json.dumps(list(ids))}",
+    ]
+
+
+def _require_a_known_start(entry: Entry, case: Case, before: Sequence[str], advice: Sequence[str]) -> None:
+    """`before` is the taps that come before the accepted one."""
+    assert entry.accept
+    tap, constants = entry.accept.tap, entry.job.architecture.taps.constants
+    for row in case.failures:
+        if row.name in before:
+            why = f"the engine deviates at {row.name}, before the accepted {tap}"
+            find = f"to find the cause: {entry.command_line(case.command)}"
+            raise NotFrozen(entry, why, str(row.cause or row.description), find, *advice)
+        if earlier := [name for name in row.covers if name in before and name not in constants]:
+            raise ParityError(
+                f"the deviation cannot be shown to start at {tap}: the dump lacks the taps from {earlier[0]} to "
+                f"{earlier[-1]}, and it may be in any of them.\n"
+                + "\n".join([f"Have the engine dump {earlier[-1]} too.", *advice])
+            )
+    if blind := next((row for row in case.rows if row.sees is not None and row.sees >= 1), None):
+        raise ParityError(
+            f"the engine's output cannot be accepted: it cannot be told from one with the block of {blind.name} "
+            "skipped.\n"
+            + "\n".join(["Check that this block runs, and dump the taps on either side of it.", *advice])
+        )
+
+
+def _own(parts: Parts, first: str, dump: Dump, truth: Window) -> Window:
+    names = list(truth)
+    shapes = {name: tap.sketch.shape for name, tap in truth.items()}
+    engine = align(dump, shapes, parts.reference.architecture.taps, parts.engine.info.reading).shaped(shapes)
+    window = dict(truth)  # absent taps stay, as aliases such as encoders_mid count on the whole stack
+    for name in names[names.index(first) :]:
+        value = engine.tensors.get(name)
+        if value is None and name not in engine.required:
+            continue
+        if value is None or (flaw := unusable(value, value.shape or (1,))):
+            problem = "it is missing" if value is None else flaw
+            raise ParityError(f"the engine's {name} cannot be accepted: {problem}.\nFix that first.")
+        window[name] = replace(truth[name], sketch=sketch(name, value), own=True)
+        if (frozen := truth[name].work) and frozen.before in engine.tensors:
+            before = engine.tensors[frozen.before]
+            own = (
+                work_sketch(name, work(engine.tensors, name, before)) if before.shape == value.shape else None
+            )
+            if own is not None and not own.any():
+                raise ParityError(
+                    f"the engine's {name} cannot be accepted: its block is skipped.\nFix that first."
+                )
+            window[name] = replace(window[name], work=None if own is None else replace(frozen, sketch=own))
+    return window

@@ -1,0 +1,54 @@
+"""What the light install must add for a parity.toml: python -m parity.gates.needs FILE [EXTRA]...
+
+It prints requirements, one on each line.
+"""
+
+import contextlib
+import importlib.metadata
+import re
+import sys
+from collections.abc import Collection, Iterator
+
+from parity.cache import Cache
+from parity.errors import ParityError
+from parity.gates.config import Entry, select
+from parity.gates.parts import Parts
+from parity.refusals import as_parity_error
+
+_EVERYTHING = "*"
+_EXTRA_OF_ENGINE = {"onnxruntime": "onnx", "transcribe-cpp": "transcribe"}
+_WITHOUT_AV = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
+
+
+def requirements(file: str, extras: Collection[str] = ()) -> list[str]:
+    wanted = {*extras, *[_EVERYTHING] * bool(set(extras) - set(_EXTRA_OF_ENGINE.values()))}
+    for entry in select(file, {}).entries:
+        with contextlib.suppress(ParityError), as_parity_error():  # the gate will say what is wrong with it
+            wanted.update(_needs(entry))
+    found = []
+    for line in importlib.metadata.requires("ggml-parity") or ():
+        requirement, *extra = re.split(r"\s*;\s*extra == ", line)
+        names = {extra[0].strip("'\"")} if extra else {_EVERYTHING, re.split(r"[^\w-]", requirement)[0]}
+        found += [requirement] * bool(names & wanted)
+    return found
+
+
+def _needs(entry: Entry) -> Iterator[str]:
+    with Cache() as store:
+        parts = Parts.of(entry, store)
+    if parts.opens_checkpoint:
+        yield _EVERYTHING
+    if parts.engine.name in _EXTRA_OF_ENGINE:
+        yield _EXTRA_OF_ENGINE[parts.engine.name]
+    files = (each.file for each in parts.reference.inputs.named(*entry.job.inputs))
+    if any(file and file.suffix.lower() not in _WITHOUT_AV for file in files):
+        yield "av"
+
+
+if __name__ == "__main__":
+    try:
+        with as_parity_error():
+            print(*requirements(sys.argv[1], sys.argv[2:]), sep="\n")
+    except ParityError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
