@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 class Unread:
     shape: tuple[int, ...]
     read: Callable[[], Array]
+    name: str = ""  # in the checkpoint; if it joins several tensors, that of the first
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -29,7 +30,7 @@ class Unread:
     @staticmethod
     def joined(parts: Sequence[Unread]) -> Unread:
         shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        return Unread(shape, lambda: np.concatenate([part.read() for part in parts]))
+        return Unread(shape, lambda: np.concatenate([part.read() for part in parts]), parts[0].name)
 
     def tensor(self, rows: Any = slice(None)) -> Tensor:
         import torch
@@ -65,7 +66,9 @@ class Weights(dict[str, Unread]):
 
     def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
         found = ((re.fullmatch(f"(?:{prefix})(.+)", name), lazy) for name, lazy in checkpoint.tensors.items())
-        super().__init__({match[1]: Unread(lazy.shape, lazy.read) for match, lazy in found if match})
+        super().__init__(
+            {match[1]: Unread(lazy.shape, lazy.read, match[0]) for match, lazy in found if match}
+        )
         self.label = checkpoint.label
 
     def __missing__(self, name: str) -> Unread:

@@ -22,6 +22,7 @@ COMMANDS = {
     "init": "write a first parity.toml",
     "freeze": "run the reference for each case of parity.toml, and store goldens",
     "gate": "judge each case of parity.toml against its goldens",
+    "transcripts": "word error rates of model files in their runtimes, against upstream and the true text",
     "quant": "measure what each weight type loses, and search for a mixed recipe",
     "bench": "time our engine beside every installed peer",
     "inspect": "show what a model file or a dump holds",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
 TAPS = TapTable(Tap("embed_out"), Tap("block_{n}_out"), Tap("hidden_states"))
 
 
-def load(checkpoint: Checkpoint) -> Upstream:
-    from transformers import Qwen3Config, Qwen3Model
+def config_of(weights: Weights, stored: Mapping[str, Any]) -> Any:
+    """What the stored config leaves out is read from the weights."""
+    from transformers import Qwen3Config
 
-    weights = Weights(checkpoint, r"(?:model\.)*(?=embed_tokens|layers|norm)")
     vocabulary, width = weights["embed_tokens.weight"].shape
     head = len(weights["layers.0.self_attn.q_norm.weight"])
     derived = {
@@ -32,8 +33,15 @@ def load(checkpoint: Checkpoint) -> Upstream:
         "num_key_value_heads": len(weights["layers.0.self_attn.k_proj.weight"]) // head,
         "intermediate_size": len(weights["layers.0.mlp.up_proj.weight"]),
     }
-    settings = derived | present(checkpoint.config) | {"vocab_size": vocabulary}
-    config = Qwen3Config.from_dict(settings, attn_implementation="sdpa")
+    settings = derived | present(stored) | {"vocab_size": vocabulary}
+    return Qwen3Config.from_dict(settings, attn_implementation="sdpa")
+
+
+def load(checkpoint: Checkpoint) -> Upstream:
+    from transformers import Qwen3Model
+
+    weights = Weights(checkpoint, r"(?:model\.)*(?=embed_tokens|layers|norm)")
+    config = config_of(weights, checkpoint.config)
     sites = {
         "embed_out": Site("output", "embed_tokens"),
         **{f"block_{n}_out": Site("output", f"layers.{n}") for n in range(config.num_hidden_layers)},

@@ -77,13 +77,13 @@ def load(checkpoint: Checkpoint) -> Upstream:
 def remarks(checkpoint: Checkpoint, expected: Array, actual: Array) -> dict[str, str]:
     ours, theirs = actual.argmax(axis=1), expected.argmax(axis=1)
     return {
-        "upstream text": _greedy_text(checkpoint, theirs),
-        "engine text": _greedy_text(checkpoint, ours),
+        "upstream text": greedy_text(checkpoint, theirs),
+        "engine text": greedy_text(checkpoint, ours),
         "CTC agreement": f"{(ours == theirs).mean():.1%} of {len(ours)} frames",
     }
 
 
-def _greedy_text(checkpoint: Checkpoint, best: Array) -> str:
+def greedy_text(checkpoint: Checkpoint, best: Array) -> str:
     ids = [int(token) for token, _ in groupby(best) if token != BLANK]
     path = next((file for file in checkpoint.files if file.suffix == ".model"), None)
     if path is not None:

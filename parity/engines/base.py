@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from dumps import Dump
+from dumps.decoders.speech import Asked, Said
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
 from dumps.upstream import Architecture, Options
@@ -47,6 +48,7 @@ class Task:
     options: Options
     file: ModelFile | None = None
     folder: Path = Path()  # relative paths start here
+    text_only: bool = False  # it will be asked for transcripts, and for no tensors
 
     @property
     def path(self) -> Path:
@@ -80,6 +82,7 @@ class Engine:
     formats: ClassVar[tuple[str, ...] | None] = None  # the file formats that it reads; None is any
     architectures: ClassVar[tuple[str, ...] | None] = None  # if it runs fewer than those formats hold
     one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
+    transcribes: ClassVar[bool] = False
 
     task: Task
     info: EngineInfo
@@ -110,6 +113,14 @@ class Engine:
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
         """A dump per input; several go as one batch. Untapped, each needs only the output tap."""
         raise NotImplementedError
+
+    def transcribe(self, samples: Array, asked: Asked) -> Said:
+        """Greedily, with no fallback. The audio is no longer than one window."""
+        raise NotImplementedError
+
+    def unlike_upstream(self, asked: Asked) -> list[str]:
+        """Where it cannot be made to decode as upstream does."""
+        return []
 
     def notes(self) -> list[str]:
         """What the report should say about the last run."""

@@ -2,12 +2,15 @@
 
 import contextlib
 import importlib.metadata
+import math
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import dumps
+from dumps.decoders.speech import Asked, Said
 from dumps.format import Array
 from dumps.upstream import Options
 from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine, EngineInfo, all_cores
@@ -28,19 +31,37 @@ class Host:
             ) from None
         self._package = transcribe_cpp
         try:
-            self._session: Any = transcribe_cpp.Model(path, backend="cpu").session(n_threads=threads)
+            self._model = transcribe_cpp.Model(path, backend="cpu")
+            self._session: Any = self._model.session(n_threads=threads)
         except transcribe_cpp.TranscribeError as error:
             raise ParityError(f"transcribe-cpp cannot load {path}: {error}\nConvert it again.") from None
 
     def run(self, samples: Array, options: dict[str, Any]) -> float:
         """Transcribe, and return the seconds that the encoder took."""
+        return float(self._result(samples, options)[0].timings.encode_ms) / 1000
+
+    def transcribe(self, samples: Array, asked: Asked) -> Said:
+        arch = self._model.arch
+        options: dict[str, Any] = {"language": asked.language, "timestamps": "none"}
+        if arch == "whisper":  # no fallback, and no window dropped as silence
+            options["family"] = self._package.WhisperRunOptions(
+                initial_prompt=asked.prompt, temperature_inc=0.0, no_speech_thold=math.inf
+            )
+        elif arch == "qwen3_asr":
+            options["prompt"] = asked.prompt
+        else:
+            options |= {"itn": "on" if asked.itn else "off", "vocabulary": asked.prompt and [asked.prompt]}
+        started = time.perf_counter()
+        result, finished = self._result(samples, options)
+        return Said(result.text, finished, time.perf_counter() - started)
+
+    def _result(self, samples: Array, options: dict[str, Any]) -> tuple[Any, bool]:
         try:
-            result = self._session.run(samples, **options)
+            return self._session.run(samples, **options), True
         except self._package.OutputTruncated as error:  # the decoder's trouble, after the encoder has run
-            result = error.partial_result
+            return error.partial_result, False
         except self._package.TranscribeError as error:
             raise EngineCrash(f"refused the input: {error}") from None
-        return float(result.timings.encode_ms) / 1000
 
 
 def run_options(options: Options) -> dict[str, Any]:
@@ -51,13 +72,21 @@ def run_options(options: Options) -> dict[str, Any]:
 
 class TranscribeCpp(Engine):
     name, flags, formats = "transcribe-cpp", (THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
+    transcribes = True
+
+    @property
+    def _environment(self) -> dict[str, str]:
+        return {} if self.settings["flash"] else {"TRANSCRIBE_NO_FLASH": "1"}
 
     def open(self) -> EngineInfo:
         threads = self.settings["threads"] or all_cores()
         with contextlib.ExitStack() as stack:
             self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
-            environment = {"TRANSCRIBE_DUMP_DIR": str(self._folder)} | (
-                {} if self.settings["flash"] else {"TRANSCRIBE_NO_FLASH": "1"}
+            environment = self._environment | (
+                # Upstream has no guard against loops, and this one would hide them.
+                {"TRANSCRIBE_NO_REPETITION_GUARD": "1"}
+                if self.task.text_only
+                else {"TRANSCRIBE_DUMP_DIR": str(self._folder)}
             )
             self._child = stack.enter_context(
                 Child(Host, self.task.path, threads, environment=environment, timeout=self.timeout())
@@ -75,6 +104,14 @@ class TranscribeCpp(Engine):
         for of_the_decoder in self._folder.glob("dec.*"):
             of_the_decoder.unlink()
         return [written_by_engine(self._folder)]
+
+    def transcribe(self, samples: Array, asked: Asked) -> Said:
+        said: Said = self._child.call("transcribe", samples, asked, timeout=self.timeout([samples]))
+        return said
+
+    def unlike_upstream(self, asked: Asked) -> list[str]:
+        windowed = self.task.options.get("attention") == "windowed"
+        return ["attends to the whole clip, whatever --attention says"] * windowed
 
     def close(self) -> None:
         self._resources.close()

@@ -5,7 +5,6 @@ Words and tables are written here, so that they can be read with no script; asse
 
 import base64
 import hashlib
-import html
 import json
 import math
 import shlex
@@ -15,6 +14,7 @@ from typing import Any
 
 from parity.reports import html_pictures, summary
 from parity.reports.format import printable
+from parity.reports.markup import Markup, tag
 from parity.verdict.result import Case, Judgement, Row
 
 MOST_BYTES = 4_500_000
@@ -25,29 +25,13 @@ _MOST_FINDINGS = 6
 _SIGNS = {"pass": "✓", "fail": "✕", "inconclusive": "?"}
 
 
-class _Markup(str):
-    """Text that is already HTML. Any other is escaped on its way into a tag."""
-
-
-def _tag(name: str, *children: str, **attributes: str | bool) -> _Markup:
-    def escaped(text: str) -> str:
-        return text if isinstance(text, _Markup) else html.escape(printable(text))
-
-    spelled = "".join(
-        f" {key.rstrip('_').replace('_', '-')}" + ("" if value is True else f'="{escaped(str(value))}"')
-        for key, value in attributes.items()
-        if value is not False
-    )
-    return _Markup(f"<{name}{spelled}>{''.join(map(escaped, children))}</{name}>")
-
-
 def render(report: Judgement) -> str:
     style, script = (
         (resources.files(__package__) / "assets" / name).read_text(encoding="utf-8")
         for name in ("report.css", "report.js")
     )
     cases = summary.worst_first(report.cases)
-    body = _tag(
+    body = tag(
         "main",
         _verdict(report, cases),
         *(_case(case, index) for index, case in enumerate(cases)),
@@ -62,7 +46,7 @@ def render(report: Judgement) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy"
  content="default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
-{_tag("title", summary.headline(report))}
+{tag("title", summary.headline(report))}
 <style>{style}</style></head>
 <body>{body}
 <script type="application/json" id="data">{_json(data)}</script>
@@ -74,31 +58,31 @@ def _json(data: object) -> str:
     return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
-def _mark(case: Case) -> _Markup:
-    return _tag(
+def _mark(case: Case) -> Markup:
+    return tag(
         "span",
         f"{_SIGNS[case.verdict]} {summary.word(case)}",
         class_="mark pass" if case.passed else "mark fail",
     )
 
 
-def _pairs(items: Mapping[str, str], kind: str = "facts") -> _Markup:
-    return _tag("dl", *(_tag("div", _tag("dt", k), _tag("dd", v)) for k, v in items.items()), class_=kind)
+def _pairs(items: Mapping[str, str], kind: str = "facts") -> Markup:
+    return tag("dl", *(tag("div", tag("dt", k), tag("dd", v)) for k, v in items.items()), class_=kind)
 
 
-def _notes(notes: Iterable[str]) -> list[_Markup]:
-    return [_tag("p", _tag("b", "Note "), note, class_="note") for note in notes]
+def _notes(notes: Iterable[str]) -> list[Markup]:
+    return [tag("p", tag("b", "Note "), note, class_="note") for note in notes]
 
 
-def _verdict(report: Judgement, cases: Sequence[Case]) -> _Markup:
+def _verdict(report: Judgement, cases: Sequence[Case]) -> Markup:
     failed = [case for case in cases if not case.passed]
     findings = [_finding(case, index, report) for index, case in enumerate(failed[:_MOST_FINDINGS])]
-    more = [_tag("p", f"and {len(failed) - _MOST_FINDINGS} more, below")] * (len(failed) > _MOST_FINDINGS)
-    return _tag(
+    more = [tag("p", f"and {len(failed) - _MOST_FINDINGS} more, below")] * (len(failed) > _MOST_FINDINGS)
+    return tag(
         "header",
-        _tag(
+        tag(
             "h1",
-            _tag("span", _SIGNS[report.verdict], class_="badge", aria_hidden="true"),
+            tag("span", _SIGNS[report.verdict], class_="badge", aria_hidden="true"),
             summary.headline(report),
         ),
         *findings,
@@ -109,17 +93,17 @@ def _verdict(report: Judgement, cases: Sequence[Case]) -> _Markup:
     )
 
 
-def _finding(case: Case, index: int, report: Judgement) -> _Markup:
+def _finding(case: Case, index: int, report: Judgement) -> Markup:
     said: dict[str, str] = (
-        {"case": _tag("a", case.name, href=f"#case-{index}")} if len(report.cases) > 1 else {}
+        {"case": tag("a", case.name, href=f"#case-{index}")} if len(report.cases) > 1 else {}
     )
     if row := case.first_bad:
-        said["first bad tap"] = _tag("span", _tag("strong", _tag("code", row.name)), summary.span(row))
+        said["first bad tap"] = tag("span", tag("strong", tag("code", row.name)), summary.span(row))
         if why := summary.cause(row):
-            said["cause"] = _tag("strong", why) if row.cause else why
+            said["cause"] = tag("strong", why) if row.cause else why
         said |= {"closest": row.closest} if row.closest else {}
         said |= (
-            {"if that is meant": _tag("code", f"--allow {shlex.quote(ids)}")}
+            {"if that is meant": tag("code", f"--allow {shlex.quote(ids)}")}
             if (ids := summary.allow_ids(case.rows))
             else {}
         )
@@ -132,14 +116,14 @@ def _finding(case: Case, index: int, report: Judgement) -> _Markup:
     elif not case.first_bad:
         said["problems"] = case.doubt or "nothing was judged"
     if report.from_goldens and case.command:
-        said["to find the cause"] = _tag("code", case.command)
+        said["to find the cause"] = tag("code", case.command)
     said |= {"advice": _some(case.advice)} if case.advice else {}
     return _pairs(said, "finding")
 
 
-def _some(lines: Sequence[str], most: int = 4) -> _Markup:
+def _some(lines: Sequence[str], most: int = 4) -> Markup:
     more = [f"and {len(lines) - most} more"] * (len(lines) > most)
-    return _tag("ul", *(_tag("li", line) for line in (*lines[:most], *more)))
+    return tag("ul", *(tag("li", line) for line in (*lines[:most], *more)))
 
 
 def _shown(case: Case) -> list[Row]:
@@ -149,33 +133,33 @@ def _shown(case: Case) -> list[Row]:
     return [row for row in case.rows if row.status != "skipped"]
 
 
-def _case(case: Case, index: int) -> _Markup:
+def _case(case: Case, index: int) -> Markup:
     rows = _shown(case)
     detail = summary.closeness(case) if case.passed else summary.one_line(case)
-    parts = [_tag("summary", _mark(case), _tag("h2", case.name), _tag("span", detail, class_="muted"))]
+    parts = [tag("summary", _mark(case), tag("h2", case.name), tag("span", detail, class_="muted"))]
     if rows:
-        head = _tag("thead", _tag("tr", *(_tag("th", name) for name in (*summary.COLUMNS, "finding"))))
-        table = _tag("div", _tag("table", head, _tag("tbody", *map(_table_row, rows))), class_="scroll")
-        parts += [_tag("div", class_="drawn"), _tag("h3", "Every tap"), table]
+        head = tag("thead", tag("tr", *(tag("th", name) for name in (*summary.COLUMNS, "finding"))))
+        table = tag("div", tag("table", head, tag("tbody", *map(_table_row, rows))), class_="scroll")
+        parts += [tag("div", class_="drawn"), tag("h3", "Every tap"), table]
     if case.problems:
-        parts += [_tag("h3", "Problems"), _some([f"{p.name}: {p.message}" for p in case.problems], 50)]
+        parts += [tag("h3", "Problems"), _some([f"{p.name}: {p.message}" for p in case.problems], 50)]
     parts += [_pairs(summary.facts(case)), *_notes(summary.notes(case))]
     if case.command:
-        parts.append(_tag("pre", case.command))
-    return _tag("details", *parts, id=f"case-{index}", class_="case", open=index == 0)
+        parts.append(tag("pre", case.command))
+    return tag("details", *parts, id=f"case-{index}", class_="case", open=index == 0)
 
 
-def _table_row(row: Row) -> _Markup:
+def _table_row(row: Row) -> Markup:
     cells = [*summary.cells(row), "; ".join(filter(None, (str(row.cause or ""), row.description)))]
-    return _tag("tr", *(_tag("td", cell) for cell in cells), class_=row.status == "fail" and "fail")
+    return tag("tr", *(tag("td", cell) for cell in cells), class_=row.status == "fail" and "fail")
 
 
-def _provenance(report: Judgement) -> _Markup:
-    return _tag(
+def _provenance(report: Judgement) -> Markup:
+    return tag(
         "footer",
-        _tag("h2", "Repeat this run"),
-        _tag("pre", report.command),
-        _tag("h2", "Versions and hashes"),
+        tag("h2", "Repeat this run"),
+        tag("pre", report.command),
+        tag("h2", "Versions and hashes"),
         _pairs(report.provenance),
     )
 

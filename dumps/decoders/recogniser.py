@@ -1,0 +1,54 @@
+"""Upstream's whole model in float32, from samples to text."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from convert.checkpoint import Checkpoint
+from dumps import decoders
+from dumps.decoders import streamed
+from dumps.decoders.speech import Asked, Said
+from dumps.format import Array
+from dumps.upstream import Architecture, Options
+
+_SHARE_OF_MEMORY = 0.25  # that a decoder's weights may take while it generates
+
+
+class Recogniser:
+    def __init__(self, architecture: Architecture, checkpoint: Checkpoint, options: Options) -> None:
+        self.encoder, self.decoder = (
+            architecture.load(checkpoint),
+            decoders.load(architecture.name, checkpoint),
+        )
+        self.options = options
+        self.encoding, self.decoding = (
+            streamed.Streamed(each.model) for each in (self.encoder, self.decoder)
+        )
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the weights that generating has kept."""
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._keeping = streamed.keeping(int(_SHARE_OF_MEMORY * memory))
+
+    def features(self, samples: Array) -> Tensor:
+        assert self.encoder.front_end
+        return torch.tensor(self.encoder.front_end(samples), dtype=torch.float32)
+
+    def encode(self, features: Tensor) -> Tensor:
+        output: Tensor = self.encoder.forward(self.encoder.model, features[None].clone(), self.options)
+        return output.reshape(output.shape[-2:])
+
+    def transcribe(self, encoded: Tensor, asked: Asked) -> tuple[Asked, list[int], list[int], Said]:
+        self.decoding.product = self._keeping
+        try:
+            return self.decoder.transcribe(encoded, asked)
+        finally:
+            self.decoding.product = streamed.plain
+
+    def scores(self, encoded: Tensor, prompt: Sequence[int], tokens: Sequence[int]) -> Tensor:
+        """The logits from which each of `tokens` was chosen."""
+        ids = torch.tensor([*prompt, *tokens[:-1]], dtype=torch.long)
+        return self.decoder.scores(ids, encoded, slice(len(prompt) - 1, None))

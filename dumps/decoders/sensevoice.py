@@ -1,0 +1,31 @@
+"""SenseVoice has no decoder: each frame of its output already scores the tokens."""
+
+import re
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from convert.checkpoint import Checkpoint
+from dumps.architectures import sensevoice
+from dumps.decoders.base import Decoder
+from dumps.decoders.speech import Asked, Said
+
+_TAG = re.compile(r"<\|(.*?)\|>")  # the language, the emotion and the like
+
+
+class SenseVoice(Decoder):
+    library, languages, takes = "funasr", ("zh", "en", "yue", "ja", "ko"), ("itn",)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.model, self._checkpoint = nn.Identity(), checkpoint
+
+    def prompt(self, frames: int, asked: Asked) -> list[int]:
+        return []
+
+    def scores(self, ids: Tensor, encoded: Tensor, rows: Sequence[int] | slice) -> Tensor:
+        return encoded
+
+    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], Said]:
+        text = sensevoice.greedy_text(self._checkpoint, encoded.argmax(dim=1).numpy())
+        language = next((tag for tag in _TAG.findall(text) if tag in self.languages), None)
+        return [], Said(_TAG.sub("", text).strip(), language=language)

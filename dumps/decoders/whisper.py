@@ -1,0 +1,129 @@
+"""Whisper's decoder, from transformers. An openai-whisper checkpoint's tensors are renamed to fill it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from convert.checkpoint import Checkpoint
+from dumps.decoders import base
+from dumps.decoders.speech import MOST_TOKENS, Asked, Said
+from dumps.decoders.whisper_tokens import tokens_of
+from dumps.upstream import present
+from dumps.weights import Weights
+
+HEAD_SIZE = 64
+_FROM_OPENAI = {
+    "^blocks": "layers",
+    "^token_embedding": "embed_tokens",
+    "^positional_embedding": "embed_positions.weight",
+    r"^ln\.": "layer_norm.",
+    r"\.attn": ".self_attn",
+    r"\.cross_attn": ".encoder_attn",
+    r"\.mlp_ln": ".final_layer_norm",
+    r"_ln\.": "_layer_norm.",
+    r"\.mlp\.0": ".fc1",
+    r"\.mlp\.2": ".fc2",
+    r"\.(?:(q)uery|(k)ey|(v)alue|(out))\.": r".\1\2\3\4_proj.",
+}
+
+
+def _weights(checkpoint: Checkpoint) -> Weights:
+    weights = Weights(checkpoint, r"(?:model\.)*decoder\.")
+    rules = _FROM_OPENAI if weights.blocks("blocks") else {}
+    for name in list(weights):
+        value = weights.pop(name)
+        for pattern, replacement in rules.items():
+            name = re.sub(pattern, replacement, name)
+        weights[f"model.decoder.{name}"] = value
+    weights["proj_out.weight"] = weights["model.decoder.embed_tokens.weight"]
+    return weights
+
+
+class Whisper(base.Decoder):
+    model: Any
+    takes = ("prompt",)
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+        weights, stack = _weights(checkpoint), "model.decoder.layers"
+        self.vocabulary, self.width = weights["proj_out.weight"].shape
+        self._tokens = tokens = tokens_of(checkpoint, self.vocabulary)
+        self.languages = list(tokens.languages) or ["en"]
+        settings = {
+            "d_model": self.width,
+            "decoder_layers": weights.blocks(stack),
+            "decoder_attention_heads": present(checkpoint.config.get("dims")).get(
+                "n_text_head", self.width // HEAD_SIZE
+            ),
+            "decoder_ffn_dim": len(weights[f"{stack}.0.fc1.weight"]),
+            "max_target_positions": len(weights["model.decoder.embed_positions.weight"]),
+            "activation_function": "gelu",
+        }
+        config = WhisperConfig(
+            **settings | present(checkpoint.config, *settings),
+            **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), tokens.end),
+            decoder_start_token_id=tokens.start,
+            vocab_size=self.vocabulary,
+            encoder_layers=0,
+            tie_word_embeddings=False,
+            attn_implementation="sdpa",
+        )
+
+        def build() -> Any:
+            model = WhisperForConditionalGeneration(config)
+            model.model.encoder = torch.nn.Identity()
+            model.model.encoder.main_input_name = "input_features"
+            return model
+
+        self.model = weights.fill(build).eval()
+        self.sites = base.sites(stack, config.decoder_layers, "proj_out")
+
+    def settled(self, encoded: Tensor, asked: Asked) -> Asked:
+        languages = self._tokens.languages
+        if asked.language or not languages:
+            return replace(asked, language=asked.language or "en")
+        (logits,) = self.scores(torch.tensor([self._tokens.start]), encoded, [0])
+        return replace(asked, language=list(languages)[int(logits[list(languages.values())].argmax())])
+
+    def asked_by(self, prompt: Sequence[int]) -> Asked:
+        named = (code for code, token in self._tokens.languages.items() if token in prompt)
+        return Asked(next(named, "en"), timestamps=self._tokens.no_timestamps not in prompt)
+
+    def prompt(self, frames: int, asked: Asked) -> list[int]:
+        tokens, room = self._tokens, self.model.config.max_target_positions // 2 - 1
+        context = (
+            [tokens.previous, *tokens.encode(" " + asked.prompt.strip())[-room:]] if asked.prompt else []
+        )
+        task = [tokens.languages[asked.language or "en"], tokens.transcribe] if tokens.languages else []
+        return [*context, tokens.start, *task, *[tokens.no_timestamps] * (not asked.timestamps)]
+
+    def scores(self, ids: Tensor, encoded: Tensor, rows: Sequence[int] | slice) -> Tensor:
+        found = self.model.model.decoder(ids[None], encoder_hidden_states=encoded[None], use_cache=False)
+        logits: Tensor = self.model.proj_out(found.last_hidden_state[:, rows])[0]
+        return logits
+
+    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], Said]:
+        from transformers.modeling_outputs import BaseModelOutput
+
+        tokens = self._tokens
+        settings = {
+            "decoder_start_token_id": prompt[0],
+            "suppress_tokens": tokens.suppressed or None,
+            "begin_suppress_tokens": tokens.suppressed_at_first or None,
+        }
+        ids = base.greedily(
+            self.model,
+            min(MOST_TOKENS, self.model.config.max_target_positions - len(prompt)),
+            [tokens.end],
+            settings,
+            decoder_input_ids=torch.tensor([prompt]),
+            encoder_outputs=BaseModelOutput(encoded[None]),
+        )[len(prompt) :]
+        return ids, Said(
+            tokens.decode([each for each in ids if each < tokens.end]).strip(), tokens.end in ids
+        )

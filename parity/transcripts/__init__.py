@@ -1,0 +1,1 @@
+"""`parity transcripts`: what model files say in their runtimes, beside what upstream says."""

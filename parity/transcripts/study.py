@@ -1,0 +1,146 @@
+"""Upstream and each file transcribe the same pieces of the same clips."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from convert.formats.gguf_reader import split_parts
+from dumps.decoders import DECODERS
+from dumps.decoders.normalising import normaliser
+from dumps.decoders.speech import Asked, Said
+from dumps.front_end import SAMPLE_RATE
+from dumps.spool import Spool
+from parity.engines.base import Engine, Task
+from parity.engines.registry import ENGINES
+from parity.errors import EngineCrash, ParityError
+from parity.inputs.clip import Clip
+from parity.models.file import ModelFile
+from parity.progress import counted, log
+from parity.transcripts import rates
+from parity.transcripts.pieces import pieces_of
+from parity.transcripts.result import Recording, Speaker, Text, Transcript
+from parity.transcripts.upstream import UpstreamTexts
+
+
+def runtime_for(file: ModelFile, name: str | None = None) -> type[Engine]:
+    """The one that loads this file; `name` is what the user asked for."""
+    able = [each for each in ENGINES if each.transcribes and file.format.name in (each.formats or ())]
+    if not able or file.format.architecture(file.path) not in (None, *DECODERS):
+        raise ParityError(f"no runtime transcribes with {file.label}.\nPass a speech model.")
+    if name not in (None, *(each.name for each in able)):
+        decodes = any(each.transcribes for each in ENGINES if each.name == name)
+        why = f"does not read {file.label}" if decodes else "has no decoder"
+        raise ParityError(f"the engine {name} {why}.\nPass --engine {able[0].name}, or leave --engine out.")
+    return next(each for each in able if name in (None, each.name))
+
+
+def one_line(error: object) -> str:
+    return " ".join(str(error).split())
+
+
+@dataclass(frozen=True)
+class _Piece:
+    key: str  # of its samples
+    asked: Asked
+
+
+class Hearing:
+    """The clips, as upstream heard them. Files are then held to that."""
+
+    def __init__(self, upstream: UpstreamTexts) -> None:
+        self._upstream, self._samples = upstream, Spool()
+        self._normalised = normaliser(upstream.reference.checkpoint)
+        self._clips: list[tuple[Recording, list[_Piece]]] = []
+
+    def add(self, clip: Clip, true: str | None = None) -> None:
+        pieces, said = [], []
+        for samples in pieces_of(clip, self._upstream.reference):
+            heard = self._upstream.heard(samples)
+            self._samples[key := str(len(self._samples))] = samples
+            pieces.append(_Piece(key, heard.asked))
+            said.append(heard.said)
+        ((language, _),) = Counter(each.language for each in said).most_common(1)
+        language = language or ("en" if all(each.text.isascii() for each in said) else None)
+        texts = self._text(said, language), None if true is None else self._text([Said(true)], language)
+        self._clips.append((Recording(clip.name, len(clip.source) / SAMPLE_RATE, language, *texts), pieces))
+
+    def _text(self, said: Sequence[Said], language: str | None) -> Text:
+        raw = " ".join(each.text for each in said if each.text)
+        return Text(raw, self._normalised(raw, language == "en"), all(each.finished for each in said))
+
+    @property
+    def upstream(self) -> Speaker:
+        return Speaker("upstream", transcripts=[Transcript(clip, clip.upstream) for clip, _ in self._clips])
+
+    @property
+    def facts(self) -> dict[str, str]:
+        clips, asked = [clip for clip, _ in self._clips], self._upstream.asked
+        seconds, count = (
+            sum(clip.seconds for clip in clips),
+            sum(len(rates.words(c.upstream.normalised)) for c in clips),
+        )
+        languages = ", ".join(dict.fromkeys(clip.language for clip in clips if clip.language))
+        told = [
+            "greedy",
+            f"language {asked.language}"
+            if asked.language
+            else f"language as upstream detects it ({languages or 'none'})",
+            f"prompt {asked.prompt!r:.80}" if asked.prompt else "no prompt",
+        ]
+        length = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
+        audio = f"{len(clips)} clip{'s' * (len(clips) != 1)}, {length}, {count} words in upstream's text"
+        return {"audio": audio, "decoding": ", ".join(told + ["itn"] * asked.itn)}
+
+    @property
+    def notes(self) -> list[str]:
+        long = sum(len(pieces) > 1 for _, pieces in self._clips)
+        unspaced = sum(rates.is_unspaced(clip.upstream.normalised) for clip, _ in self._clips)
+        return [f"long clips ({long}) were cut at pauses, and both sides got the same pieces"] * bool(
+            long
+        ) + [f"in clips with a script that has no spaces ({unspaced}), each such character is a word"] * bool(
+            unspaced
+        )
+
+    def run(self, file: ModelFile, engine: Engine) -> Speaker:
+        reference, name = self._upstream.reference, str(file.label)
+        self._upstream.forget()
+        found = Speaker(name, engine.name, size_of(file), _types(file))
+        task = Task(reference.architecture, reference.options, file, reference.folder, text_only=True)
+        log(f"transcribing with {name}")
+        try:
+            with engine.started(task):
+                found.notes += [
+                    f"{engine.name} {each}" for each in engine.unlike_upstream(self._upstream.asked)
+                ]
+                for clip, pieces in counted(name, self._clips):
+                    found.transcripts.append(self._transcript(clip, pieces, engine, found))
+        except (ParityError, EngineCrash) as error:
+            return replace(found, transcripts=[], refusal=one_line(error))
+        return found
+
+    def _transcript(
+        self, clip: Recording, pieces: Sequence[_Piece], engine: Engine, into: Speaker
+    ) -> Transcript:
+        said, crash = [], None
+        for piece in pieces:
+            try:
+                said.append(engine.transcribe(self._samples[piece.key], piece.asked))
+            except EngineCrash as error:
+                crash = one_line(error)
+                engine.restart()
+        into.seconds += 0 if crash else sum(each.seconds for each in said)
+        return Transcript(clip, self._text(said, clip.language), crash)
+
+
+def size_of(file: ModelFile) -> int:
+    files = file.format.parts(file.path).values() or [file.path]
+    return sum(part.stat().st_size for each in files for part in split_parts(each))
+
+
+def _types(file: ModelFile) -> str:
+    """Those that hold a tenth of its matrices' values, or more."""
+    sizes = Counter[str]()
+    for record in file.format.open(file.path).tensors.values():
+        sizes[record.type] += math.prod(record.shape) * (len(record.shape) == 2)
+    return "+".join(name for name, size in sizes.most_common() if 10 * size >= sizes.total())
