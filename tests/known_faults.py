@@ -35,7 +35,7 @@ PLACES = {
         attention-option norm-epsilon epsilon-outside-the-root tanh-gelu quick-gelu softmax-axis bias-dropped
         mean-not-removed unbiased-variance causal-mask padding-visible last-keys-hidden heads-interleaved
         modules-swapped wrong-weights bias-twice bias-after-activation gelu-table keys-and-values-rounded
-        attention-rounded f16-norm""",
+        attention-rounded attention-sums-in-f16 f16-norm""",
     ("sensevoice", "frontend_out"): """
         frames-centred edges-not-snipped pre-emphasis-of-the-signal cmvn-skipped cmvn-twice cmvn-form lfr-edges
         lfr-offset lfr-unpadded lfr-order dither""",

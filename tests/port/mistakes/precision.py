@@ -22,6 +22,16 @@ def squares_in_f16(run, honest, x, epsilon):
     return x / np.sqrt(f16(f16(x) ** 2).mean(-1, keepdims=True) + epsilon)
 
 
+def mixed_in_f16(run, honest, scores, values):
+    top, total, mixed = np.float32(-1e30), 0, 0
+    for key in range(scores.shape[-1]):
+        score = scores[..., key, None]
+        before, top = top, np.maximum(top, score)
+        power, shrink = np.exp(score - top), np.exp(before - top)
+        total, mixed = total * shrink + power, f16(mixed * shrink + power * values[:, key, None])
+    return mixed / total
+
+
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 ATTENTION = {"attention": lambda run, honest, q, k, v: honest(f16(q), f16(k), f16(v))}
 
@@ -36,6 +46,7 @@ MISTAKES = {
     "product-input-in-q8": {"product input": q8},
     "keys-and-values-rounded": {"attention": lambda run, honest, q, k, v: honest(q, f16(k), f16(v))},
     "attention-rounded": ATTENTION,
+    "attention-sums-in-f16": ATTENTION | {"mix": mixed_in_f16},
     "activations-rounded": ATTENTION | {"product input": f16, "convolution input": f16},
     "gelu-table": activation(gelu_table),
     "f16-accumulation": {"product": f16},
