@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_writable([arguments.json], job.input_files())
     from parity.selftest import Selftest
     from parity.selftest.honest import honest_runs
+    from parity.selftest.planting import second_chances
     from parity.selftest.state import state_faults
     from parity.selftest.summary import Summary
 
@@ -47,6 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         test = Selftest(reference, file, clip, job["precision"], store)
         planted = tqdm(test.planted(layers), "planting", unit=" faults", disable=None)
         plantings = [*map(test.judged, planted), *state_faults(test, layers)]
+        plantings += second_chances(test, plantings)
         facts = model_facts(reference, file) | {"input": test.clip.name, "precision": test.precision.name}
         summary = Summary(
             facts, model_notes(reference, file), test.precision.name, plantings, list(honest_runs(test))

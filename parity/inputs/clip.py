@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,10 @@ class Clip:
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(np.ascontiguousarray(self.source).data).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A child process gets the window, and not the way to find it."""
+        return Clip, (self.name, self.source, self.settings, self.file, partial(int, self.window() or 0))
 
     def with_window(self, window: int | None) -> "Clip":
         return replace(self, window=lambda: window)

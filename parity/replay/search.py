@@ -13,7 +13,7 @@ from dumps.reference.ops import Activation, Result
 from parity.replay.catalogue import CATALOGUE
 from parity.replay.fault import Change, Clues, Fault, Hypothesis
 from parity.replay.step import Step, finite_part
-from parity.verdict.limits import Distance, limit_of
+from parity.verdict.limits import FLOAT32_ROUNDING, Distance, limit_of
 
 _FAR = Distance(math.inf, math.inf, math.inf)
 _SMALL_ERROR = 5e-3
@@ -311,5 +311,6 @@ def _tidied(hypothesis: Hypothesis, tolerance: float) -> Hypothesis:
 
 
 def _fewest_digits(value: float, tolerance: float) -> float:
+    tolerance = max(tolerance, FLOAT32_ROUNDING * abs(value))  # the engine holds it in float32
     roundings = [0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 10))]
     return next((rounded for rounded in roundings if abs(rounded - value) <= tolerance), value)

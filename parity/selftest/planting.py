@@ -1,6 +1,6 @@
 """Plant each fault in upstream's float32 model, and judge that as an engine."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
@@ -11,6 +11,7 @@ from dumps.format import Array
 from dumps.reference import rounding
 from dumps.reference.ops import Choice, Op, Place
 from parity.cache import Cache
+from parity.inputs.audio import SPEECH, decode
 from parity.inputs.clip import Clip
 from parity.models.file import ModelFile
 from parity.models.reference import Reference
@@ -42,6 +43,7 @@ class Planting:
     # Whether the usual hand-set gates would fail on any tap, against the same truth.
     cosine_catches: bool
     allclose_catches: bool
+    input: str | None = None  # where it is not the selftest's own
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Selftest:
         store: Cache | None = None,
     ) -> None:
         """Planted engines round as `precision` allows in `parity run`; by default, as ggml does for `file`."""
-        self.reference, self.file, self.store = reference, file, store
+        self.reference, self.file, self.store, self._asked = reference, file, store, precision
         weights = called_for(file.encoder_types)
         self.precision, _ = allowed(precision, Declared(weights), weights)
         self.clip = clip.windows(reference.architecture)[0]
@@ -79,7 +81,15 @@ class Selftest:
             self.baseline, Aligned(taps, set(self.baseline.model.taps)), precision or self.precision
         )
 
-    def planted(self, layers: int = 3) -> Iterator[Planted]:
+    def on_a_harder_input(self) -> "Selftest":
+        """Quiet speech that fills any window and ends loudly, in mid-word. Clean speech hides some front-end faults."""
+        length = self.clip.window() or self.reference.architecture.input.window or 22_100
+        samples = np.resize(np.roll(decode(SPEECH), length - 38_100), length).copy()
+        samples[:-30] /= 64
+        clip = replace(self.clip, name="quiet speech with a loud end", source=samples, settings={}, file=None)
+        return Selftest(self.reference, self.file, clip, self._asked, self.store)
+
+    def planted(self, layers: int = 3, only: Collection[str] | None = None) -> Iterator[Planted]:
         """Each applicable fault in an early, a middle and a late layer, grouped by layer."""
         steps: dict[str, dict[Place, Op]] = {}
         for place, op in self.baseline.model.operations(self.baseline.request).items():
@@ -88,6 +98,7 @@ class Selftest:
             (layer, kind, hypothesis)
             for kind, faults in KINDS.items()
             for fault in faults
+            if only is None or fault.name in only
             for layer, hypothesis in spread(list(self._sites(fault, steps)), layers)
         ]
         for layer, kind, hypothesis in sorted(plan, key=lambda item: self.baseline.model.taps.index(item[0])):
@@ -140,8 +151,18 @@ class Selftest:
         ):
             return True
         step = Step(replay, planted.layer, self._memo)
-        ours, theirs = step.output(found.hypotheses), step.output([planted.hypothesis])
+        ours, theirs = step.output(found.hypotheses), step.output([replace(planted.hypothesis, tap="")])
+        print("DBG", distance(ours, theirs).tensor, planted.hypothesis.value, found.hypotheses[0].value)
         return ours.shape == theirs.shape and distance(ours, theirs).tensor < 1e-11
+
+
+def second_chances(test: Selftest, plantings: Sequence[Planting]) -> list[Planting]:
+    """The front-end faults that this input does not show, planted again on a harder one."""
+    unseen = {each.fault for each in plantings if each.kind == "front end" and not each.caught}
+    if not unseen:
+        return []
+    harder = test.on_a_harder_input()
+    return [replace(harder.judged(each), input=harder.clip.name) for each in harder.planted(1, unseen)]
 
 
 def hand_set_gates(taps: Mapping[str, Array], truth: Mapping[str, Array]) -> dict[str, bool]:

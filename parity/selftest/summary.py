@@ -101,6 +101,8 @@ class Summary:
                 **counts
             ),
         ]
+        if harder := [p for p in self.plantings if p.input and p.caught]:
+            lines.append(f"seen only on {harder[0].input}: {', '.join(p.fault for p in harder)}")
         if self.unseen:
             lines.append(f"precision {self.precision} cannot see: {', '.join(self.unseen)}")
         lines += [

@@ -147,12 +147,18 @@ def test_a_missing_weight_is_never_left_at_its_random_value(checkpoint, arch):
 
 
 @pytest.mark.parametrize("arch", ["whisper", "qwen3-asr", "funasr-nano"])
-def test_a_reference_reads_no_decoder_weight(checkpoint, arch):
+def test_a_reference_reads_no_decoder_weight(checkpoint, speech, arch):
     whole = checkpoint(arch)
-    with mock.patch.object(whole, "tensor", wraps=whole.tensor) as read:
-        model = HookedModel(ARCHITECTURES[arch], whole).upstream.model
-    names = [call.args[0] for call in read.call_args_list]
-    assert len(names) == len(model.state_dict()) < len(whole.names)
+    names = set()
+
+    def noted(name):
+        return dataclasses.replace(whole.tensors[name], read=lambda: names.add(name) or whole.tensor(name))
+
+    watched = dataclasses.replace(whole, tensors={name: noted(name) for name in whole.names})
+    model = HookedModel(ARCHITECTURES[arch], watched)
+    assert all(len(whole.shape(name)) < 2 for name in names)  # a matrix is read when it is used
+    model.run(Pass(speech[:8000]))
+    assert len(names) == len(model.upstream.model.state_dict()) < len(whole.names)
     assert all("encoder." in name or "audio_" in name for name in names)
 
 

@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 import convert
 import parity as api
 from convert import seeded
+from convert.checkpoint import hub
 from convert.models import REGISTRY
 
 ARCH, FC1 = "qwen3-embedding", "blk.1.ffn_up.weight"
@@ -58,7 +59,7 @@ def test_an_onnx_file_names_its_model_too_and_is_not_verified_in_vain(tmp_path):
 
 def test_a_local_source_is_found_here_or_beside_the_file_and_else_refused(tuned, monkeypatch):
     monkeypatch.setitem(REGISTRY, ARCH, replace(REGISTRY[ARCH], published="no/such"))
-    monkeypatch.setattr("convert.checkpoint.hub.fetch", lambda *_, **__: seeded.folder("whisper", "seeded"))
+    monkeypatch.setattr(hub, "fetch", lambda *_: hub.Fetched(seeded.folder("whisper", "seeded"), "0" * 40))
     assert f"{ARCH}, tuned" in parity("verify", "out/m.gguf").out
     shutil.move(tuned, "out")
     assert f"{ARCH}, out/tuned" in parity("verify", "out/m.gguf").out

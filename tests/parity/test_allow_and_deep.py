@@ -101,7 +101,9 @@ def test_transcribe_cpp_passes_with_its_departures_allowed_and_still_fails_on_a_
     assert api.run(**flags, file=gguf_of(arch)).passed
     block, tap = ("encoders.1", "encoders_1_out") if allow == sanm else ("blocks.1", "block_1_out")
     scaled = edited(gguf_of(arch), tmp_path / "m.gguf", f"enc.{block}.ffn.fc2.weight", lambda w: w * 1.001)
-    assert api.run(**flags, file=scaled).first_bad == tap
+    rows = api.run(**flags, file=scaled).to_dict()["cases"][0]["tensors"]
+    (failed,) = (row for row in rows if row["status"] == "fail")
+    assert tap in (failed["name"], *failed["covers"])  # it dumps only some of its blocks
 
 
 def test_deep_finds_a_fault_that_the_limits_pass_and_none_in_an_honest_engine(gguf_of, speech):
@@ -109,7 +111,7 @@ def test_deep_finds_a_fault_that_the_limits_pass_and_none_in_an_honest_engine(gg
     flags = {"arch": "qwen3-asr", "model": "seeded", "file": file, "audio": speech[:80000], "precision": "q8"}
     honest, faulty = (
         Port(file).taps(speech[:80000], *mistakes, rounding="q8")
-        for mistakes in ([], [Mistake(MISTAKES["unbiased-variance"])])
+        for mistakes in ([], [Mistake(MISTAKES["unbiased-variance"], at=f"block_{n}_out") for n in range(4)])
     )
     assert api.run(**flags, dump=faulty, details=False).passed
     assert api.run(**flags, dump=honest, details=False, deep=True).passed

@@ -39,7 +39,7 @@ def test_long_audio_is_resampled_without_seams(tmp_path):
     ("make", "words"),
     [
         (lambda path: None, "No such file"),
-        (lambda path: path.mkdir(), "directory"),
+        (lambda path: path.mkdir(), "holds no recordings"),
         (lambda path: path.touch(), "cannot be decoded"),
         (lambda path: path.write_text("not audio"), "cannot be decoded"),
         (lambda path: wav(path, np.zeros(0)), "no samples"),

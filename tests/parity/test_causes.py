@@ -173,12 +173,16 @@ def test_a_wrong_rope_base_in_the_file_is_located_and_explained(gguf_of, tmp_pat
     assert outcome.case["cause"].startswith("the RoPE base is 10000, not 1000000")
 
 
-@pytest.mark.parametrize(("factor", "said"), [(1.01, "1.01"), (0, "0")])
-def test_causes_that_no_replay_tells_apart_are_all_named(gguf_of, tmp_path, factor, said):
+def test_causes_that_no_replay_tells_apart_are_all_named(gguf_of, tmp_path):
     path = edited(
-        gguf_of("qwen3-embedding"), tmp_path / "m.gguf", "blk.1.ffn_down.weight", lambda w: w * factor
+        gguf_of("qwen3-embedding"), tmp_path / "m.gguf", "blk.1.ffn_down.weight", lambda w: w * 1.01
     )
     causes = (
         seeded("qwen3-embedding", "--gguf", path).case["cause"].rpartition(" (")[0].split("; or, equally, ")
     )
-    assert {f"the weight of mlp.{name}_proj is scaled by {said}" for name in ("up", "down")} <= set(causes)
+    assert {f"the weight of mlp.{name}_proj is scaled by 1.01" for name in ("up", "down")} <= set(causes)
+
+
+def test_a_matrix_of_zeros_is_a_branch_that_is_left_out(gguf_of, tmp_path):
+    path = edited(gguf_of("qwen3-embedding"), tmp_path / "m.gguf", "blk.1.ffn_down.weight", lambda w: w * 0)
+    assert "left out" in seeded("qwen3-embedding", "--gguf", path).rows["block_1_out"]["cause"]

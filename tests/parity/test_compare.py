@@ -87,9 +87,9 @@ def test_a_tap_that_the_manifest_lists_and_the_file_lacks_fails(judge, dumped, t
     assert judge(tmp_path / "d").failing == ["block_1_out"]
 
 
-def test_unknown_names_need_a_map(judge, taps):
+def test_a_map_gives_unknown_names_their_taps(judge, taps):
     theirs = {"out": taps["proj_out"], "layer0": taps["block_0_out"], "layer1": taps["block_1_out"]}
-    assert judge(theirs).refused("no known tap", "--map")
+    assert judge({"out": taps["proj_out"][::-1] ** 2}).refused("no known tap", "--map")
     outcome = judge(theirs, "--map", "out=proj_out", "--map", "layer{n}=block_{n}_out")
     assert outcome.status == 0 and outcome.rows["block_1_out"]["status"] == "pass"
 

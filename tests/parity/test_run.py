@@ -67,12 +67,13 @@ def test_one_scaled_matrix_fails_its_own_block_alone(gguf_of, tmp_path):
 @pytest.mark.parametrize("weight_type", ["f32", "f16", "bf16", "q8_0", "q4_k"])
 @pytest.mark.parametrize("kernels", ["tuned", "stock"])
 def test_every_encoder_passes_at_every_type(arch, weight_type, kernels):
-    outcome = seeded(arch, "--type", weight_type, "--kernels", kernels)
+    details = arch != "whisper" and kernels == "tuned"
+    outcome = seeded(arch, "--type", weight_type, "--kernels", kernels, *["--no-details"] * (not details))
     assert outcome.status == 0, outcome.out
     assert {row["status"] for row in outcome.rows.values()} == {"pass"}
     assert "seeded random weights" in outcome.out and "seeded" in outcome.report["notes"][0]
-    stored_as = "bf16" if arch.startswith("qwen3") else "f32"  # the seeded checkpoint's own type
-    assert ("weight rounding" in outcome.case["facts"]) == (weight_type not in ("f32", stored_as))
+    stored_as = "f32" if arch in ("whisper", "sensevoice") else "bf16"  # the seeded checkpoint's own type
+    assert ("weight rounding" in outcome.case["facts"]) == (details and weight_type not in ("f32", stored_as))
     if weight_type == "f32":
         assert outcome.report["facts"]["precision"].startswith("f32")
 

@@ -16,19 +16,21 @@ from parity.runs.replay_judge import ReplayJudge
 from parity.runs.session import Session
 from parity.runs.sweep import invariance_cases
 from parity.selftest import Selftest
-from parity.verdict import limits
+from parity.verdict import blocks, limits
 from parity.verdict.precision import Precision
 
 
-def slow(arch):
-    return pytest.param(arch, marks=pytest.mark.slow)
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
 
 
 @pytest.mark.parametrize(
     "arch", [slow("whisper"), "qwen3-asr", "sensevoice", slow("funasr-nano"), "qwen3-embedding"]
 )
-def test_selftest_catches_locates_and_names_the_faults(arch):
-    outcome = reported("selftest", "--arch", arch, "--model", "seeded")
+@pytest.mark.parametrize("layers", [1, slow(3)])
+def test_selftest_catches_locates_and_names_the_faults(arch, layers):
+    short = ["--signal", "speech:38100"] * (layers == 1 and arch != "qwen3-embedding")
+    outcome = reported("selftest", "--arch", arch, "--model", "seeded", "--layers", layers, *short)
     counts = outcome.report["counts"]
     assert outcome.status == 0, outcome.out
     assert counts["faults"] == counts["caught"] == counts["located"] >= 30
@@ -41,7 +43,17 @@ def test_selftest_catches_locates_and_names_the_faults(arch):
 
 def test_selftest_says_what_a_coarse_precision_cannot_see():
     outcome = reported(
-        "selftest", "--arch", "qwen3-asr", "--model", "seeded", "--type", "bf16", "--layers", 1
+        "selftest",
+        "--arch",
+        "qwen3-asr",
+        "--model",
+        "seeded",
+        "--type",
+        "bf16",
+        "--layers",
+        1,
+        "--signal",
+        "speech:22100",
     )
     assert outcome.status == 0, outcome.out
     assert "tanh GELU" in outcome.report["unseen"] and "q and k swapped" not in outcome.report["unseen"]
@@ -51,6 +63,7 @@ def test_selftest_says_what_a_coarse_precision_cannot_see():
 def test_selftest_fails_when_the_limits_are_loose(monkeypatch):
     for name in ("TENSOR_FACTOR", "SLICE_FACTOR"):
         monkeypatch.setattr(limits, name, 1e5)
+    monkeypatch.setattr(blocks, "TENSOR_FACTOR", 1e5)
     outcome = reported("selftest", "--arch", "qwen3-embedding", "--model", "seeded", "--layers", 1)
     assert outcome.status == 1 and "caught in no layer" in outcome.out
 

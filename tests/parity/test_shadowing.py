@@ -11,6 +11,7 @@ import sysconfig
 import venv
 from pathlib import Path
 
+import numpy
 import pytest
 
 import native
@@ -21,7 +22,7 @@ RUN = "arch='qwen3-embedding', model='seeded', signal='tokens:3'"
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory, pytestconfig):
-    home, ours = tmp_path_factory.mktemp("install"), Path(sysconfig.get_path("platlib"))
+    home, ours = tmp_path_factory.mktemp("install"), Path(numpy.__file__).parents[1]
     venv.create(home, symlinks=True)
     packages = Path(sysconfig.get_path("platlib", vars={"platbase": home}))
     for name in ("convert", "dumps", "native", "parity"):

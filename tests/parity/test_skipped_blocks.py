@@ -70,7 +70,7 @@ def never_green(bench):
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    return Bench("qwen3-asr", "q8", tmp_path_factory.mktemp("deep"))
+    return Bench("sensevoice", "q8", tmp_path_factory.mktemp("deep"))
 
 
 def test_a_skipped_block_of_a_deep_model_is_never_green_at_q8(bench):
@@ -89,8 +89,10 @@ def test_a_pass_says_the_smallest_fault_that_it_would_have_caught_and_does_catch
     for index, outcome in enumerate(bench.judged(taps)):
         share = outcome.report["smallest_fault"]["block_work"]
         assert "of any block's own work" in outcome.out and 0 < share < 1
-        faulty = taps["block_8_out"] + (1 - 1.01 * share) * (taps["block_9_out"] - taps["block_8_out"])
-        assert bench.judged(taps | {"block_9_out": faulty})[index].case["first_bad"] == "block_9_out"
+        faulty = taps["encoders_8_out"] + (1 - 1.01 * share) * (
+            taps["encoders_9_out"] - taps["encoders_8_out"]
+        )
+        assert bench.judged(taps | {"encoders_9_out": faulty})[index].case["first_bad"] == "encoders_9_out"
 
 
 def test_an_honest_output_that_could_hide_a_skipped_block_is_inconclusive_with_the_remedy(bench):

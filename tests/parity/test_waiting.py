@@ -85,9 +85,9 @@ def test_memory_that_runs_out_is_exit_2_and_no_bug(monkeypatch):
     assert outcome.refused("out of memory", "shorter input") and "bug" not in outcome.err
 
 
-@pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "bytearray(1 << 60)"])
+@pytest.mark.parametrize("end", ["os.kill(os.getpid(), 9)", "sys.exit('MemoryError')"])
 def test_an_engine_that_runs_out_of_memory_is_no_failure_of_parity(end):
-    command = shlex.join([sys.executable, "-c", f"import os; {end}", "{audio}", "{out}"])
+    command = shlex.join([sys.executable, "-c", f"import os, sys; {end}", "{audio}", "{out}"])
     assert seeded("qwen3-asr", *SIGNAL, "--command", command).refused("run out of memory")
 
 
