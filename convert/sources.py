@@ -37,6 +37,15 @@ def open_from(folder: Path, arch: str, source: Source | None, base: Source | Non
     return _completed(arch, checkpoint)
 
 
+def read_source(folder: Path, source: str) -> Checkpoint:
+    """The files of a source as they are, whatever model they hold."""
+    if source in seeded.SIZES:
+        raise ConvertError(
+            f"there is no `{source}` model but of our own architectures. Pass a folder or a hub id."
+        )
+    return _read(folder, "auto", source)
+
+
 def _completed(arch: str, checkpoint: Checkpoint) -> Checkpoint:
     refuse_packed(checkpoint)
     lora.merge(checkpoint)

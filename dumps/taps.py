@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from dumps.errors import DumpError
 from dumps.format import Array
@@ -31,6 +32,9 @@ def _block(pattern: str, name: str) -> int | None:
 
 
 class TapTable:
+    one_stream = True  # each step reads the tap before it, and each block adds to that
+    same_as_output: tuple[str, ...] = ()  # taps that hold the output itself, and may stand in for it
+
     def __init__(self, *taps: Tap) -> None:
         self._taps = taps
         self.first = taps[0].name
@@ -52,6 +56,23 @@ class TapTable:
     def ends_block(self, name: str) -> bool:
         place = self._place(name)
         return place is not None and (self._taps[place[0]].block or "{n}" in self._taps[place[0]].name)
+
+    def block_inputs(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+        """Each block that could be skipped, with the tap that it reads. `shapes` has every tap, in order."""
+        return {
+            block: before
+            for before, block in pairwise(name for name in shapes if name not in self.constants)
+            if self.ends_block(block) and shapes[block] == shapes[before]
+        }
+
+    def supply_output(self, tensors: dict[str, Array]) -> None:
+        """If the output is there under its module's name alone, add it under its own."""
+        for name in filter(tensors.__contains__, self.same_as_output):
+            tensors.setdefault(self.output, tensors[name])
+
+    def feeds(self, tap: str, later: str) -> bool:
+        """Whether `later`, which does not come before `tap`, is computed from it."""
+        return True
 
     def ordered(self, names: Iterable[str]) -> list[str]:
         """The names that this table knows, in execution order."""

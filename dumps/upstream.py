@@ -58,6 +58,15 @@ class TextInput:
 
 
 @dataclass(frozen=True)
+class NamedInput:
+    """Arrays by argument name, as `dumps.traced.arrays` packs them."""
+
+    boundaries: tuple[int, ...] = ()
+    shortest: int = 1
+    window: int | None = None
+
+
+@dataclass(frozen=True)
 class Site:
     """Where a tap is in upstream's forward pass.
 
@@ -91,11 +100,16 @@ class Architecture:
     name: str
     taps: TapTable
     load: Callable[[Checkpoint], Upstream]
-    input: AudioInput | TextInput
+    input: AudioInput | TextInput | NamedInput
     options: tuple[Option, ...] = ()
     scores: bool = False  # each row of the output scores tokens, and the largest is the one taken
     # Lines for the report, from upstream's output tap and the engine's.
     remarks: Callable[[Checkpoint, Array, Array], Mapping[str, str]] | None = None
+
+    @property
+    def traced(self) -> bool:
+        """Its taps are found by running it, and it has no converter and no engine of ours."""
+        return isinstance(self.input, NamedInput)
 
     @property
     def defaults(self) -> Options:

@@ -96,6 +96,22 @@ def compare(expected: Tensors, actual: Tensors, limit: float | None = None, **fl
         return _concluded(files.write(work.compare(expected, actual, {"limit": limit, **flags}, str)))
 
 
+def judge(module: Any, inputs: Any, actual: Tensors, precision: str = "f32", **flags: Any) -> Report:
+    """Judge what an engine made of `inputs` against any `torch.nn.Module`, which is left as it was found.
+
+    `inputs` is a tensor, a tuple of arguments or a mapping of keywords. The names in `actual` are module paths, and
+    `output` for the result; tensors under other names are matched by value.
+    """
+    with _guarded():
+        from parity.jobs import work
+        from parity.reports.files import ReportFiles
+
+        files, flags = ReportFiles.split(flags, str)
+        files.check([actual] if isinstance(actual, str | os.PathLike) else [])
+        flags = {"precision": precision, **flags}
+        return _concluded(files.write(work.judge(module, inputs, actual, flags, files.draws)))
+
+
 def gate(file: str | os.PathLike[str] = "parity.toml", **flags: Any) -> Report:
     """`parity gate`. `case` is a name, or a list of them."""
     with _guarded():

@@ -37,6 +37,7 @@ PATTERNS = (
     *DIGESTED,
     f"Qwen*/{TEMPLATE}",
     *(
+        "vocab.txt",
         "modules.json",
         "sentence_bert_config.json",
         "config_sentence_transformers.json",

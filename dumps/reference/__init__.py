@@ -37,6 +37,10 @@ class Pass:
 
 
 class HookedModel:
+    rounds_weights = False  # an honest run does, since no file says how the engine has them
+    shapes: Mapping[str, tuple[int, ...]] | None = None  # of the taps, where they are known without a pass
+    inner_taps: Sequence[str] = ()  # those that are judged only if a dump names them
+
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint) -> None:
         self.architecture = architecture
         try:
@@ -57,6 +61,22 @@ class HookedModel:
         self._order = [architecture.taps.first, *sites] if self.upstream.spec else list(sites)
         self._features: tuple[Array, dict[bool, Array]] | None = None
         self.taps = architecture.taps.ordered(self._order)
+
+    def on(self, source: Array, named: Mapping[str, Array] | None = None, label: str = "") -> "HookedModel":
+        """The model with the taps that it has on this input, and for the dump `label` that holds `named`."""
+        return self
+
+    def knows(self, name: str) -> bool:
+        """Whether a dump that holds this name gives the model another tap, or is refused."""
+        return False
+
+    @property
+    def notes(self) -> list[str]:
+        return []
+
+    def no_floor(self, precision: str) -> str | None:
+        """Why honest runs at this precision cannot be made, if so."""
+        return None
 
     def features(self, samples: Array, upstream: bool = True) -> Array:
         """The first tap, from upstream's front end or from ours in float64."""

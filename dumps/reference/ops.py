@@ -6,7 +6,7 @@ hypothesis, or for an engine's declared rounding.
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -28,6 +28,9 @@ class Context:
     frames: int = 0
     step_input: Tensor | None = None
     earlier: tuple["Op", ...] = ()  # in this step
+    traced: bool = (
+        False  # the model is none of ours, so nothing can be taken for a layer that only those have
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +71,8 @@ class Weighted(Op):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
+    # From a weight or a bias as a module stores it, to the same as this operation takes it.
+    arrange: Callable[[Tensor], Tensor] = field(default=lambda stored: stored, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,16 +89,68 @@ class Conv(Weighted):
     groups: int
 
     def run(self) -> Tensor:
-        convolve = functional.conv1d if self.weight.ndim == 3 else functional.conv2d
+        convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[self.weight.ndim - 3]
         return convolve(self.x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+
+
+@dataclass(frozen=True, eq=False)
+class TransposedConv(Weighted):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    output_padding: tuple[int, ...]
+
+    def run(self) -> Any:
+        convolve = getattr(functional, f"conv_transpose{self.weight.ndim - 2}d")
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return convolve(self.x, self.weight, self.bias, *settings)
+
+
+@dataclass(frozen=True, eq=False)
+class Product(Op):
+    """A product that is no layer: of two activations, or with a batch of matrices."""
+
+    x: Tensor  # [..., rows, sum]
+    y: Tensor  # [..., columns, sum]
+    stored: bool  # `y` is a weight
+
+    def run(self) -> Tensor:
+        return self.x @ self.y.mT
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Op):
+    rows: Tensor  # of an embedding
+
+    def run(self) -> Tensor:
+        return self.rows
 
 
 @dataclass(frozen=True, eq=False)
 class Norm(Weighted):
     eps: float
     centred: bool  # LayerNorm, as against RMSNorm
+    label: str = ""  # if it is neither
+    statistics: tuple[Tensor, Tensor] | None = None  # a stored mean and variance, in place of the input's own
+    before_branch: bool = True  # its input also passes round it, to a residual connection
+
+    @property
+    def kind(self) -> str:
+        return self.label or ("LayerNorm" if self.centred else "RMSNorm")
+
+    def moments(self) -> tuple[Tensor, Tensor]:
+        """The input less its mean, if that is taken away, and its mean square."""
+        if self.statistics:
+            return self.x - self.statistics[0] * self.centred, self.statistics[1]
+        x = self.x - self.x.mean(dim=-1, keepdim=True) if self.centred else self.x
+        return x, x.square().mean(dim=-1, keepdim=True)
 
     def run(self) -> Tensor:
+        if self.label:
+            x, variance = self.moments()
+            y = x * (variance + self.eps).rsqrt() * self.weight
+            return y if self.bias is None else y + self.bias
         if self.centred:
             return functional.layer_norm(self.x, self.weight.shape, self.weight, self.bias, self.eps)
         y = functional.rms_norm(self.x, list(self.weight.shape), self.weight, self.eps)
@@ -114,16 +171,29 @@ class Activation(Op):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Op):
-    q: Tensor  # [1, heads, time, head size], like k, v and the result
+    q: Tensor  # [batch, heads, time, head size], like k, v and the result
     k: Tensor
     v: Tensor
     scale: float
     causal: bool
     mask: Tensor | None = None  # [queries, keys]: True where a key is visible, or a bias on the scores
+    bias: Tensor | None = None  # added to the scores whatever the mask: relative positions, say, or padding
+    scaled: bool = True  # by `scale` or before it; T5's is not
+
+    @property
+    def whole_mask(self) -> Tensor | None:
+        """All that is added to the scores."""
+        mask = self.mask
+        if mask is None and self.causal:
+            mask = torch.ones(self.q.shape[-2], self.k.shape[-2], dtype=torch.bool).tril()
+        if mask is not None and mask.dtype == torch.bool:
+            mask = torch.zeros_like(mask, dtype=self.q.dtype).masked_fill(~mask, -torch.inf)
+        return self.bias if mask is None else mask if self.bias is None else mask + self.bias
 
     def run(self) -> Tensor:
+        mask = self.mask if self.bias is None else self.whole_mask
         return functional.scaled_dot_product_attention(
-            self.q, self.k, self.v, self.mask, is_causal=self.causal and self.mask is None, scale=self.scale
+            self.q, self.k, self.v, mask, is_causal=self.causal and mask is None, scale=self.scale
         )
 
 

@@ -26,6 +26,9 @@ class Recent:
         self._tensors.move_to_end(key)
         return self._tensors[key]
 
+    def forget(self, key: Hashable) -> None:
+        self._tensors.pop(key, None)
+
 
 class Parameters(Mapping[str, Tensor]):
     """Parameters and buffers by name. Each tensor that it gives knows its `module`."""
@@ -78,3 +81,7 @@ class Parameters(Mapping[str, Tensor]):
         wanted, places = (each.numpy() for each in torch.unique(ids, return_inverse=True))
         rows = self._recent.get((self._names[id(table)], wanted.tobytes()), lambda: source.tensor(wanted))
         return rows.to(self.dtype)[places]
+
+    def rows(self, name: str, ids: Tensor) -> Tensor:
+        found = self.looked_up(ids, self._own[name])
+        return torch.embedding(self[name], ids) if found is None else found

@@ -14,10 +14,14 @@ from dumps.reference.ops import (
     Edit,
     FrontEnd,
     Linear,
+    Lookup,
     Norm,
     Op,
+    Positions,
     Proceed,
+    Product,
     Result,
+    TransposedConv,
     Weighted,
 )
 
@@ -62,9 +66,15 @@ def _edit(kind: type[Op], apply: Callable[[Any, Proceed], Any]) -> Edit:
 
 
 def declared(
-    precision: str, stored: bool, vary: Callable[[Rounding], Rounding] = lambda same: same
+    precision: str,
+    stored: bool,
+    vary: Callable[[Rounding], Rounding] = lambda same: same,
+    weights: bool = False,
 ) -> tuple[Edit, ...]:
-    """Round what enters each product, convolution and attention; with `stored`, each tap as well."""
+    """Round what enters each product, convolution and attention; with `stored`, each tap as well.
+
+    With `weights`, those are rounded too, as no file says how the engine has them.
+    """
     if precision == "f32":
         return ()
     other = vary(ROUND["bf16" if precision == "bf16" else "f16"])
@@ -73,10 +83,28 @@ def declared(
         _edit(Linear, lambda op, run: run(replace(op, x=product(op.x)))),
         _edit(Conv, lambda op, run: run(replace(op, x=other(op.x)))),
         _edit(Attention, lambda op, run: run(replace(op, q=other(op.q), k=other(op.k), v=other(op.v)))),
+        _edit(TransposedConv, lambda op, run: run(replace(op, x=other(op.x)))),
+        _edit(Product, lambda op, run: run(_rounded_product(op, product if op.stored else other))),
     ]
+    if weights:
+        edits += [
+            _edit(Lookup, lambda op, run: product(run(op))),
+            _edit(Positions, lambda op, run: other(run(op))),
+            _edit(Weighted, lambda op, run: run(_rounded_weight(op, product, other))),
+        ]
     if precision == "int8":  # such an engine quantizes the weights itself, as it loads them
         edits.append(_edit(Weighted, _int8_weights))
     return (*edits, _edit(Result, lambda op, run: other(run(op)))) if stored else tuple(edits)
+
+
+def _rounded_product(op: Product, rounding: Rounding) -> Product:
+    return replace(op, x=rounding(op.x), y=rounding(op.y))
+
+
+def _rounded_weight(op: Weighted, product: Rounding, other: Rounding) -> Weighted:
+    if isinstance(op, Norm):
+        return op
+    return replace(op, weight=(product if isinstance(op, Linear) else other)(op.weight))
 
 
 def _int8_weights(op: Weighted, run: Proceed) -> Any:
@@ -110,7 +138,7 @@ def _one_pass_norm(op: Norm, run: Proceed) -> Any:
     """
     result, variance, mean = run(op), *torch.var_mean(op.x, -1, correction=0, keepdim=True)
     cancels = mean * mean > _CANCELS * variance
-    if not (op.centred and cancels.any()):
+    if op.statistics or not (op.centred and cancels.any()):
         return result
     x, bias = op.x.numpy(), 0 if op.bias is None else op.bias
     rough, square = (

@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from dumps.format import Array
+from dumps.taps import TapTable
 from parity.capture.candidates import Shape, View
 from parity.verdict.sketch import Sketch, sketch
 
@@ -34,6 +35,13 @@ class Guide(Protocol):
     def constants(self) -> Collection[str]: ...
 
     @property
+    def table(self) -> TapTable | None:
+        """The taps' names, if the architecture does not say them."""
+
+    def knows(self, name: str) -> bool:
+        """Whether a tensor of this name is judged under it, though it is not among `shapes`."""
+
+    @property
     def replays(self) -> bool:
         """Whether what it expects depends on the taps that it is given."""
 
@@ -52,6 +60,8 @@ class Replayed:
     constants: Collection[str]
     step: Callable[[str, Mapping[str, Array]], Array]
     replays: bool = True
+    table: TapTable | None = None
+    knows: Callable[[str], bool] = lambda name: False
 
     def expect(self, tap: str, given: Mapping[str, Array]) -> Expected:
         value, taps = self.step(tap, given), list(self.shapes)
@@ -77,6 +87,10 @@ class Sketched:
     sketches: Mapping[str, Sketch]
     constants: Collection[str]
     replays: bool = False
+    table: TapTable | None = None
+
+    def knows(self, name: str) -> bool:
+        return False
 
     @property
     def shapes(self) -> Mapping[str, Shape]:

@@ -11,7 +11,7 @@ from parity.engines.base import TIMEOUT
 from parity.engines.ggml import Native
 from parity.errors import ParityError
 from parity.flags import Flag
-from parity.inputs.kinds import kind_of
+from parity.inputs.registry import kind_of
 from parity.jobs.settings import file_flags, input_flags, option_flags
 from parity.reports.files import check_writable, save
 

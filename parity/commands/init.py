@@ -8,7 +8,7 @@ from typing import Any
 from parity.commands.arguments import add_job_flags, job_from
 from parity.errors import ParityError
 from parity.gates.document import FILE_NAME
-from parity.inputs.kinds import kind_of
+from parity.inputs.registry import kind_of
 from parity.jobs.settings import SEARCHES
 from parity.reports.files import save
 

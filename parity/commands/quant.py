@@ -8,7 +8,8 @@ from dumps.format import Array
 from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
 from parity.errors import ParityError
 from parity.flags import Flag
-from parity.inputs.kinds import Recordings, kind_of
+from parity.inputs.kinds import Recordings
+from parity.inputs.registry import kind_of
 from parity.jobs.job import Job
 from parity.jobs.settings import option_flags
 from parity.models.facts import model_facts, model_notes

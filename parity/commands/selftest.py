@@ -5,8 +5,9 @@ from tqdm import tqdm
 
 from parity.cache import Cache
 from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
+from parity.engines.base import NoEngine
 from parity.flags import Flag
-from parity.inputs.kinds import kind_of
+from parity.inputs.registry import kind_of
 from parity.jobs.settings import input_flags, option_flags
 from parity.models.facts import model_facts, model_notes
 from parity.reports.files import check_writable, save
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    job, layers = job_from(arguments, {"arch": "whisper"}), value_of(arguments, LAYERS)
+    job, layers = job_from(arguments, {"arch": "whisper", "engine": NoEngine()}), value_of(arguments, LAYERS)
     check_writable([arguments.json], job.input_files())
     from parity.selftest import Selftest
     from parity.selftest.honest import honest_runs
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with Cache() as store:
         reference = job.reference()
-        file = job.needed_file(reference, store)
+        file = job.file(reference, store, needed=not job.architecture.traced)
         clip, *_ = job.or_signal(kind_of(job.architecture).typical).clips(reference)
         test = Selftest(reference, file, clip, job["precision"], store)
         planted = tqdm(test.planted(layers), "planting", unit=" faults", disable=None)

@@ -151,3 +151,9 @@ class Engine:
         other = copy.copy(self)
         other.settings = {**self.settings, **settings}
         return other
+
+
+class NoEngine(Engine):
+    """Stands where the engine would, in a job that runs the reference alone."""
+
+    name = "reference"

@@ -20,7 +20,7 @@ from parity.engines.base import THREADS, TIMEOUT, Engine, EngineInfo, all_cores
 from parity.engines.template import Template
 from parity.errors import EngineCrash, ParityError
 from parity.flags import Flag
-from parity.inputs.kinds import kind_of
+from parity.inputs.registry import kind_of
 from parity.models.file import weight_types
 from parity.verdict.precision import Declared, called_for
 
@@ -52,7 +52,7 @@ class Capture(Engine):
     def open(self) -> EngineInfo:
         library()
         template, threads = self.template, self.settings["threads"] or all_cores()
-        template.require(kind_of(self.task.architecture).placeholder)
+        template.require(kind_of(self.task.architecture).placeholders)
         self._values = {"threads": str(threads)} | template.files(self.task)
         self._notes: list[str] = []
         self._sources: dict[str, str] = {}
@@ -140,9 +140,7 @@ class Capture(Engine):
         inputs = kind_of(self.task.architecture)
         with tempfile.TemporaryDirectory(prefix="parity-") as name:
             folder = Path(name)
-            words = self.template.filled(
-                self._values | {inputs.placeholder: str(inputs.write(source, folder))}
-            )
+            words = self.template.filled(self._values | inputs.files(source, folder, self.template.used))
             shapes, timeout = list(guide.shapes.values()), self.timeout([source])
             program = Program(words, self.task.folder, folder, shapes, only, timeout)
             with program.process:

@@ -10,7 +10,7 @@ from dumps.importers import is_dump_file
 from parity.engines.base import MAP, THREADS, TIMEOUT, Engine, EngineInfo, all_cores
 from parity.engines.template import Template
 from parity.flags import Flag
-from parity.inputs.kinds import kind_of
+from parity.inputs.registry import kind_of
 from parity.processes import crash, run_program
 from parity.verdict.align import Reading
 
@@ -39,7 +39,7 @@ class Command(Engine):
 
     def open(self) -> EngineInfo:
         template, self._inputs = self._template, kind_of(self.task.architecture)
-        template.require(self._inputs.placeholder, "out")
+        template.require(self._inputs.placeholders, "out")
         threads = self.settings["threads"] or all_cores()
         self._values = {"threads": str(threads)} | template.files(self.task)
         return EngineInfo(
@@ -52,13 +52,10 @@ class Command(Engine):
         (source,) = sources
         with tempfile.TemporaryDirectory(prefix="parity-") as name:
             folder = Path(name)
-            given = {
-                self._inputs.placeholder: self._inputs.write(source, folder),
-                "out": folder / "dump.safetensors",
-            }
-            words = self._template.filled(self._values | {name: str(path) for name, path in given.items()})
+            out, given = folder / "dump.safetensors", self._inputs.files(source, folder, self._template.used)
+            words = self._template.filled(self._values | given | {"out": str(out)})
             run_program(words, self.timeout(sources), self.task.folder)
-            return [written_by_engine(_dump_at(given["out"]))]
+            return [written_by_engine(_dump_at(out))]
 
 
 def _dump_at(out: Path) -> Path:

@@ -52,7 +52,8 @@ class StoredDump(Engine):
 
     def begin(self, clip: Clip) -> None:
         dump, count = self._dump, len(clip.windows(self.task.architecture))
-        require_fresh(dump, self._label, self.task.architecture.name, clip.digest, clip.name)
+        arch = self.task.architecture  # one traced model can be reached by several names
+        require_fresh(dump, self._label, None if arch.traced else arch.name, clip.digest, clip.name)
         if count == 1:
             self._windows = iter([dump])
             return
@@ -76,8 +77,13 @@ class StoredDump(Engine):
         if not strangers:
             return [dump]
         guide = self.guide(sources[0])
+        table = guide.table or table
+        strangers = [name for name in strangers if not (table.ordered([name]) or guide.knows(name))]
+        if not strangers:
+            return [dump]
         aliases = table.aliases(guide.shapes)
         named = {aliases.get(name, name): value for name, value in ours.values()}
+        table.supply_output(named)
         named = {tap: conform(named[tap], shape)[0] for tap, shape in guide.shapes.items() if tap in named}
         matcher = Matcher(guide, ordered=False, named=named)
         matcher.add([Candidate(name, dump.tensors[name]) for name in strangers])

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from convert.formats.llama_pair_reader import PROJECTOR, TEXT
 from convert.formats.registry import FORMATS
@@ -22,8 +22,10 @@ class Template:
     def needs_file(self) -> bool:
         return bool(self._for_file)
 
-    def require(self, *names: str) -> None:
+    def require(self, inputs: Sequence[str], *others: str) -> None:
+        """One of `inputs`, and all the `others`."""
         self.filled({})
+        names = (next((name for name in inputs if name in self.used), inputs[0]), *others)
         if missing := [f"{{{name}}}" for name in names if name not in self.used]:
             example = " ".join(f"{{{name}}}" for name in ("file", *names))
             raise ParityError(

@@ -75,6 +75,7 @@ class GoldenJudge:
                 lambda tap: norm(window[tap].sketch.frames[:, -1]),
                 lambda block: float(works[block].sketch[-1]),
                 {name: frozen.skip for name, frozen in works.items()},
+                self.table,
             )
 
     def _precision(self, tap: FrozenTap) -> str:

@@ -7,8 +7,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
 from dumps.upstream import Architecture
@@ -17,7 +15,7 @@ from dumps.upstream import Architecture
 @dataclass(frozen=True, eq=False)
 class Clip:
     name: str
-    source: Array  # 16 kHz mono float32 samples, or int64 token ids
+    source: Array  # 16 kHz mono float32 samples, int64 token ids, or a record of named arrays
     settings: Mapping[str, Any] = field(default_factory=dict)  # the flags that ask for this input alone
     file: Path | None = None  # what it was decoded from
     window: Callable[[], int | None] = lambda: (
@@ -26,7 +24,8 @@ class Clip:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(np.ascontiguousarray(self.source).data).hexdigest()
+        fields = repr(self.source.dtype.descr).encode() if self.source.dtype.names else b""
+        return hashlib.sha256(fields + self.source.tobytes()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A child process gets the window, and not the way to find it."""

@@ -1,7 +1,7 @@
 """Everything that differs between a speech model's input and a text model's."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import numpy as np
 from convert.checkpoint import Checkpoint
 from dumps.format import Array
 from dumps.importers import as_array
-from dumps.upstream import Architecture, AudioInput, TextInput
+from dumps.upstream import Architecture, TextInput
 from parity.errors import ParityError
 from parity.flags import Flag
 from parity.inputs import audio, signals
@@ -48,7 +48,8 @@ class Inputs:
     """The inputs of one architecture. `checkpoint` is called only where an input needs it."""
 
     flag: Flag
-    placeholder: str  # in a --command
+    others: tuple[Flag, ...] = ()  # further flags that give such inputs
+    placeholders: tuple[str, ...]  # in a --command, which needs one of them
     from_checkpoint = False  # inputs cannot be made without it, so goldens store them
     # Made-up inputs: for the selftest; for a benchmark; a short and a longer one for invariance checks.
     typical: str
@@ -64,6 +65,15 @@ class Inputs:
     ) -> None:
         self.architecture, self._checkpoint, self._folder = architecture, checkpoint, folder
         self._window = functools.cache(window)
+
+    @classmethod
+    def given_in(cls, settings: Mapping[str, Any]) -> tuple[Any, ...]:
+        return tuple(settings.get(cls.flag.name, ()))
+
+    @classmethod
+    def files(cls, source: Array, folder: Path, used: Collection[str]) -> dict[str, str]:
+        """Write the input for another program, and return the values of its placeholders."""
+        return {cls.placeholders[0]: str(cls.write(source, folder))}
 
     def named(self, given: Sequence[Any] = (), made_up: Sequence[str] = ()) -> list[Named]:
         """The inputs asked for, or the bundled one if there are none."""
@@ -127,7 +137,7 @@ class Recordings(Inputs):
         listed=True,
         in_memory=lambda value: hasattr(value, "shape"),
     )
-    placeholder = "audio"
+    placeholders = ("audio",)
     # Longer than an attention window, with a ragged last chunk and a last LFR row that needs the last frame.
     typical = "speech:150320"
     full, pair = "speech:480000", ("speech:37000", "noise:90000")
@@ -182,7 +192,7 @@ class Recordings(Inputs):
 
 class Texts(Inputs):
     flag = Flag("text", "input for a text encoder; repeatable", many=True, blank=True)
-    placeholder, from_checkpoint = "tokens", True
+    placeholders, from_checkpoint = ("tokens",), True
     typical, full, pair = "tokens:96", "tokens:512", ("tokens:37", "tokens:90")
 
     def sweep(self) -> list[tuple[str, int]]:
@@ -205,19 +215,24 @@ class Texts(Inputs):
         return self._text(value, {self.flag.name: (value,)})
 
     def _bundled(self) -> Named:
-        return self._text(audio.SPEECH.with_suffix(".txt").read_text(encoding="utf-8").strip(), {})
+        return self._text(self.bundled(), {})
 
     def _text(self, text: str, settings: Mapping[str, Any]) -> Named:
         def tokens() -> Array:
-            if any("\ud800" <= char <= "\udfff" for char in text):
-                raise ParityError("--text holds bytes that are not UTF-8.\nConvert it to UTF-8 first.")
-            return np.asarray(self._declared.tokenize(self._checkpoint(), text), np.int64)
+            return np.asarray(self._declared.tokenize(self._checkpoint(), self.checked(text)), np.int64)
 
-        return Named(text if len(text) <= 40 else text[:37] + "...", settings, tokens)
+        return Named(self.label(text), settings, tokens)
 
+    @staticmethod
+    def bundled() -> str:
+        return audio.SPEECH.with_suffix(".txt").read_text(encoding="utf-8").strip()
 
-KINDS: dict[type, type[Inputs]] = {AudioInput: Recordings, TextInput: Texts}
+    @staticmethod
+    def label(text: str) -> str:
+        return text if len(text) <= 40 else text[:37] + "..."
 
-
-def kind_of(architecture: Architecture) -> type[Inputs]:
-    return KINDS[type(architecture.input)]
+    @staticmethod
+    def checked(text: str) -> str:
+        if any("\ud800" <= char <= "\udfff" for char in text):
+            raise ParityError("--text holds bytes that are not UTF-8.\nConvert it to UTF-8 first.")
+        return text

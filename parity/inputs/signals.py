@@ -1,6 +1,7 @@
 """Made-up inputs that expose ports, each named by KIND:LENGTH so that a command can repeat it."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -36,6 +37,14 @@ AUDIO: dict[str, Callable[[int], Array]] = {
     "dc-offset": lambda length: 0.5 * _speech(length) + 0.25,
     "noise": lambda length: _uniform(length) - 0.5,
 }
+
+
+def picture(shape: tuple[int, ...]) -> Array:
+    """Patches of colour with a fine grain, of about the size that an image processor gives."""
+    *others, height, width = shape
+    patches = _uniform(math.prod(others) * 25).reshape(*others, 5, 5)
+    coarse = patches[..., np.arange(height) * 5 // height, :][..., np.arange(width) * 5 // width]
+    return np.asarray(2 * coarse + _uniform(math.prod(shape)).reshape(shape) - 1.5, np.float32)
 
 
 def make(name: str, vocabulary: Callable[[], int] | None) -> Array:

@@ -10,17 +10,19 @@ from convert.formats import registry
 from convert.formats.base import Format
 from dumps.architectures import ARCHITECTURES
 from dumps.upstream import Architecture
-from parity import flags
+from parity import flags, plugins
 from parity.cache import Cache
 from parity.engines.base import Engine
-from parity.engines.registry import ENGINES
+from parity.engines.registry import engines
 from parity.errors import DoesNotApply, ParityError
 from parity.flags import Flag, Spelling, as_flag
 from parity.inputs.clip import Clip
-from parity.inputs.kinds import SIGNAL, kind_of
+from parity.inputs.kinds import SIGNAL
+from parity.inputs.registry import kind_of
 from parity.jobs.settings import allowed_ids, engine_flags, file_flags, input_flags, option_flags, run_flags
 from parity.models.file import ConvertedFile, ModelFile
 from parity.models.reference import Reference
+from parity.models.traced import TRANSFORMERS, file_and_name, is_traced, traced_architecture, traced_reference
 
 
 def _run_by(engine: type[Engine]) -> list[str]:
@@ -30,6 +32,11 @@ def _run_by(engine: type[Engine]) -> list[str]:
         for arch in engine.architectures or ARCHITECTURES
         if engine.formats is None or any(each.name in engine.formats for each in registry.holding(arch))
     ]
+
+
+def _takes_any(engine: type[Engine], arch: str) -> bool:
+    """Whether it can run a traced architecture, for which there is no file of ours."""
+    return engine.formats is None and arch in (engine.architectures or [arch])
 
 
 @dataclass(frozen=True)
@@ -50,11 +57,18 @@ class Job:
         if "arch" not in job.settings:
             if job.path and (not arch or (folder / job.path).exists()):
                 arch = registry.architecture_of(folder / job.path)
-            elif len(only := [a for e in ENGINES if e.name == job["engine"] for a in _run_by(e)]) == 1:
+            elif len(only := [a for e in engines() if e.name == job["engine"] for a in _run_by(e)]) == 1:
                 (arch,) = only
             if not arch:
-                raise ParityError(f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}.")
+                raise ParityError(
+                    f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}, transformers, or FILE.py:NAME."
+                )
             job = cls({"arch": arch, **job.settings}, folder)
+        if job["arch"] not in ARCHITECTURES and not is_traced(job["arch"]):
+            known = [*ARCHITECTURES, TRANSFORMERS, *plugins.installed(plugins.ARCHITECTURES)]
+            raise ParityError(
+                f"{spell('arch')} is {job['arch']!r:.80}.\nWrite one of {', '.join(known)}, or FILE.py:NAME."
+            )
         job._check(spell)
         return job
 
@@ -64,11 +78,13 @@ class Job:
 
     # The objects
 
-    @property
+    @cached_property
     def architecture(self) -> Architecture:
-        return ARCHITECTURES[self.settings["arch"]]
+        return ARCHITECTURES.get(self["arch"]) or traced_architecture(self["arch"])
 
     def reference(self) -> Reference:
+        if self.architecture.traced:
+            return traced_reference(self["arch"], self["model"], self.folder)
         options = {flag.name: self.settings[flag.name] for flag in self._given(option_flags())}
         return Reference(
             self.architecture, self["model"], self["base"], options, self.folder, self.given_file
@@ -76,6 +92,13 @@ class Job:
 
     def file(self, reference: Reference, store: Cache, needed: bool) -> ModelFile | None:
         """The file that was given, or a conversion if one is `needed` or says how the weights are rounded."""
+        if self.architecture.traced:
+            if needed:
+                raise ParityError(
+                    f"there is no converter for {self.architecture.name}, so nothing fills in {{file}}.\n"
+                    "Write the path of your model file into the command."
+                )
+            return None
         return (
             self.needed_file(reference, store)
             if needed or self.path or self["type"] not in (None, "f32")
@@ -103,7 +126,7 @@ class Job:
     @property
     def inputs(self) -> tuple[tuple[Any, ...], tuple[str, ...]]:
         """The recordings or texts, and the made-up signals."""
-        return self[kind_of(self.architecture).flag.name], self[SIGNAL.name]
+        return kind_of(self.architecture).given_in(self.settings), self[SIGNAL.name]
 
     @property
     def allow(self) -> tuple[str, ...]:
@@ -132,11 +155,16 @@ class Job:
     def _engine_class(self) -> type[Engine]:
         if isinstance(given := self["engine"], Engine):
             return type(given)
-        for engine in ENGINES:
+        for engine in engines():
             if engine.chosen_by.name in self.settings if engine.chosen_by else engine.name == given:
                 return engine
+        if self.architecture.traced:
+            raise ParityError(
+                f"no engine of ours runs {self.architecture.name}.\n"
+                "Name yours with --dump, --command or --capture; parity dump lists the taps that it can write."
+            )
         format = self._format_given or self._formats[0]
-        return next((each for each in ENGINES if format.name in (each.formats or ())), ENGINES[0])
+        return next((each for each in engines() if format.name in (each.formats or ())), engines()[0])
 
     @staticmethod
     def _read_by(engine: type[Engine]) -> Callable[[Format], bool]:
@@ -151,12 +179,22 @@ class Job:
                 raise DoesNotApply(f"{spell(stray[0])} does not apply to {what}.\nLeave it out.", stray[0])
 
         arch, engine, every = self.architecture, self._engine_class, run_flags()
-        choosers = [every["engine"], *(each.chosen_by for each in ENGINES if each.chosen_by)]
+        choosers = [every["engine"], *(each.chosen_by for each in engines() if each.chosen_by)]
         for rivals, what in ((choosers, "something to judge"), (file_flags(), "a model file")):
             if len(given := [spell(flag.name) for flag in self._given(rivals)]) > 1:
                 raise ParityError(f"{' and '.join(given)} each name {what}.\nPass one of them.")
         refuse_others(option_flags(), arch.defaults, arch.name)
-        refuse_others(input_flags(), [kind_of(arch).flag.name, SIGNAL.name], arch.name)
+        refuse_others(
+            input_flags(),
+            [each.name for each in (kind_of(arch).flag, *kind_of(arch).others, SIGNAL)],
+            arch.name,
+        )
+        if arch.traced:
+            refuse_others(
+                [*file_flags(), *(every[name] for name in ("type", "base", "sweep"))], [], arch.name
+            )
+        if arch.name == TRANSFORMERS and not self["model"]:
+            raise ParityError(f"transformers needs {spell('model')}.\nName a folder or a hub id.")
         refuse_others(file_flags(), ["file", *(each.flag for each in self._formats)], arch.name)
         called = spell(engine.chosen_by.name) if engine.chosen_by else f"the engine {engine.name}"
         if isinstance(self["engine"], Engine):
@@ -164,9 +202,9 @@ class Job:
         refuse_others(engine_flags(), [flag.name for flag in engine.flags], called)
         if self.path:
             refuse_others([every["type"]], [], f"{self.path}, which has its own")
-        if arch.name not in _run_by(engine):
+        if not (_takes_any(engine, arch.name) if arch.traced else arch.name in _run_by(engine)):
             raise ParityError(f"{engine.name} does not run {arch.name}.\nLeave {spell('engine')} out.")
-        if not self._read_by(engine)(self.format):
+        if not arch.traced and not self._read_by(engine)(self.format):
             raise ParityError(
                 f"{called} does not read {self.path}, which is {self.format.kind}.\n"
                 f"Choose an engine that does, or pass {spell('dump')} or {spell('command')}."
@@ -182,7 +220,11 @@ class Job:
 
     def or_signal(self, name: str) -> "Job":
         """This job, with a made-up input if it names none."""
-        return self if any(self.inputs) else replace(self, settings={**self.settings, SIGNAL.name: (name,)})
+        return (
+            self
+            if any(self.inputs) or not name
+            else replace(self, settings={**self.settings, SIGNAL.name: (name,)})
+        )
 
     def input_files(self) -> list[Path]:
         values = [
@@ -190,7 +232,8 @@ class Job:
             for value in self.settings.values()
             for each in (value if isinstance(value, tuple) else [value])
         ]
-        named = [self["model"], self["base"], *(value for value in values if isinstance(value, Path))]
+        code = (file_and_name(self["arch"]) or ())[:1]
+        named = [*code, self["model"], self["base"], *(value for value in values if isinstance(value, Path))]
         parts = self.format.parts(self.folder / self.path).values() if self.path else ()
         return [*(self.folder / path for path in named if path), *parts]
 

@@ -7,9 +7,10 @@ import convert
 from convert.formats.registry import FORMATS
 from dumps.architectures import ARCHITECTURES
 from parity.engines.base import Engine
-from parity.engines.registry import ENGINES
+from parity.engines.registry import engines
 from parity.flags import Flag, by_name
-from parity.inputs.kinds import KINDS, SIGNAL
+from parity.inputs.kinds import SIGNAL
+from parity.inputs.registry import KINDS
 from parity.runs.live import CAUSE_BUDGET
 from parity.verdict.precision import PRECISIONS
 
@@ -31,6 +32,11 @@ def arch_flag() -> Flag:
     return Flag("arch", "the architecture (default: that of --file)", choices=list(ARCHITECTURES))
 
 
+def any_arch_flag() -> Flag:
+    text = f"{', '.join(ARCHITECTURES)}, transformers, FILE.py:NAME or a plug-in's (default: that of --file)"
+    return Flag("arch", text, metavar="ARCH")
+
+
 def file_flags() -> list[Flag]:
     """--file, and the flags that name a file of one kind."""
     kinds = {each.flag: each.kind for each in FORMATS if each.flag}
@@ -45,7 +51,7 @@ def input_flags() -> list[Flag]:
 
 
 def engine_flags() -> list[Flag]:
-    return [flag for engine in ENGINES for flag in engine.flags]
+    return [flag for engine in engines() for flag in engine.flags]
 
 
 def option_flags() -> list[Flag]:
@@ -62,7 +68,7 @@ def run_flags() -> dict[str, Flag]:
     source = "a folder, a file, a hub id, seeded or seeded-full (default: the file's, or the published model)"
     return by_name(
         [
-            arch_flag(),
+            any_arch_flag(),
             Flag("model", source, metavar="SOURCE"),
             Flag("base", "the model that a fine-tune or an adapter started from", metavar="SOURCE"),
             *file_flags(),
@@ -71,7 +77,7 @@ def run_flags() -> dict[str, Flag]:
             Flag(
                 "engine",
                 "what to judge (default: ours, or the one that reads the file)",
-                choices=[engine.name for engine in ENGINES if not engine.chosen_by],
+                choices=[engine.name for engine in engines() if not engine.chosen_by],
                 in_memory=lambda value: isinstance(value, Engine),
             ),
             *engine_flags(),

@@ -12,7 +12,8 @@ from convert.formats.stored import Verification
 from convert.sources import local_path, open_from
 from dumps import loaders
 from dumps.upstream import Architecture, AudioInput, Options
-from parity.inputs.kinds import Inputs, kind_of
+from parity.inputs.kinds import Inputs
+from parity.inputs.registry import kind_of
 from parity.models.audit import converter_faults
 from parity.models.recorded import open_recorded
 from parity.progress import log
@@ -30,6 +31,8 @@ class Reference:
     options: Options = field(default_factory=dict)  # those left out get their defaults
     folder: Path = Path()  # relative paths start here
     recorded_by: ModelFile | None = None  # with no `source`, this file may name one
+
+    cacheable = True  # `identity` covers all the code that it runs
 
     def __post_init__(self) -> None:
         self.options = {**self.architecture.defaults, **self.options}

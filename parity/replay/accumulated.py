@@ -8,7 +8,7 @@ import numpy as np
 from dumps.format import Array
 from dumps.spool import Spool
 from parity.replay.baseline import Baseline
-from parity.verdict.blocks import Change, block_inputs, least_floor, work
+from parity.verdict.blocks import Change, least_floor, work
 from parity.verdict.limits import Floor, floors_of, limit_of
 from parity.verdict.precision import Precision
 
@@ -24,10 +24,12 @@ class Accumulated:
 
 def accumulated(windows: Sequence[Baseline], precisions: Sequence[Precision]) -> Accumulated:
     """Several windows are joined in time."""
+    asked = next((each for each in precisions if each.stored), precisions[0])
+    precisions = [each for each in precisions if each is asked or not windows[0].model.no_floor(each.name)]
     truth, table = _joined([window.truth for window in windows]), windows[0].model.architecture.taps
     blocks = {
         block: before
-        for block, before in block_inputs(truth.shapes, table).items()
+        for block, before in table.block_inputs(truth.shapes).items()
         if not np.array_equal(truth[block], truth[before])
     }
     floors, work_floors = {}, {}

@@ -1,6 +1,8 @@
 """Upstream on one input: the truth, and the honest runs that give its floors."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -21,6 +23,8 @@ from parity.verdict.precision import Precision
 
 # Upstream's front end may be this many float32 floors from ours before ours counts as wrong.
 _FRONT_END_SLACK = 100
+# The error of a tap of so few values, such as a classifier's scores, may be small by chance, so it gets more runs.
+_FEW_VALUES, _MORE_RUNS = 32, 5
 
 
 class Baseline:
@@ -28,7 +32,7 @@ class Baseline:
         self, model: HookedModel, source: Array, options: Options, allow: Sequence[str] = ()
     ) -> None:
         """`allow` names known departures, which change upstream in the same way."""
-        self.model, self.allow = model, allow
+        self.model, self.allow = model.on(source), allow
         edits = [allowances.edit(each) for each in allow]
         self.request = Pass(source, options, edits=edits, skip=not any(edit.reshapes for edit in edits))
         self._nudges = [
@@ -73,9 +77,29 @@ class Baseline:
                 "does not.\nCheck the checkpoint's front-end settings against the published model's."
             )
 
+    @property
+    def has_few_values(self) -> bool:
+        return any(math.prod(shape) < _FEW_VALUES for shape in (self.model.shapes or {}).values())
+
+    def rounded(
+        self, precision: Precision, vary: Callable[[rounding.Rounding], rounding.Rounding] = lambda same: same
+    ) -> tuple[Edit, ...]:
+        """What an honest engine rounds."""
+        if why := self.model.no_floor(precision.name):
+            raise ParityError(why)
+        return rounding.declared(precision.name, precision.stored, vary, self.model.rounds_weights)
+
     def honest(self, request: Pass, precision: Precision, way: Iterable[Edit] | None = None) -> Spool:
         """The same pass in float32, with activations rounded as the engine declares."""
-        rounded = rounding.declared(precision.name, precision.stored)
+        return self._honest(request, precision, self.rounded(precision), way)
+
+    def unrounded(self, request: Pass, edits: Iterable[Edit]) -> Spool:
+        """The same pass in plain float32, with these edits too."""
+        return self._honest(request, Precision(), (), edits)
+
+    def _honest(
+        self, request: Pass, precision: Precision, rounded: Iterable[Edit], way: Iterable[Edit] | None
+    ) -> Spool:
         edits = (*self._nudges, *request.edits, *rounded, *(rounding.HONEST_WAYS[0] if way is None else way))
         request = replace(request, float64=False, edits=edits)
         return (
@@ -88,6 +112,13 @@ class Baseline:
         """Runs that round in different places. Accumulated error is too much a matter of chance for one."""
         for way in rounding.HONEST_WAYS:
             yield self.honest(request, precision, way)
+        for seed in range(1, 1 + _MORE_RUNS * self.has_few_values):
+            yield self.varied(request, precision, seed)
+
+    def varied(self, request: Pass, precision: Precision, seed: int) -> Spool:
+        """An honest run with noise of the same size and another direction."""
+        rounded = self.rounded(precision, rounding.shifted(seed))
+        return self._honest(request, precision, rounded, rounding.reordered(seed))
 
     def skip_effects(
         self, request: Pass, expected: Mapping[str, Array], inputs: Mapping[str, str], tap: str, needed: float
@@ -98,11 +129,11 @@ class Baseline:
             def measure(block: str) -> float:
                 skipped, _ = expected[inputs[block]], advance()
                 if block != tap:
-                    given = {block: skipped}
+                    given = ChainMap[str, Array]({block: skipped}, request.given)  # type: ignore[arg-type]
                     skipped = self.model.run(replace(request, float64=False, given=given, only=tap))[tap]
                 return distance(skipped, expected[tap]).tensor
 
             sizes = {
                 block: distance(expected[before], expected[block]).tensor for block, before in inputs.items()
             }
-            return blocks.skip_effects(sizes, measure, needed)
+            return blocks.skip_effects(sizes, measure, needed, self.model.architecture.taps.one_stream)

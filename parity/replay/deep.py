@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dumps.format import Array
-from dumps.reference import rounding
 from dumps.reference.ops import Op, Place
 from parity.replay import allowances
 from parity.replay.catalogue import CATALOGUE
@@ -18,7 +17,6 @@ from parity.replay.fault import Hypothesis
 from parity.replay.replay import Replay
 from parity.verdict.align import some
 from parity.verdict.limits import as_rows
-from parity.verdict.precision import Precision
 from parity.verdict.result import Cause, Row
 
 HONEST_RUNS = 6
@@ -75,7 +73,7 @@ class Fit:
 def seek(replay: Replay) -> str:
     """Fail each passing row that has such a fault. Returns a line on what could be told."""
     candidates = list(_candidates(replay.model.operations(replay.request)))
-    rows = [row for row in replay.rows[1:] if row.status == "pass"]
+    rows = [row for row in replay.rows[replay.model.architecture.taps.one_stream :] if row.status == "pass"]
     fits = dict(_fits(replay, rows, candidates))
     if not fits:
         return "--deep found no passing step to search"
@@ -124,12 +122,10 @@ def _candidates(ops: dict[Place, Op]) -> Iterator[Hypothesis]:
 
 def _fits(replay: Replay, rows: Sequence[Row], candidates: Sequence[Hypothesis]) -> Iterator[tuple[str, Fit]]:
     baseline, request, precision = replay.baseline, replay.request, replay.precision
-    plain = baseline.honest(request, Precision(), ())
-    faulty = [baseline.honest(request, Precision(), [each.edit]) for each in candidates]
+    plain = baseline.unrounded(request, ())
+    faulty = [baseline.unrounded(request, [each.edit]) for each in candidates]
     honest = [baseline.honest(request, precision)]
-    for seed in range(1, HONEST_RUNS):
-        way = rounding.declared(precision.name, precision.stored, rounding.shifted(seed))
-        honest.append(baseline.honest(request, Precision(), (*way, *rounding.reordered(seed))))
+    honest += [baseline.varied(request, precision, seed) for seed in range(1, HONEST_RUNS)]
     for name in (row.name for row in rows):
         expected = as_rows(replay.expected[name])
         noise = np.stack([(as_rows(run[name]) - expected).astype(np.float32) for run in honest])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from dumps.format import Array
-from dumps.reference.ops import Activation, Attention, Edit, Linear, Op, Place, Proceed
+from dumps.reference.ops import Activation, Attention, Edit, Linear, Op, Place, Proceed, Weighted
 from parity.verdict.limits import slice_errors
 
 _WORTH_IT = 400  # frames
@@ -38,6 +38,11 @@ class FewFrames:
         attentions = [place for place in ops if place[1] is Attention]
         usable = actual.shape == expected.shape and len(expected) >= _WORTH_IT and np.isfinite(actual).all()
         if not usable or attentions != [(tap, Attention, 0)]:
+            return None
+        attention, frames = ops[attentions[0]], expected.shape[:-1]
+        assert isinstance(attention, Attention)
+        by_frame = (op.x.shape[-2:-1] == frames for op in ops.values() if isinstance(op, Weighted))
+        if attention.context.traced and not (attention.bias is None and all(by_frame)):
             return None
         worst = np.argsort(slice_errors(actual, expected)[1])[-_WORST:]
         return cls(tap, np.union1d(worst, np.linspace(0, len(expected) - 1, _SPREAD).astype(np.int64)))

@@ -38,7 +38,7 @@ class Replay:
         self.floors = floors_of(self._honest, self.expected)
         table = self.model.architecture.taps
         self.rows = tabulate(self.model.taps, engine.tensors, engine.required, table, self._judged)
-        self._blocks = blocks.block_inputs(self.expected.shapes, table)
+        self._blocks = table.block_inputs(self.expected.shapes)
         for row in self.rows:
             self._annotate(row)
         del self._honest
@@ -49,7 +49,10 @@ class Replay:
 
     def _honest_runs(self, precision: Precision) -> list[Spool]:
         given, constants = self.request.given, self.model.architecture.taps.constants
-        if all(name in given or name in constants for name in self.expected):
+        if (
+            all(name in given or name in constants for name in self.expected)
+            and not self.baseline.has_few_values
+        ):
             return [self.baseline.honest(self.request, precision)]
         # Error accumulates over the steps between a sparse dump's taps.
         return list(self.baseline.honest_runs(self.request, precision))
@@ -74,14 +77,15 @@ class Replay:
             blocks.judge_work(row, Change.between(blocks.work(given, row.name, before), work), floor)
         if row.status == "fail" and row.name in self.engine.tensors:
             # A NaN or a wrong shape cannot be replayed, so the step after it is not isolated.
-            row.follows = any(name in self.engine.tensors for name in self.model.span(row.name, given)[:-1])
+            earlier = self.model.span(row.name, given)[:-1]
+            row.follows = any(name in self.engine.tensors and name not in given for name in earlier)
 
     def see_spans(self) -> None:
         """Find what would show of each block that has no tap of its own."""
         given = self.request.given
-        for at, group in blocks.unseen_blocks(self.rows, self._blocks):
-            start = self._blocks[group[0].name]
-            taps = ChainMap({start: given[start]} if start in given else {}, self.expected)
+        for at, group in blocks.unseen_blocks(self.rows, self._blocks, self.model.architecture.taps):
+            starts = {self._blocks[row.name] for row in group}
+            taps = ChainMap({start: given[start] for start in starts if start in given}, self.expected)
             inputs = {
                 row.name: self._blocks[row.name]
                 for row in group
@@ -120,6 +124,8 @@ class Replay:
 
     def _passes(self, precision: Precision, first: str, least: float = 0.0) -> bool:
         """The tap `first` is tried alone before the others."""
+        if self.model.no_floor(precision.name):
+            return False
 
         def share(name: str, floors: Mapping[str, Floor]) -> float:
             return (

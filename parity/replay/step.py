@@ -138,8 +138,13 @@ class Step:
         found = [index for index, op in enumerate(ops) if isinstance(op, Attention)]
         if len(found) != 1:
             return []
-        attention, projection = ops[found[0]], next(op for op in ops[found[0] :] if isinstance(op, Linear))
+        attention, projection = (
+            ops[found[0]],
+            next((op for op in ops[found[0] :] if isinstance(op, Linear)), None),
+        )
         assert isinstance(attention, Attention)
+        if projection is None:
+            return []
         error = torch.from_numpy(as_rows(self.actual - self.expected))
         if attention.q.shape[1] < 2 or error.shape[1] != len(projection.weight):
             return []

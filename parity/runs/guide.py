@@ -27,8 +27,8 @@ def guide_to(
 def _replayed(reference: Reference, file: ModelFile | None, allow: Sequence[str], source: Array) -> Guide:
     from parity.replay.baseline import Baseline
 
-    model, table = reference.hooked(file), reference.architecture.taps
-    baseline = Baseline(model, source, reference.options, allow)
+    baseline = Baseline(reference.hooked(file), source, reference.options, allow)
+    model, table = baseline.model, baseline.model.architecture.taps
     request = replace(baseline.request, float64=False)
 
     def step(tap: str, given: Mapping[str, Array]) -> Array:
@@ -36,6 +36,8 @@ def _replayed(reference: Reference, file: ModelFile | None, allow: Sequence[str]
         # An allowance may leave upstream unable to go on, which the whole pass explains.
         return (found if tap in found else baseline.truth)[tap]
 
+    if model.shapes:
+        return Replayed(model.shapes, table.constants, step, table=table, knows=model.knows)
     shapes: dict[str, tuple[int, ...]] = {}
     stream: dict[str, Array] = {}
     for tap in model.taps:

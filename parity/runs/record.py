@@ -8,6 +8,7 @@ import numpy as np
 from dumps import Dump
 from dumps.architectures import OPTIONS
 from dumps.format import Array
+from dumps.traced.table import TracedTable
 from parity.cache import library_versions
 from parity.engines.base import Engine
 from parity.inputs.clip import Clip
@@ -34,7 +35,9 @@ def record_reference(
         key: {name: {tap: floor.stored() for tap, floor in by_tap.items()} for name, by_tap in floors.items()}
         for key, floors in (("floors", found.floors), ("work_floors", found.work_floors))
     }
-    maker = {"engine": f"reference ({model.upstream.library}, float64)", "device": "CPU"}
+    maker: dict[str, Any] = {"engine": f"reference ({model.upstream.library}, float64)", "device": "CPU"}
+    if isinstance(table := baselines[0].model.architecture.taps, TracedTable):
+        maker |= {"taps": table.stored()}
     made = maker | {"versions": library_versions(), "allow": list(allow), **limits, "skips": found.skips}
     tensors = {name: value.astype(np.float32) for name, value in found.truth.items()}
     return Dump(tensors, _manifest(reference, file, clip, True) | made)

@@ -23,7 +23,7 @@ from parity.models.file import ModelFile
 from parity.models.reference import Reference
 from parity.progress import log, waiting
 from parity.runs.guide import guide_to
-from parity.verdict.align import Reading, align
+from parity.verdict.align import Reading, align, our_names
 from parity.verdict.doubt import excuse_for, settle
 from parity.verdict.limits import distance
 from parity.verdict.precision import Precision
@@ -73,7 +73,7 @@ class ReplayJudge:
         self._reference, self._file, self._store, self._scrutiny = (
             reference,
             file,
-            store,
+            store if reference.cacheable else None,
             scrutiny or Scrutiny(),
         )
         self._failed: list[_Failed] = []
@@ -175,6 +175,7 @@ class ReplayJudge:
     def _replay(self, clip: Clip, dump: Dump, reading: Reading) -> tuple[Replay, dict[str, str]]:
         with waiting("loading the reference"):
             model = self._reference.hooked(self._file)
+            model = model.on(clip.source, dict(our_names(dump, None, reading.renames)), reading.label)
         from parity.replay import allowances
         from parity.replay.baseline import Baseline
         from parity.replay.replay import Replay
@@ -189,7 +190,7 @@ class ReplayJudge:
         return Replay(baseline, engine, self.precision), unneeded
 
     def _case(self, replay: Replay, scrutiny: Scrutiny, reading: Reading, excuse: str | None) -> Case:
-        case = Case("", replay.rows, notes=replay.engine.notes + coverage(replay.rows))
+        case = Case("", replay.rows, notes=replay.model.notes + replay.engine.notes + coverage(replay.rows))
         if scrutiny.deep:
             from parity.replay.deep import seek
 

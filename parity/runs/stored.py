@@ -10,11 +10,12 @@ from dumps import Dump
 from dumps.architectures import ARCHITECTURES, recognise
 from dumps.format import Array
 from dumps.taps import TapTable
+from dumps.traced.table import TracedTable
 from parity.cache import library_versions
 from parity.errors import ParityError
 from parity.models.facts import SEEDED
 from parity.verdict.align import Reading, align, our_names, require_fresh
-from parity.verdict.blocks import Change, block_inputs, judge_work, norm, see_without_replay, work
+from parity.verdict.blocks import Change, judge_work, norm, see_without_replay, work
 from parity.verdict.doubt import settle
 from parity.verdict.limits import CEILING, TENSOR_FACTOR, Floor
 from parity.verdict.result import Case, Judgement, Row
@@ -115,7 +116,7 @@ def _judge_blocks(
     actual: Mapping[str, Array],
     precision: str | None,
 ) -> None:
-    inputs = block_inputs({name: value.shape for name, value in truth.items()}, table)
+    inputs = table.block_inputs({name: value.shape for name, value in truth.items()})
     inputs = {
         block: before for block, before in inputs.items() if not np.array_equal(truth[block], truth[before])
     }
@@ -135,7 +136,7 @@ def _judge_blocks(
             found = Change.between(work(actual, row.name, actual[inputs[row.name]]), expected_work(row.name))
             judge_work(row, found, floors[row.name])
     see_without_replay(
-        rows, inputs, lambda tap: norm(truth[tap]), lambda block: norm(expected_work(block)), skips
+        rows, inputs, lambda tap: norm(truth[tap]), lambda block: norm(expected_work(block)), skips, table
     )
 
 
@@ -148,11 +149,18 @@ def _expectation(
     architecture = ARCHITECTURES.get(arch or dump.manifest.get("arch") or "") or recognise(
         dump.tensors.items()
     )
-    if architecture is None and any(
-        len(a.taps.ordered(dump.tensors)) == len(dump.tensors) for a in ARCHITECTURES.values()
+    if (
+        architecture is None
+        and "taps" not in dump.manifest
+        and any(len(a.taps.ordered(dump.tensors)) == len(dump.tensors) for a in ARCHITECTURES.values())
     ):
         raise ParityError(f"{path} holds taps, and no output tap among them.\nDump the encoder's output too.")
     table = architecture.taps if architecture else None
+    if "taps" in dump.manifest:
+        try:
+            table = TracedTable.restored(dump.manifest["taps"])
+        except ValueError:
+            raise ParityError(f"{path} has a damaged list of taps.\nWrite the dump again.") from None
     tensors = dict(our_names(dump, table, ()))
     # Tensors under other names are compared too, before the output, whose row comes last.
     order = list(dict.fromkeys([*table.ordered(tensors), *tensors])) if table else list(tensors)

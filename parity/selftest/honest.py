@@ -31,7 +31,7 @@ def _shuffled_sums(op: Linear, run: Proceed) -> Any:
 
 
 def _spelled_out(op: Attention, run: Proceed) -> Any:
-    if op.mask is not None or op.causal:
+    if op.whole_mask is not None:
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             return run(op)
     return torch.softmax(op.q @ op.k.transpose(-1, -2) * op.scale, dim=-1) @ op.v
@@ -61,7 +61,7 @@ def honest_runs(test: Selftest) -> Iterator[Honest]:
         torch.set_num_threads(threads)
     yield judged("upstream, another thread count", taps, test.precision)
 
-    for kernels, flash in product(("tuned", "stock"), (True, False)):
+    for kernels, flash in product(("tuned", "stock"), (True, False)) if test.file else ():
         ours = Native(kernels=kernels, flash=flash, threads=None if flash else 1)
         with ours.started(task_of(test.reference, test.file)) as engine:
             (dump,) = engine.run([test.clip.source])

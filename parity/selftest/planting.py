@@ -8,12 +8,11 @@ from typing import TypeVar
 import numpy as np
 
 from dumps.format import Array
-from dumps.reference import rounding
 from dumps.reference.ops import Choice, Op, Place
 from parity.cache import Cache
 from parity.inputs.audio import SPEECH, decode
 from parity.inputs.clip import Clip
-from parity.models.file import ModelFile
+from parity.models.file import ModelFile, weight_types
 from parity.models.reference import Reference
 from parity.replay.baseline import Baseline
 from parity.replay.catalogue import KINDS
@@ -58,14 +57,14 @@ class Selftest:
     def __init__(
         self,
         reference: Reference,
-        file: ModelFile,
+        file: ModelFile | None,
         clip: Clip,
         precision: str | None = None,
         store: Cache | None = None,
     ) -> None:
         """Planted engines round as `precision` allows in `parity run`; by default, as ggml does for `file`."""
         self.reference, self.file, self.store, self._asked = reference, file, store, precision
-        weights = called_for(file.encoder_types)
+        weights = called_for(weight_types(file))
         self.precision, _ = allowed(precision, Declared(weights), weights)
         self.clip = clip.windows(reference.architecture)[0]
         self.baseline = Baseline(reference.hooked(file), self.clip.source, reference.options)
@@ -106,7 +105,7 @@ class Selftest:
 
     def _run(self, hypothesis: Hypothesis, precision: Precision) -> dict[str, Array]:
         request = replace(self.baseline.request, edits=[hypothesis.edit], float64=False)
-        rounded = rounding.declared(precision.name, precision.stored)
+        rounded = self.baseline.rounded(precision)
         return dict(self.baseline.model.run(replace(request, edits=[hypothesis.edit, *rounded])))
 
     def _sites(self, fault: Fault, steps: dict[str, dict[Place, Op]]) -> Iterator[tuple[str, Hypothesis]]:
@@ -152,7 +151,6 @@ class Selftest:
             return True
         step = Step(replay, planted.layer, self._memo)
         ours, theirs = step.output(found.hypotheses), step.output([replace(planted.hypothesis, tap="")])
-        print("DBG", distance(ours, theirs).tensor, planted.hypothesis.value, found.hypotheses[0].value)
         return ours.shape == theirs.shape and distance(ours, theirs).tensor < 1e-11
 
 

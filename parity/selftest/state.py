@@ -58,7 +58,7 @@ class _Unsteady(Engine):
 
 def state_faults(test: Selftest, layers: int) -> Iterator[Planting]:
     """Put engines that have such a fault through the sweep's own invariance checks."""
-    blocks = list(filter(test.reference.architecture.taps.ends_block, test.baseline.model.taps))
+    blocks = list(filter(test.baseline.model.architecture.taps.ends_block, test.baseline.model.taps))
     judge = ReplayJudge(test.reference, test.file, test.precision, test.store)
     for fault, factor in _FAULTS.items():
         for layer in spread(blocks, layers):

@@ -79,6 +79,8 @@ def align(
             f"{label} holds no known tap; it has {some(unknown) or 'no tensors'}.\n"
             f"Name them with --map THEIRS=OURS. The taps are {some(list(taps))}."
         )
+    if table:
+        table.supply_output(tensors)
     promised = [aliases.get(name, name) for name, _ in our_names(listed, table, renames)]
     notes = [f"not judged, as no expected tap has the name: {some(unknown)}"] * bool(unknown)
     required = set(taps) if reading.complete or not table else {*promised, list(taps)[-1]}

@@ -6,7 +6,6 @@ The stream alone can hide it, since the error that honest runs accumulate may be
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from parity.verdict.result import Row
 # What a block adds stays in the stream, but later blocks may take some of it out again.
 _CARRIED = 0.25
 # A block that was not skipped for real is taken to show this many times less than the faintest that was.
-_UNMEASURED = 10
+_UNMEASURED, _UNMEASURED_IN_A_GRAPH = 10, 1000
 
 
 @dataclass(frozen=True)
@@ -56,15 +55,6 @@ def norm(value: Array) -> float:
     return float(np.linalg.norm(value.astype(np.float64, copy=False).ravel()))
 
 
-def block_inputs(shapes: Mapping[str, tuple[int, ...]], table: TapTable) -> dict[str, str]:
-    """Each block that could be skipped, with the tap that it reads. `shapes` has every tap, in order."""
-    return {
-        block: before
-        for before, block in pairwise(name for name in shapes if name not in table.constants)
-        if table.ends_block(block) and shapes[block] == shapes[before]
-    }
-
-
 def work(taps: Mapping[str, Array], block: str, before: Array) -> Array:
     return np.asarray(taps[block].astype(np.float64, copy=False) - before)
 
@@ -98,15 +88,18 @@ def room(row: Row) -> float:
     return row.limit.tensor + row.error.tensor if row.limit and row.error else math.inf
 
 
-def unseen_blocks(rows: Sequence[Row], blocks: Mapping[str, str]) -> list[tuple[Row, list[Row]]]:
-    """The blocks not yet shown to be visible, under the first judged tap at or after them."""
+def unseen_blocks(
+    rows: Sequence[Row], blocks: Mapping[str, str], table: TapTable
+) -> list[tuple[Row, list[Row]]]:
+    """The blocks not yet shown to be visible, under the first judged tap that they go into, or else the output."""
     groups, waiting = [], []
     for row in rows:
         if row.name in blocks and (row.sees is None or row.sees >= 1):
             waiting.append(row)
-        if row.error and waiting:
-            groups.append((row, waiting))
-            waiting = []
+        if row.error:
+            seen = {each.name for each in waiting if row is rows[-1] or table.feeds(each.name, row.name)}
+            groups += [(row, [each for each in waiting if each.name in seen])] * bool(seen)
+            waiting = [each for each in waiting if each.name not in seen]
     return groups
 
 
@@ -116,7 +109,7 @@ def see(row: Row, effect: float, at: Row) -> None:
 
 
 def skip_effects(
-    sizes: Mapping[str, float], measure: Callable[[str], float], needed: float
+    sizes: Mapping[str, float], measure: Callable[[str], float], needed: float, one_stream: bool = True
 ) -> dict[str, float]:
     """How far skipping each block moves a later tap, or a lower bound where that is well over `needed`.
 
@@ -127,7 +120,8 @@ def skip_effects(
     found = {block: measure(block) for block in dict.fromkeys([weakest[0], *sizes][:2] + [*sizes][-1:])}
 
     def bound(block: str) -> float:
-        return sizes[block] * min(found[each] / sizes[each] for each in found) / _UNMEASURED
+        margin = _UNMEASURED if one_stream else _UNMEASURED_IN_A_GRAPH
+        return sizes[block] * min(found[each] / sizes[each] for each in found) / margin
 
     while min(found.values()) > needed:
         doubtful = next((block for block in weakest if block not in found and bound(block) <= needed), None)
@@ -143,13 +137,14 @@ def see_without_replay(
     sizes: Callable[[str], float],
     work_sizes: Callable[[str], float],
     at_output: Mapping[str, float],
+    table: TapTable,
 ) -> None:
     """Say what shows of the blocks whose own work was not judged. `at_output` is from `skip_effects`."""
-    for at, group in unseen_blocks(rows, blocks):
+    for at, group in unseen_blocks(rows, blocks, table):
         for row in group:
             see(row, at_output.get(row.name, 0.0), rows[-1])
             tap = at.name
-            while tap != row.name and tap in blocks:
+            while table.one_stream and tap != row.name and tap in blocks:
                 tap = blocks[tap]
             if tap == row.name:  # nothing but blocks lies between the two
                 see(row, work_sizes(row.name) / sizes(at.name) * (1 if at is row else _CARRIED), at)

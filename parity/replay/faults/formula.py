@@ -20,20 +20,25 @@ from dumps.reference.ops import (
 from parity.replay.fault import Fault
 
 ACTIVATIONS = {"gelu": "GELU", "relu": "ReLU", "silu": "SiLU"}
+_OTHERS = {"gelu_tanh": "GELU's tanh approximation", "gelu_quick": "GELU's sigmoid approximation"}
 
 
 def is_fsmn(op: Conv) -> bool:
-    return op.groups > 1
+    return op.groups > 1 and not op.context.traced
+
+
+def gelu_form(op: Activation) -> str:
+    return "the erf form" if op.name == "gelu" else "the tanh approximation"
 
 
 def _unbiased(op: Norm, _: None, run: Proceed) -> Any:
-    shrink = 1 - 1 / len(op.weight)
+    shrink = 1 - 1 / op.x.shape[-1]
     return run(replace(op, weight=op.weight * shrink**0.5, eps=op.eps * shrink))
 
 
 def _epsilon_outside(op: Norm, _: None, run: Proceed) -> Any:
-    x = op.x - op.x.mean(dim=-1, keepdim=True) if op.centred else op.x
-    y = x / (x.square().mean(dim=-1, keepdim=True).sqrt() + op.eps) * op.weight
+    x, variance = op.moments()
+    y = x / (variance.sqrt() + op.eps) * op.weight
     return y if op.bias is None else y + op.bias
 
 
@@ -47,6 +52,10 @@ def _fsmn_input(op: Conv) -> Tensor:
     return op.x[..., left : left + op.x.shape[-1] - op.weight.shape[-1] + 1]
 
 
+def _softmax_over_queries(op: Attention, _: None, run: Proceed) -> Any:
+    return torch.softmax(op.q @ op.k.mT * op.scale + (0 if op.bias is None else op.bias), dim=-2) @ op.v
+
+
 def _scores_times(op: Attention, factor: float, run: Proceed) -> Any:
     return run(replace(op, scale=op.scale * factor))
 
@@ -55,7 +64,7 @@ FAULTS = [
     Fault(
         "norm epsilon",
         Norm,
-        lambda op, v: f"{'LayerNorm' if op.centred else 'RMSNorm'} epsilon is {v:g}, not {op.eps:g}",
+        lambda op, v: f"{op.kind} epsilon is {v:g}, not {op.eps:g}",
         lambda op, eps, run: run(replace(op, eps=max(eps, 0.0))),
         values=(1e-12, 1e-5, 1e-6),
         neutral=lambda op: op.eps,
@@ -84,15 +93,17 @@ FAULTS = [
     Fault(
         "quick GELU",
         Activation,
-        "GELU is the sigmoid approximation, x * sigmoid(1.702 x), not the erf form",
+        lambda op, _: f"GELU is the sigmoid approximation, x * sigmoid(1.702 x), not {gelu_form(op)}",
         lambda op, _, run: run(replace(op, name="gelu_quick")),
-        when=lambda op: op.name == "gelu",
+        when=lambda op: op.name in ("gelu", "gelu_tanh"),
         deep=True,
     ),
     Fault(
         "activation",
         Activation,
-        lambda op, v: f"the activation is {ACTIVATIONS[v]}, not {ACTIVATIONS[op.name]}",
+        lambda op, v: (
+            f"the activation is {ACTIVATIONS[v]}, not {(ACTIVATIONS | _OTHERS).get(op.name, op.name)}"
+        ),
         lambda op, name, run: run(replace(op, name=name)),
         values=lambda op: [name for name in ACTIVATIONS if name != op.name],
     ),
@@ -101,11 +112,16 @@ FAULTS = [
         Attention,
         "the attention scale is missing",
         lambda op, _, run: _scores_times(op, op.q.shape[-1] ** 0.5, run),
+        when=lambda op: op.scaled,
     ),
     Fault(
         "attention scale twice",
         Attention,
-        "the attention scale is applied twice",
+        lambda op, _: (
+            "the attention scale is applied twice"
+            if op.scaled
+            else "attention scores are divided by the root of the head size, and should not be scaled"
+        ),
         lambda op, _, run: _scores_times(op, op.q.shape[-1] ** -0.5, run),
     ),
     Fault(
@@ -121,7 +137,7 @@ FAULTS = [
         "softmax axis",
         Attention,
         "attention's softmax runs over the queries, not over the keys",
-        lambda op, _, run: torch.softmax(op.q @ op.k.mT * op.scale, dim=-2) @ op.v,
+        _softmax_over_queries,
         when=lambda op: not op.causal and 1 < op.q.shape[-2] <= 2000,
     ),
     Fault(
@@ -157,7 +173,7 @@ FAULTS = [
     Fault(
         "mean not removed",
         Norm,
-        "LayerNorm does not subtract the mean, like RMSNorm",
+        "{op.kind} does not subtract the mean, like RMSNorm",
         lambda op, _, run: run(replace(op, centred=False)),
         when=lambda op: op.centred,
         scope="any",
@@ -165,9 +181,9 @@ FAULTS = [
     Fault(
         "unbiased variance",
         Norm,
-        "LayerNorm divides the variance by n - 1, not n",
+        "{op.kind} divides the variance by n - 1, not n",
         _unbiased,
-        when=lambda op: op.centred,
+        when=lambda op: op.centred and not op.statistics,
         subtle=True,
         deep=True,
     ),

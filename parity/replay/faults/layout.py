@@ -16,20 +16,22 @@ _FILLS = {"wrap": "wrapping round", "zeros": "filled with zeros", "edge": "repea
 
 
 def _interleaved_heads(op: Attention, _: None, run: Proceed) -> Any:
-    _batch, heads, time, size = op.q.shape
+    batch, heads, time = op.q.shape[:3]
 
     def split(x: Tensor) -> Tensor:
-        return x.transpose(1, 2).reshape(1, time, size, heads).permute(0, 3, 1, 2).contiguous()
+        return x.transpose(1, 2).reshape(batch, x.shape[2], -1, heads).permute(0, 3, 1, 2).contiguous()
 
     result = run(replace(op, q=split(op.q), k=split(op.k), v=split(op.v)))
-    return result.permute(0, 2, 3, 1).reshape(1, time, heads, size).transpose(1, 2)
+    return result.permute(0, 2, 3, 1).reshape(batch, time, heads, -1).transpose(1, 2)
 
 
 def _in_block(op: Weighted, offset: int) -> str | None:
     """The name of the same module `offset` blocks away, if there is one."""
     stack, number, rest = op.in_stack or ("", 0, "")
     name = f"{stack}.{number + offset}.{rest}"
-    return name if f"{name}.weight" in op.context.parameters else None
+    parameters, weights = op.context.parameters, (f"{each}.weight" for each in (name, op.name))
+    shapes = [parameters.shape(each) if each in parameters else None for each in weights]
+    return name if shapes[0] and (shapes[0] == shapes[1] or not op.context.traced) else None
 
 
 def _other_block(op: Weighted, offset: int, run: Proceed) -> Any:
@@ -46,13 +48,17 @@ def _block_shapes(op: Weighted) -> dict[str, tuple[int, ...]]:
 def _siblings(op: Weighted) -> dict[str, str]:
     """The paths of the block's other modules whose weights have this one's shape."""
     role = op.in_stack[2] if op.in_stack else ""
-    alike = (name for name, shape in _block_shapes(op).items() if shape == op.weight.shape and name != role)
+    shapes = _block_shapes(op)
+    alike = (
+        name for name, shape in shapes.items() if shape == shapes.get(role, op.weight.shape) and name != role
+    )
     return {name: op.name.removesuffix(role) + name for name in alike}
 
 
 def _with_weights(op: Weighted, module: str, run: Proceed) -> Any:
     parameters = op.context.parameters
-    return run(replace(op, weight=parameters[f"{module}.weight"], bias=parameters.get(f"{module}.bias")))
+    weight, bias = parameters[f"{module}.weight"], parameters.get(f"{module}.bias")
+    return run(replace(op, weight=op.arrange(weight), bias=None if bias is None else op.arrange(bias)))
 
 
 def _pairs(op: Weighted) -> list[tuple[str, str]]:
@@ -70,6 +76,14 @@ def _tiled(op: Attention, _: None, run: Proceed) -> Any:
     group = sum(torch.equal(op.k[:, 0], head) for head in op.k.unbind(1))
     k, v = (x[:, ::group].repeat(1, group, 1, 1) for x in (op.k, op.v))
     return run(replace(op, k=k, v=v))
+
+
+def _follows_images(op: Linear) -> bool:
+    convolutions = [each for each in op.context.earlier if isinstance(each, Conv) and each.weight.ndim == 4]
+    if not convolutions:
+        return False
+    places, rest = divmod(op.x.shape[-1], len(convolutions[-1].weight))
+    return places > 1 and not rest
 
 
 def _frequency_first(op: Linear, _: None, run: Proceed) -> Any:
@@ -107,20 +121,24 @@ FAULTS = [
         Conv,
         "the convolution kernel is reversed in time",
         lambda op, _, run: run(replace(op, weight=op.weight.flip(-1))),
+        when=lambda op: op.weight.shape[-1] > 1,
         scope="any",
     ),
     Fault(
         "kernel axes swapped",
         Conv,
-        "the convolution kernel's time and frequency axes are swapped",
+        lambda op, _: (
+            f"the convolution kernel's {'two' if op.context.traced else 'time and frequency'} axes are swapped"
+        ),
         lambda op, _, run: run(replace(op, weight=op.weight.transpose(-1, -2))),
-        when=lambda op: op.weight.ndim == 4,
+        when=lambda op: op.weight.ndim == 4 and op.weight.shape[-1] == op.weight.shape[-2] > 1,
     ),
     Fault(
         "q and k swapped",
         Attention,
         "queries and keys are swapped",
         lambda op, _, run: run(replace(op, q=op.k, k=op.q)),
+        when=lambda op: op.q.shape == op.k.shape,
     ),
     Fault(
         "heads interleaved",
@@ -141,7 +159,7 @@ FAULTS = [
         Linear,
         "the convolutions' output is flattened frequency by frequency, not channel by channel",
         _frequency_first,
-        when=lambda op: any(isinstance(each, Conv) and each.weight.ndim == 4 for each in op.context.earlier),
+        when=_follows_images,
     ),
     Fault(
         "modules swapped",

@@ -24,8 +24,12 @@ def _convolutions_before(op: Conv) -> list[Conv]:
     return [earlier for earlier in op.context.earlier if isinstance(earlier, Conv)]
 
 
+def _is_over_chunks(op: Conv) -> bool:
+    return op.weight.ndim == 4 and not op.context.traced
+
+
 def _starts_chunks(op: Conv) -> bool:
-    return op.weight.ndim == 4 and not _convolutions_before(op)
+    return _is_over_chunks(op) and not _convolutions_before(op)
 
 
 def _real_frames(op: Conv) -> int:
@@ -122,7 +126,7 @@ FAULTS = [
         "the last chunk is convolved at its own length, not padded to a whole chunk",
         _ragged,
         values=(None, "zeros"),
-        when=lambda op: op.weight.ndim == 4,
+        when=_is_over_chunks,
         common=True,
     ),
     Fault(
@@ -193,7 +197,7 @@ FAULTS = [
                 padding=(0, 0),
             )
         ),
-        when=lambda op: op.weight.ndim == 4,
+        when=lambda op: op.weight.ndim == 4 and (op.stride, op.padding) == ((2, 2), (1, 1)),
     ),
     Fault(
         "convolution unpadded",

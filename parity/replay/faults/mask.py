@@ -19,9 +19,9 @@ Visible = Callable[[Tensor, Tensor], Tensor]  # query rows, key rows
 
 
 def _masked(op: Attention, run: Proceed, visible: Visible) -> Any:
-    rows = torch.arange(op.q.shape[-2])
-    mask = visible(rows[:, None], rows)
-    return run(replace(op, mask=mask & (rows <= rows[:, None]) if op.causal else mask))
+    queries, keys = torch.arange(op.q.shape[-2])[:, None], torch.arange(op.k.shape[-2])
+    mask = visible(queries, keys)
+    return run(replace(op, mask=mask & (keys <= queries) if op.causal else mask))
 
 
 def _matching_row(clues: Clues, visible: Visible) -> int:
@@ -42,7 +42,7 @@ def _reach(op: Attention, clues: Clues) -> list[int]:
 
 def _hidden(op: Attention, clues: Clues) -> list[int]:
     """The small counts that come of miscounting, and the one that the best-matching row points to."""
-    rows = op.q.shape[-2]
+    rows = op.k.shape[-2]
     seen = _matching_row(clues, lambda query, key: key <= query) + 1
     return [count for count in dict.fromkeys([1, 2, 4, rows - seen]) if 0 < count < rows]
 
@@ -51,7 +51,8 @@ def _zero_keys(op: Attention, count: float, run: Proceed) -> Any:
     """Equal keys are one key with the logarithm of their count added to its score."""
     bias = torch.zeros(1, op.k.shape[-2] + 1, dtype=op.k.dtype)
     bias[0, -1] = math.log(max(count, 1e-30))
-    return run(replace(op, k=pad(op.k, (0, 0, 0, 1)), v=pad(op.v, (0, 0, 0, 1)), mask=bias))
+    own = None if op.bias is None else pad(op.bias, (0, 1))
+    return run(replace(op, k=pad(op.k, (0, 0, 0, 1)), v=pad(op.v, (0, 0, 0, 1)), mask=bias, bias=own))
 
 
 def _fsmn_leak(op: Conv, _: None, run: Proceed) -> Any:

@@ -18,10 +18,18 @@ def _norm_of_stream(op: Residual) -> Norm:
     )
 
 
+def _is_pre_norm(op: Residual) -> bool:
+    return any(isinstance(each, Norm) and each.x is op.stream for each in op.context.earlier)
+
+
 def _reads_stream(op: Op) -> bool:
     source = op.context.step_input
     return (
-        isinstance(op, Norm) and bool(op.in_stack) and source is not None and op.x.shape[-2:] == source.shape
+        isinstance(op, Norm)
+        and op.before_branch
+        and bool(op.in_stack)
+        and source is not None
+        and op.x.shape[-2:] == source.shape[-2:]
     )
 
 
@@ -37,12 +45,14 @@ def _block_input(op: Norm) -> Tensor:
 def _bias_after_activation(op: Activation, _: None, run: Proceed) -> Any:
     before = op.context.earlier[-1]
     assert isinstance(before, Weighted) and before.bias is not None
-    bias = before.bias if isinstance(before, Linear) else before.bias.reshape(-1, *[1] * (op.x.ndim - 2))
+    channels_last = isinstance(before, Linear) or (isinstance(before, Norm) and before.x.shape == op.x.shape)
+    bias = before.bias if channels_last else before.bias.reshape(-1, *[1] * (op.x.ndim - 2))
     return run(replace(op, x=op.x - bias)) + bias
 
 
 def _follows_bias(op: Activation) -> bool:
-    return any(isinstance(each, Weighted) and each.bias is not None for each in op.context.earlier[-1:])
+    before = op.context.earlier[-1] if op.context.earlier else None
+    return isinstance(before, Weighted) and before.bias is not None and before.bias.ndim == 1
 
 
 def _is_log_probabilities(op: Result) -> bool:
@@ -114,6 +124,7 @@ FAULTS = [
         Residual,
         "the residual connection carries the norm's output, not its input",
         lambda op, _, run: _norm_of_stream(op).run() + op.branch,
+        when=_is_pre_norm,
         scope="any",
     ),
     Fault(
@@ -121,7 +132,7 @@ FAULTS = [
         Op,
         "each norm is applied after its residual connection, not before its branch",
         _post_norm,
-        when=lambda op: isinstance(op, Residual) or _reads_stream(op),
+        when=lambda op: _is_pre_norm(op) if isinstance(op, Residual) else _reads_stream(op),
     ),
     Fault(
         "parallel branches",

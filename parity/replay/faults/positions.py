@@ -29,6 +29,14 @@ def _is_stored(op: Positions) -> bool:
     return bool((op.table - _sinusoids(op, op.first)).abs().max() > 1e-4)
 
 
+def _is_sinusoids(op: Positions) -> bool:
+    """A traced model's table may be learned, or be made in another way."""
+    if not op.context.traced:
+        return True
+    width = op.table.shape[1]
+    return width > 2 and not width % 2 and bool((op.table - _sinusoids(op, op.first)).abs().max() < 1e-2)
+
+
 def _rotate(x: Tensor, base: float, direction: int = 1) -> Tensor:
     """RoPE that pairs channel i with i + half."""
     half = x.shape[-1] // 2
@@ -74,18 +82,21 @@ FAULTS = [
         "positions start at {v}, not {op.first}",
         lambda op, first, run: _sinusoids(op, first),
         values=lambda op: [first for first in (0, 1, 2, -3, 5) if first != op.first],
+        when=_is_sinusoids,
     ),
     Fault(
         "sinusoids interleaved",
         Positions,
         "sine and cosine are interleaved, not concatenated",
         lambda op, _, run: _interleave(run(op)),
+        when=_is_sinusoids,
     ),
     Fault(
         "cosines first",
         Positions,
         "the cosines come before the sines, not after them",
         lambda op, _, run: run(op).roll(op.table.shape[1] // 2, dims=-1),
+        when=_is_sinusoids,
     ),
     Fault(
         "sinusoid base",
@@ -93,6 +104,7 @@ FAULTS = [
         "the sinusoids' longest timescale is {v:g}, not 10000",
         lambda op, base, run: _sinusoids(op, op.first, base=base),
         values=(1e3, 1e5, 1e6, 1500.0),
+        when=_is_sinusoids,
     ),
     Fault(
         "positions run on",
@@ -106,13 +118,14 @@ FAULTS = [
         Positions,
         "the sinusoids' exponent is divided by D/2, not D/2 - 1",
         lambda op, _, run: _sinusoids(op, op.first, steps_less=0),
+        when=_is_sinusoids,
     ),
     Fault(
         "positions recomputed",
         Positions,
         "the position table is recomputed from the formula, not read from the weights",
         lambda op, _, run: _sinusoids(op, op.first),
-        when=_is_stored,
+        when=lambda op: _is_sinusoids(op) and _is_stored(op),
         subtle=True,
     ),
     Fault(

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import gguf
@@ -42,7 +43,7 @@ def _stored_as(op: Linear, name: str, run: Proceed) -> Any:
 
 def _everything(op: Op, how: str, run: Proceed) -> Any:
     precision, unscaled, _ = how.partition(_UNSCALED)
-    if unscaled and isinstance(op, Attention) and op.scale == 1:
+    if unscaled and isinstance(op, Attention) and op.scale == 1 and op.scaled:
         scale = op.q.shape[-1] ** -0.5
         op = replace(op, q=op.q / scale, scale=scale)
     return next(edit for edit in declared(precision, stored=False) if isinstance(op, edit.kind)).apply(
@@ -62,7 +63,10 @@ class _SummedInF16(Attention):
 
     def run(self) -> Tensor:
         q, k, v = (to_f16(each).float() for each in (self.q, self.k, self.v))
-        mask, state = self.mask, hashlib.sha256(repr((q.shape, k.shape, self.scale, self.causal)).encode())
+        mask, state = (
+            self.mask if self.bias is None else self.whole_mask,
+            hashlib.sha256(repr((q.shape, k.shape, self.scale, self.causal)).encode()),
+        )
         for each in (q, k, v) if mask is None else (q, k, v, mask):
             state.update(each.contiguous().numpy().data)
         if state.digest() not in _recent:
@@ -72,18 +76,14 @@ class _SummedInF16(Attention):
         return _recent[state.digest()].to(self.q.dtype, copy=True)
 
     def _computed(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        mask = self.mask
-        if mask is None and self.causal:
-            mask = torch.ones(q.shape[-2], k.shape[-2], dtype=torch.bool).tril()
-        if mask is not None:
-            mask = (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask).float()
-            mask = mask.expand(*q.shape[:-1], k.shape[-2])
+        if (mask := self.whole_mask) is not None:
+            mask = mask.float().expand(*q.shape[:-1], k.shape[-2])
         result = torch.empty(*q.shape[:-1], v.shape[-1])
-        for head in range(q.shape[1]):
+        for head in product(range(q.shape[0]), range(q.shape[1])):
             for first in range(0, q.shape[2], _QUERIES_AT_ONCE):
-                at = (0, head, slice(first, first + _QUERIES_AT_ONCE))
-                scores = k[0, head] @ q[at].T * self.scale
-                result[at] = _summed_in_f16(scores if mask is None else scores + mask[at].T, v[0, head])
+                at = (*head, slice(first, first + _QUERIES_AT_ONCE))
+                scores = k[head] @ q[at].T * self.scale
+                result[at] = _summed_in_f16(scores if mask is None else scores + mask[at].T, v[head])
         return result
 
 
@@ -186,12 +186,16 @@ FAULTS = [
     _rounding(
         "GELU table",
         Activation,
-        "GELU is the tanh approximation through an f16 table, as in ggml_gelu, not the erf form",
+        lambda op, _: (
+            "GELU is the tanh approximation through an f16 table, as in ggml_gelu, not the erf form"
+            if op.name == "gelu"
+            else "GELU goes through an f16 table, as in ggml_gelu"
+        ),
         lambda op, _, run: torch.where(
             op.x.abs() < 10, to_f16(run(replace(op, name="gelu_tanh", x=to_f16(op.x)))), op.x.relu()
         ),
         common=True,
-        when=lambda op: op.name == "gelu",
+        when=lambda op: op.name in ("gelu", "gelu_tanh"),
     ),
     _rounding(
         "f16 accumulation",
@@ -200,6 +204,10 @@ FAULTS = [
         lambda op, _, run: _through_f16(run(op)),
     ),
     _rounding(
-        "f16 norm", Norm, "the norm squares its input in f16, which overflows past 256", _squares_in_f16
+        "f16 norm",
+        Norm,
+        "the norm squares its input in f16, which overflows past 256",
+        _squares_in_f16,
+        when=lambda op: not op.statistics,
     ),
 ]

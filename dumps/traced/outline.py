@@ -1,0 +1,203 @@
+"""The names of a graph's tensors, and which of them end its steps and its blocks."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+
+from torch import nn
+
+from dumps.errors import DumpError
+from dumps.traced.graph import Graph, Value, Visit
+from dumps.traced.patterns import Pattern
+from dumps.traced.recognition import weighted_calls
+from dumps.traced.spelled import residual_of
+from dumps.traced.table import OUTPUT
+from dumps.traced.watch import INPUT, RETURN, ROOT
+
+_LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+_MOST_RESIDUALS = 4  # in one block, as in a Conformer's
+
+
+class Outline:
+    def __init__(self, graph: Graph, patterns: Collection[Pattern]) -> None:
+        self._graph, self._weighted = graph, weighted_calls(graph)
+        self.values: dict[str, Value] = {}  # everything that can be a tap
+        self.aliases: dict[str, str] = {}
+        self.repeated: dict[
+            str, list[str]
+        ] = {}  # a module that is called several times, and the taps of its calls
+        self._names: dict[Value, str] = {}
+        self._called = {path for first, _ in graph.visits for path in graph.subject.paths[first]}
+        self._name_results()
+        self._name_uncalled(patterns)
+        self._residuals = {
+            value: pair
+            for value in graph.values
+            if (pair := residual_of(value, self._weighted)) and value.measurable
+        }
+        self.steps: list[Value] = []
+        self.blocks: dict[str, str] = {}  # with the tap that each reads
+        self._find_steps()
+
+    def name_of(self, value: Value) -> str:
+        return self._names[value]
+
+    def meant_by(self, name: str) -> list[str]:
+        """The taps that a dump may mean by this name."""
+        prefix = self._graph.subject.prefix
+        for each in (name, f"{prefix}.{name}"):
+            if (known := self.aliases.get(each, each)) in self.values:
+                return [known]
+            if each in self.repeated:
+                return self.repeated[each]
+        return []
+
+    def why_absent(self, name: str) -> str | None:
+        """A tensor that is named for a module and cannot be judged is a mistake, and no stranger."""
+        if name in self._called or self.meant_by(name):
+            return None
+        if any(name in paths for paths in self._graph.subject.paths.values()):
+            return "which the model never calls on this input"
+        return (
+            "and the model has no such module"
+            if _unnumbered(name) in map(_unnumbered, self._called)
+            else None
+        )
+
+    # Names
+
+    def _add(self, name: str, value: Value) -> None:
+        if name not in self.values:
+            self.values[name] = value
+            self._names.setdefault(value, name)
+
+    def _name_results(self) -> None:
+        graph = self._graph
+        root, *visits = graph.visits.values()
+        if not any(value.real for value in root.results.values()):
+            raise DumpError(
+                f"{graph.subject.label('')} returns no tensor of floats.\n"
+                "Have it return its scores or features: alone, or in a tuple, a mapping or a dataclass."
+            )
+        self._name_visit(OUTPUT, root)
+        calls = Counter(visit.scope[0] for visit in visits)
+        for visit in visits:
+            path, nth = visit.scope
+            paths = graph.subject.paths[path]
+            name = (
+                paths[nth] if len(paths) == calls[path] else f"{path}#{nth + 1}" if calls[path] > 1 else path
+            )
+            name += "#1" * (name == OUTPUT)
+            if self._name_visit(name, visit) and len(paths) != calls[path]:
+                for each in paths:
+                    self.repeated.setdefault(each, []).append(name)
+
+    def _name_visit(self, name: str, visit: Visit) -> bool:
+        results = [(".".join((name, *path)), value) for path, value in visit.results.items() if value.real]
+        for number, (full, value) in enumerate(results):
+            self._add(full if number else name, value)
+            if not number and full != name and full not in self._graph.subject.modules:
+                self.aliases[full] = name
+        return bool(results)
+
+    def _name_uncalled(self, patterns: Collection[Pattern]) -> None:
+        """nn.MultiheadAttention uses the weights of its `out_proj` and never calls it."""
+        for pattern in patterns:
+            if pattern.module in self._graph.subject.modules and pattern.module not in self._called:
+                self._add(pattern.module, pattern.end)
+
+    # Steps
+
+    def _find_steps(self) -> None:
+        root = self._graph.visits[ROOT]
+        visits = list(self._whole(root))
+        for visit in visits:
+            results = [value for value in visit.results.values() if value in self._names and value.measurable]
+            results[1:] = [each for each in results[1:] if each.dynamic and each.readers]
+            self.steps += [
+                each
+                for each in results
+                if (visit.holds(each.source) or (each is results[0] and not self._step_at(each)))
+                and (each.dynamic or each.weights)
+            ]
+        loose = [value for value in self._residuals if not any(visit.holds(value) for visit in visits)]
+        branches = set()
+        for number, value in enumerate(loose, 1):
+            stream, branch = self._residuals[value]
+            inside = [
+                visit
+                for visit in visits
+                for result in visit.results.values()
+                if result in self.steps and branch.descends_from(result) and not stream.descends_from(result)
+            ]
+            branches |= set(inside[-1:])
+            last = (
+                next(each for each in inside[-1].results.values() if each in self.steps) if inside else None
+            )
+            name = f"{self.name_of(last)}.added" if last else f"{value.key[0][0]}.sum{number}".lstrip(".")
+            self._block(self._step(value, name), stream)
+        for visit in visits:
+            if visit not in branches and (pair := self._through(visit)) and pair[0] in self.steps:
+                self._block(self.name_of(pair[0]), pair[1])
+        output = self.values[OUTPUT]
+        others = [
+            each for each in root.results.values() if each is not output and each.real and each.measurable
+        ]
+        self.steps = [*sorted(self.steps, key=lambda value: value.number), *others, output]
+
+    def _whole(self, visit: Visit) -> Iterator[Visit]:
+        """The module calls that are each one step."""
+        for child in visit.children:
+            yield from self._whole(child) if self._holds_blocks(child) else [child]
+
+    def _holds_blocks(self, visit: Visit) -> bool:
+        residuals = self._residuals_in(visit)
+        if residuals > _MOST_RESIDUALS or (residuals and not self._through(visit)):
+            return True
+        inner = list(visit.inside())
+        alike = Counter((each.parent, type(self._module(each))) for each in inner if self._residuals_in(each))
+        if self._listed(visit):
+            return max(alike.values(), default=0) > 1
+        stacked = any(self._listed(each) and (each.children or not residuals) for each in inner)
+        return stacked or max(alike.values(), default=0) > 1
+
+    def _module(self, visit: Visit) -> nn.Module:
+        return self._graph.subject.modules[visit.scope[0]]
+
+    def _listed(self, visit: Visit) -> bool:
+        return isinstance(self._graph.subject.modules[visit.scope[0].rpartition(".")[0]], _LISTS)
+
+    def _residuals_in(self, visit: Visit) -> int:
+        return sum(map(visit.holds, self._residuals))
+
+    def _through(self, visit: Visit) -> tuple[Value, Value] | None:
+        """A module's result and its argument, if it works with weights and could be left out."""
+        result = next((each for each in visit.results.values() if each.real), None)
+        for argument in visit.arguments if result else ():
+            assert result
+            fits = argument.real and argument.shape == result.shape and result.descends_from(argument)
+            if fits and result.ancestors >> visit.first & self._weighted >> visit.first:
+                return result, argument
+        return None
+
+    def _step_at(self, value: Value) -> Value | None:
+        """The last step before it that ends in the same tensor."""
+        while value not in self.steps:
+            if value.source is value:
+                return None
+            value = value.parents[0]
+        return value
+
+    def _step(self, value: Value, name: str) -> str:
+        self._add(name, value)
+        self.steps += [value] * (value not in self.steps)
+        return self.name_of(value)
+
+    def _block(self, name: str, argument: Value) -> None:
+        before = self._step_at(argument) or argument
+        if before.measurable and (before.func or before.name in (INPUT, RETURN)):
+            self.blocks[name] = self._step(before, f"{name.removesuffix('.added')}.input")
+
+
+def _unnumbered(path: str) -> str:
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "N", path)

@@ -1,0 +1,144 @@
+"""The module under study: how it is called, and its tensors in the type of one pass."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dumps.errors import DumpError
+from dumps.reference.parameters import Parameters, Recent
+from dumps.traced import nested
+from dumps.weights import unread
+
+_CONTAINERS = (dict, list, set)
+
+
+def by_name(module: nn.Module, arguments: Mapping[str, Tensor]) -> Any:
+    """`numpy.savez` calls arrays that were given no name arr_0, arr_1 and so on. Those go by position."""
+    named = dict(arguments)
+    unnamed = [named.pop(name) for n in range(len(named)) if (name := f"arr_{n}") in named]
+    return module(*unnamed, **named)
+
+
+@dataclass(eq=False)
+class Subject:
+    module: nn.Module
+    call: Callable[[nn.Module, Mapping[str, Tensor]], Any] = by_name
+    library: str = f"torch {torch.__version__}"
+    prefix: str = ""  # of module paths, which a dump may leave out
+    missing: frozenset[str] = frozenset()  # weights that the checkpoint lacks, so no pass may read them
+
+    def __post_init__(self) -> None:
+        self.module = getattr(self.module, "_orig_mod", self.module)  # which torch.compile wraps
+        for path, module in self.module.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise DumpError(
+                    f"{self.label(path)} is TorchScript, which cannot be hooked.\n"
+                    "Pass the module that it was made from."
+                )
+        for name, tensor in self.tensors.items():
+            if nn.parameter.is_lazy(tensor) or tensor.device.type != "cpu":
+                state = (
+                    "not initialised" if nn.parameter.is_lazy(tensor) else f"on the device {tensor.device}"
+                )
+                raise DumpError(
+                    f"the model's {name} is {state}.\nPass it with its weights loaded, on the CPU."
+                )
+
+    def label(self, path: str) -> str:
+        kind = type(self.module.get_submodule(path)).__name__
+        return f"the module {path} ({kind})" if path else f"the model ({kind})"
+
+    @cached_property
+    def paths(self) -> dict[str, list[str]]:
+        """Every path of each module, by its first. What computes a parametrized weight is no module of the model."""
+        found: dict[int, list[str]] = {}
+        for path, module in self.module.named_modules(remove_duplicate=False):
+            if "parametrizations" not in path.split("."):
+                found.setdefault(id(module), []).append(path)
+        return {paths[0]: paths for paths in found.values()}
+
+    @cached_property
+    def modules(self) -> dict[str, nn.Module]:
+        return {path: self.module.get_submodule(path) for path in self.paths}
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Parameters, buffers and tensors that are plain attributes. A tied one comes under each of its names."""
+        return {
+            ".".join(filter(None, (path, name, *inside))): tensor
+            for path, module in self.module.named_modules(remove_duplicate=False)
+            for name, value in {**module._parameters, **module._buffers, **vars(module)}.items()
+            if name not in ("_parameters", "_buffers")
+            for inside, tensor in nested.leaves(value)
+            if isinstance(tensor, Tensor)
+        }
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """In eval mode. Whatever a pass or a hook of ours sets on a module is undone afterwards."""
+        states = [(vars(module), dict(vars(module))) for module in self.module.modules()]
+        held = [
+            (value, copy.copy(value) if value else ())
+            for _, state in states
+            for value in state.values()
+            if isinstance(value, _CONTAINERS)
+        ]
+        try:
+            for state, _ in states:
+                state["training"] = False
+            yield
+        finally:
+            for now, then in (*held, *states):
+                if now or then:
+                    now.clear()
+                    (now.extend if isinstance(now, list) else now.update)(then)
+
+
+class Copies(Parameters):
+    """The module's tensors for one pass. They are copies, so that a module that writes to them keeps its own."""
+
+    def __init__(self, subject: Subject, dtype: torch.dtype, recent: Recent) -> None:
+        self.dtype, self._recent, self._own = dtype, recent, subject.tensors
+        self._names = {id(value): name for name, value in reversed(self._own.items())}
+        self._written: dict[str, Tensor] = {}
+        self._lent: dict[int, str] = {}
+
+    def __getitem__(self, name: str) -> Tensor:
+        own = self._own[name]
+        name = self._names[id(own)]
+
+        def read() -> Tensor:
+            if source := unread(own):
+                return source.tensor().to(self.dtype)
+            return own.detach().to(self.type_for(own.dtype), copy=True)
+
+        with torch._C.DisableTorchFunction():
+            value = (
+                self._written[name] if name in self._written else self._recent.get((name, self.dtype), read)
+            )
+            self._lent[storage_of(value)] = name
+        return value
+
+    def name_of(self, tensor: Tensor) -> str | None:
+        return self._names.get(id(tensor))
+
+    def type_for(self, dtype: torch.dtype) -> torch.dtype:
+        return (
+            self.dtype if dtype.is_floating_point else self.dtype.to_complex() if dtype.is_complex else dtype
+        )
+
+    def will_write(self, tensor: Tensor) -> None:
+        """If it is part of a copy, that copy serves the rest of this pass and no other."""
+        if (name := self._lent.get(storage_of(tensor))) and name not in self._written:
+            self._written[name] = self[name]
+            self._recent.forget((name, self.dtype))
+
+
+def storage_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)

@@ -1,0 +1,76 @@
+"""The taps of a traced model. They form a graph, since values may pass around a step."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from dumps.taps import Tap, TapTable
+
+OUTPUT = "output"
+
+
+def tap_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """With no batch of one, and with two axes at least."""
+    return tap_shape(shape[1:]) if len(shape) > 2 and shape[0] == 1 else (1, 1, *shape)[-max(len(shape), 2) :]
+
+
+class TracedTable(TapTable):
+    one_stream = False
+
+    def __init__(
+        self,
+        reads: Mapping[str, Sequence[str]],
+        blocks: Mapping[str, str] | None = None,
+        constants: Iterable[str] = (),
+        aliases: Mapping[str, str] | None = None,
+        same_as_output: Sequence[str] = (),
+    ) -> None:
+        """`reads` has every tap in order, with the taps that its step reads. `blocks` gives each block's input."""
+        self.reads, self.blocks, self._aliases = dict(reads), dict(blocks or {}), dict(aliases or {})
+        constant = set(constants)
+        super().__init__(*(Tap(name, constant=name in constant) for name in reads))
+        self.same_as_output = tuple(same_as_output)
+        self._numbers = {name: number for number, name in enumerate(reads)}
+
+    def _place(self, name: str) -> tuple[int, int] | None:
+        number = self._numbers.get(self._aliases.get(name, name))
+        return None if number is None else (number, 0)
+
+    def ends_block(self, name: str) -> bool:
+        return name in self.blocks
+
+    def block_inputs(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+        return {block: before for block, before in self.blocks.items() if {block, before} <= shapes.keys()}
+
+    def feeds(self, tap: str, later: str) -> bool:
+        reached = {tap}
+        for name, reads in self.reads.items():
+            if reached.intersection(reads):
+                reached.add(name)
+        return later in reached
+
+    def aliases(self, names: Iterable[str]) -> dict[str, str]:
+        present = set(names)
+        return {alias: name for alias, name in self._aliases.items() if name in present}
+
+    def translate(self, name: str, value: Any) -> tuple[str, Any]:
+        return name, value
+
+    def stored(self) -> dict[str, Any]:
+        return {
+            "reads": [[name, list(reads)] for name, reads in self.reads.items()],
+            "blocks": self.blocks,
+            "constants": sorted(self.constants),
+            "aliases": self._aliases,
+            "same_as_output": list(self.same_as_output),
+        }
+
+    @classmethod
+    def restored(cls, stored: Any) -> "TracedTable":
+        """From JSON; a ValueError if it is not what `stored` wrote."""
+        try:
+            return cls(**{**stored, "reads": {str(name): list(reads) for name, reads in stored["reads"]}})
+        except (TypeError, LookupError) as error:
+            raise ValueError("not a tap table") from error
+
+
+UNTRACED = TracedTable({OUTPUT: ()})  # all that is known before the model has run
