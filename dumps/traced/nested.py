@@ -16,7 +16,8 @@ def _is_leaf(kind: type) -> bool:
 
 
 def _items(value: Any) -> list[tuple[Any, Any]] | None:
-    if _is_leaf(type(value)):
+    kind: type = type(value)
+    if _is_leaf(kind):
         return None
     if isinstance(value, Mapping):
         return list(value.items())
