@@ -81,10 +81,11 @@ class Selftest:
         )
 
     def on_a_harder_input(self) -> "Selftest":
-        """Quiet speech that fills any window and ends loudly, in mid-word. Clean speech hides some front-end faults."""
-        length = self.clip.window() or self.reference.architecture.input.window or 22_100
+        """Quiet speech that fades in, fills any window, and ends loudly in mid-word."""
+        length = self.clip.window() or self.reference.architecture.input.window or 150_100
         samples = np.resize(np.roll(decode(SPEECH), length - 38_100), length).copy()
         samples[:-30] /= 64
+        samples[:16_000] *= np.geomspace(1e-9, 1, 16_000)
         clip = replace(self.clip, name="quiet speech with a loud end", source=samples, settings={}, file=None)
         return Selftest(self.reference, self.file, clip, self._asked, self.store)
 
@@ -140,6 +141,7 @@ class Selftest:
             located=first_bad is row,
             cause=str(row.cause) if row.cause else None,
             right_cause=found is not None and self._is_same(found, planted, replay),
+            input=None,
             **hand_set_gates(planted.taps, self.baseline.truth),
         )
 
@@ -155,9 +157,10 @@ class Selftest:
 
 
 def second_chances(test: Selftest, plantings: Sequence[Planting]) -> list[Planting]:
-    """The front-end faults that this input does not show, planted again on a harder one."""
-    unseen = {each.fault for each in plantings if each.kind == "front end" and not each.caught}
-    if not unseen:
+    """Clean or short speech hides some faults. Those that rounding cannot be blamed for are planted again."""
+    exact, caught = test.precision.name == "f32", {each.fault for each in plantings if each.caught}
+    unseen = {each.fault for each in plantings if exact or each.kind == "front end"} - caught
+    if not (unseen and test.baseline.model.upstream.spec):
         return []
     harder = test.on_a_harder_input()
     return [replace(harder.judged(each), input=harder.clip.name) for each in harder.planted(1, unseen)]

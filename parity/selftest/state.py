@@ -77,5 +77,6 @@ def state_faults(test: Selftest, layers: int) -> Iterator[Planting]:
                 located=[case.first_bad and case.first_bad.name for case in failed] == [layer],
                 cause=" and ".join(problem.message for problem in blamed) or None,
                 right_cause=blamed == [planted],
+                input=None,
                 **hand_set_gates(test.honest, test.baseline.truth),  # they look at one run
             )

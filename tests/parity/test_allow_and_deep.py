@@ -85,7 +85,7 @@ def test_dumps_and_goldens_carry_what_is_allowed(taps, tmp_path):
     assert parity("gate", tmp_path).refused("stale", "allow")
 
 
-@pytest.mark.parametrize("arch", SPEECH_ARCHITECTURES)
+@pytest.mark.parametrize("arch", [pytest.param("whisper", marks=pytest.mark.slow), *SPEECH_ARCHITECTURES[1:]])
 def test_transcribe_cpp_passes_with_its_departures_allowed_and_still_fails_on_a_scaled_matrix(
     arch, gguf_of, tmp_path
 ):
@@ -116,7 +116,7 @@ def test_deep_finds_a_fault_that_the_limits_pass_and_none_in_an_honest_engine(gg
     assert api.run(**flags, dump=faulty, details=False).passed
     assert api.run(**flags, dump=honest, details=False, deep=True).passed
     report = api.run(**flags, dump=faulty, details=False, deep=True, cause_budget=0)
-    assert (report.passed, ids(report)) == (False, ["unbiased-variance"])
+    assert (report.passed, ids(report)) == (False, [f"unbiased-variance@block_{n}_out" for n in range(4)])
 
 
 @pytest.mark.slow
