@@ -117,7 +117,14 @@ class Process:
     def failure(self) -> Exception:
         """Running out of memory or of disk says nothing of parity. Any other bad end is the engine's failure."""
         status, log = self.wait(), self.output(_TAIL)
-        last_lines = " | ".join(log.decode(errors="replace").strip().splitlines()[-3:])[-600:]
+        # Python's heading, on a line of ours, would read as our own crash.
+        lines = (
+            log.decode(errors="replace")
+            .replace("Traceback (most recent call last):", "")
+            .strip()
+            .splitlines()
+        )
+        last_lines = " | ".join(filter(None, lines[-3:]))[-600:]
         if self._overdue:
             said = f"its last output was: {last_lines}" if last_lines else "it printed nothing"
             return EngineCrash(f"did not finish in {self._overdue:g} s (--timeout), and was stopped; {said}")

@@ -35,7 +35,10 @@ def measure(job: Job, layers: int) -> None:
                 located += case.first_bad.name == planted.layer
             else:
                 share = max(row.share or 0 for row in case.rows)
-                missed[planted.hypothesis.fault.name].append(f"{planted.layer} ({share:.2f}x its limit)")
+                replay = "catches" if selftest.replay(planted.taps).failed else "misses"
+                missed[planted.hypothesis.fault.name].append(
+                    f"{planted.layer} ({share:.2f}x its limit; replay {replay} it)"
+                )
     caught = total - sum(map(len, missed.values()))
     print(
         f"{job['arch']}, {job['model']}: {caught} of {total} caught ({caught / total:.1%}), {located} at their tap"

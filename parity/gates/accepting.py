@@ -26,6 +26,7 @@ from parity.verdict.result import Case
 from parity.verdict.sketch import sketch, work_sketch
 
 IF_MEANT = "If that is meant, run parity freeze --accept-changes."
+_NEVER_MEANT = "step-skipped"  # an allowance that is not offered
 
 
 class NotFrozen(Exception):
@@ -120,6 +121,8 @@ def _line_to_paste(case: Case, allowed_so_far: Sequence[str]) -> list[str]:
         return []
     ids = dict.fromkeys([*allowed_so_far, *summary.allow_ids(case.failures).split(",")])
     named = "; ".join(dict.fromkeys(cause.text for cause in causes if cause))
+    if any(each.startswith(_NEVER_MEANT) for each in summary.allow_ids(case.failures).split(",")):
+        return [f"The cause: {named}."]
     return [
         f"The deviation has a name: {named}. If it is meant, replace accept with this line, which lets in nothing else:",
         f"allow = {json.dumps(list(ids))}",

@@ -76,6 +76,16 @@ def test_freeze_prints_an_allowance_that_can_be_pasted(project, engine):
     assert (project.freeze().status, project.gate().status) == (0, 0)
 
 
+def test_a_skipped_block_is_named_and_no_allowance_is_offered_for_it(project, engine):
+    engine.how, engine.only = (
+        {"skip": "block_1_out"},
+        ["pos_add_out", "block_0_out", "block_1_out", "proj_out"],
+    )
+    project.write(accepting("proj_out", cause_budget=None))
+    outcome = project.freeze()
+    assert outcome.status == 1 and "the step is skipped" in outcome.out and "allow =" not in outcome.out
+
+
 @pytest.mark.parametrize(
     ("keys", "status"),
     [
