@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dumps.format import Array
+from dumps.reference import heap
 from dumps.reference.ops import Context, Edit, Op, Place, Result
 from dumps.spool import Spool
 from dumps.taps import conform
@@ -89,6 +90,7 @@ class Steps:
             self.on_tap()
         if len(self.recorded) == len(self.wanted):
             raise Finished
+        heap.release()
         self._index += 1
         self._counts.clear()
         if name in self.given and name not in self.unused:
