@@ -43,7 +43,7 @@ def measure(words: list[str]) -> int:
         )
         while child.poll() is None:
             peak = max(peak, resident_bytes(child))
-            time.sleep(0.05)
+            time.sleep(0.1)
         seconds, processor = time.perf_counter() - start, sum(os.times()[2:4])
     print(f"exit {child.returncode}: {seconds:.1f} s, processor {processor:.0f} s, peak {peak / 1e9:.2f} GB")
     return child.returncode

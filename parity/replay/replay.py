@@ -17,6 +17,7 @@ from parity.verdict.precision import PRECISIONS, Precision
 from parity.verdict.result import Row
 from parity.verdict.rows import measured, tabulate
 
+_NEARLY_ALL = 0.8
 _OF_ITS_LIMIT = 0.02  # an error under this share of a precision's limit is not that precision's rounding
 
 
@@ -112,10 +113,16 @@ class Replay:
         nearest = max(self.rows, key=lambda row: row.error.tensor if row.error else 0)
         return next((each.name for each in self.precision.finer() if self._passes(each, nearest.name)), None)
 
-    def coarser_precision(self) -> str | None:
-        """A precision whose rounding explains the failure: every row passes it, and not by far."""
+    def coarser_precision(self, confirmed: bool) -> str | None:
+        """A precision whose rounding explains the failure: every row passes it, and not by far.
+
+        A small fault would pass it too. So unless a rounding was `confirmed`, nearly every step must fail.
+        """
         failing = [row.name for row in self.rows if row.status == "fail"]
         if not failing or any(name not in self.request.given for name in failing):
+            return None
+        steps = self.request.given.keys() - self.model.architecture.taps.constants - {self.model.taps[0]}
+        if not confirmed and len(failing) < _NEARLY_ALL * len(steps):
             return None
         for name in PRECISIONS[PRECISIONS.index(self.precision.name) + self.precision.stored :]:
             if name != "f32" and self._passes(Precision(name, stored=True), failing[-1], _OF_ITS_LIMIT):

@@ -148,8 +148,8 @@ class ReplayJudge:
             causes = explain(replay, deadline=deadline)
             if time.monotonic() < deadline:
                 widen_ids(replay, causes)
-            rounding = all(any(h.fault.rounds for h in trial.hypotheses) for trial in causes.values())
-            if rounding and (name := replay.coarser_precision()):
+            rounding = all(each.fault.rounds for trial in causes.values() for each in trial.hypotheses)
+            if rounding and (name := replay.coarser_precision(confirmed=bool(causes))):
                 case.advice.append(
                     f"the errors are of the size of rounding to {name}; "
                     f"if the engine is meant to round so, it passes with --precision {name}"

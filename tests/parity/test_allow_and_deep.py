@@ -106,6 +106,15 @@ def test_transcribe_cpp_passes_with_its_departures_allowed_and_still_fails_on_a_
     assert tap in (failed["name"], *failed["covers"])  # it dumps only some of its blocks
 
 
+def test_a_model_run_wholly_in_bf16_is_told_its_precision_and_a_small_fault_is_not(taps):
+    advice = "passes with --precision bf16"
+    assert advice in str(api.run(**MODEL, dump=taps(rounding="bf16", stored=True)))
+    noise = 1 + 2e-3 * np.random.default_rng(0).normal(size=taps()["proj_out"].shape)
+    faulty = taps() | {"proj_out": np.float32(taps()["proj_out"] * noise)}
+    assert api.run(**MODEL, dump=faulty, precision="bf16").passed
+    assert "--precision" not in str(api.run(**MODEL, dump=faulty))
+
+
 def test_deep_finds_a_fault_that_the_limits_pass_and_none_in_an_honest_engine(gguf_of, speech):
     file = gguf_of("qwen3-asr", "q8_0")
     flags = {"arch": "qwen3-asr", "model": "seeded", "file": file, "audio": speech[:80000], "precision": "q8"}

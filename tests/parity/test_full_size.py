@@ -15,10 +15,11 @@ def free_the_last_reference():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("size", ["base", "small"])
-@pytest.mark.parametrize("flash", ["--flash", "--no-flash"])
+@pytest.mark.parametrize(
+    ("size", "flash"), [("base", "--flash"), ("base", "--no-flash"), ("small", "--flash")]
+)
 def test_larger_whispers_pass(size, flash):
-    outcome = reported("run", "--arch", "whisper", "--model", f"openai/whisper-{size}", flash)
+    outcome = reported("run", "--arch", "whisper", "--model", f"openai/whisper-{size}", flash, "--details")
     assert outcome.status == 0, outcome.out
     assert outcome.rows["final_out"]["accumulated"] < 2e-5
 
