@@ -7,14 +7,16 @@ whisper-large-v3-turbo grows by 80 MB a block.
 import ctypes
 import resource
 
+_LARGE = 1_500_000
 _GROWTH = 32 << 10  # kB
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # only glibc has it, or needs it
 _peak = 0
 
 
-def release() -> None:
-    """Taking memory again is slow, so this acts only once the process's peak has grown."""
+def release(values: int) -> None:
+    """After a step that gave so many values. Taking memory again is slow, so a small step waits for a new peak."""
     global _peak
-    if _trim and (peak := resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) > _peak + _GROWTH:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if _trim and (values > _LARGE or peak > _peak + _GROWTH):
         _trim(0)
         _peak = peak

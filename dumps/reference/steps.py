@@ -90,7 +90,7 @@ class Steps:
             self.on_tap()
         if len(self.recorded) == len(self.wanted):
             raise Finished
-        heap.release()
+        heap.release(value.numel())
         self._index += 1
         self._counts.clear()
         if name in self.given and name not in self.unused:
