@@ -26,7 +26,9 @@ def measure(job: Job, layers: int) -> None:
         entry = Entry(Path(folder, "parity.toml"), "case", job, None)
         freeze([entry])
         (window,) = golden.read(entry.golden).inputs[0].windows
-        judge = GoldenJudge(job.architecture.taps, {selftest.clip.digest: window}, selftest.precision)
+        judge = GoldenJudge(
+            {selftest.clip.digest: job.architecture.taps}, {selftest.clip.digest: window}, selftest.precision
+        )
         total, located, missed = 0, 0, defaultdict(list)
         for planted in selftest.planted(layers):
             case = judge.case(selftest.clip, Dump(planted.taps), Reading(complete=True))

@@ -99,7 +99,7 @@ def study(arch, source, name, store):
     @functools.cache
     def golden(clip, precision, allow):
         window = frozen_window(Baseline(reference.hooked(file), clip.source, {}, allow), [precision])
-        return GoldenJudge(table, {clip.digest: window}, precision)
+        return GoldenJudge({clip.digest: table}, {clip.digest: window}, precision)
 
     clips = reference.inputs.clips((), INPUTS.get(arch, AUDIO))
     with contextlib.ExitStack() as stack:

@@ -147,7 +147,8 @@ class Checkpoint:
             for side in self.sides
         ]
         # The weight file's name decides between config.json and config.yaml.
-        return [self.digest(), self.weight_files[0].name, repr(self.config.get("dims")), sides]
+        first = self.weight_files[0].name if self.weight_files else None
+        return [self.digest(), first, repr(self.config.get("dims")), sides]
 
     def inherit(self, base: "Checkpoint") -> None:
         """Take from `base` the side files that this one lacks, and its config if this one has none."""

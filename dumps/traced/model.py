@@ -72,7 +72,9 @@ class TracedModel(HookedModel):
                 name: [min(taps, key=lambda tap: _gap(named[name], truth[tap])) if taps[1:] else taps[0]]
                 for name, taps in meant.items()
             }
-        aliases = {name: tap for name, (tap,) in meant.items() if name != tap}
+        aliases = {
+            name: tap for name, (tap,) in meant.items() if tap not in (name, f"{self._subject.prefix}.{name}")
+        }
         return self._cut(trace, [tap for (tap,) in meant.values()], aliases)
 
     def _cut(self, trace: _Trace, more: list[str], aliases: Mapping[str, str] | None = None) -> "TracedModel":

@@ -67,9 +67,10 @@ class Outline:
     # Names
 
     def _add(self, name: str, value: Value) -> None:
-        if name not in self.values:
-            self.values[name] = value
-            self._names.setdefault(value, name)
+        if value not in self._names:
+            while name in self.values:
+                name += "+"
+            self.values[name], self._names[value] = value, name
 
     def _name_results(self) -> None:
         graph = self._graph
@@ -95,15 +96,19 @@ class Outline:
     def _name_visit(self, name: str, visit: Visit) -> bool:
         results = [(".".join((name, *path)), value) for path, value in visit.results.items() if value.real]
         for number, (full, value) in enumerate(results):
+            full += "+" * (full != name and full in self._called)  # a submodule keeps its name
             self._add(full if number else name, value)
-            if not number and full != name and full not in self._graph.subject.modules:
+            if not number and full != name:
                 self.aliases[full] = name
         return bool(results)
 
     def _name_uncalled(self, patterns: Collection[Pattern]) -> None:
         """nn.MultiheadAttention uses the weights of its `out_proj` and never calls it."""
         for pattern in patterns:
-            if pattern.module in self._graph.subject.modules and pattern.module not in self._called:
+            if pattern.module in self._graph.subject.modules and pattern.module not in {
+                *self._called,
+                *self.values,
+            }:
                 self._add(pattern.module, pattern.end)
 
     # Steps

@@ -112,6 +112,11 @@ def in_file(path: Path, name: str) -> Any:
     return vars(module)[name]
 
 
+def files_beside() -> list[Path]:
+    """What the last file imported from its own folder."""
+    return sorted(Path(vars(sys.modules[name])["__file__"]) for name in _siblings if name in sys.modules)
+
+
 def _lies_in(module: str, folder: Path) -> bool:
     file, top = vars(sys.modules[module]).get("__file__"), module.partition(".")[0]
     return isinstance(file, str) and any(

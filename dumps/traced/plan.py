@@ -51,7 +51,9 @@ class Plan:
             reads[name] = [self.names[each] for each in sorted(reach.given, key=lambda each: each.number)]
         constants = [name for name, value in self.taps.items() if not value.dynamic and name != OUTPUT]
         same = [name for name, value in self.taps.items() if value.source is output.source and name != OUTPUT]
-        self.table = TracedTable(reads, outline.blocks, constants, outline.aliases | aliases, same[::-1])
+        self.table = TracedTable(
+            reads, outline.blocks, constants, outline.aliases | aliases, same[::-1], graph.subject.prefix
+        )
         self.places: dict[Pattern, Place] = {}
         counts: Counter[tuple[str, type[Op]]] = Counter()
         for pattern in chosen(patterns, values):

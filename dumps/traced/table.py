@@ -23,15 +23,17 @@ class TracedTable(TapTable):
         constants: Iterable[str] = (),
         aliases: Mapping[str, str] | None = None,
         same_as_output: Sequence[str] = (),
+        prefix: str = "",
     ) -> None:
         """`reads` has every tap in order, with the taps that its step reads. `blocks` gives each block's input."""
         self.reads, self.blocks, self._aliases = dict(reads), dict(blocks or {}), dict(aliases or {})
         constant = set(constants)
         super().__init__(*(Tap(name, constant=name in constant) for name in reads))
-        self.same_as_output = tuple(same_as_output)
+        self.same_as_output, self._prefix = tuple(same_as_output), prefix
         self._numbers = {name: number for number, name in enumerate(reads)}
 
     def _place(self, name: str) -> tuple[int, int] | None:
+        name = self._in_full(name)
         number = self._numbers.get(self._aliases.get(name, name))
         return None if number is None else (number, 0)
 
@@ -53,7 +55,13 @@ class TracedTable(TapTable):
         return {alias: name for alias, name in self._aliases.items() if name in present}
 
     def translate(self, name: str, value: Any) -> tuple[str, Any]:
-        return name, value
+        return self._in_full(name), value
+
+    def _in_full(self, name: str) -> str:
+        """A path may leave out the prefix under which a model with a head holds its body."""
+        full = f"{self._prefix}.{name}"
+        known = [each for each in (name, full) if each in self._numbers or each in self._aliases]
+        return known[0] if known else name
 
     def stored(self) -> dict[str, Any]:
         return {
@@ -62,6 +70,7 @@ class TracedTable(TapTable):
             "constants": sorted(self.constants),
             "aliases": self._aliases,
             "same_as_output": list(self.same_as_output),
+            "prefix": self._prefix,
         }
 
     @classmethod

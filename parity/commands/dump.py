@@ -1,4 +1,5 @@
 import argparse
+import re
 import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,16 +36,15 @@ def listing(reference: Reference, clip: Clip) -> list[str]:
     ]
     blocks = model.architecture.taps.block_inputs(model.shapes)
     taps = [(name, _shape(shape), blocks.get(name, "")) for name, shape in model.shapes.items()]
-    inner = [
-        name for name in model.inner_taps if not any(name.startswith(f"{each}.") for each in list(blocks)[1:])
-    ]
+    inner = list(dict.fromkeys(re.sub(r"(?<=\.)\d+(?=\.)", "N", name) for name in model.inner_taps))
     lines = [
         *table([("input", "shape", "type"), *given], "<><"),
         "",
         *table([("tap", "shape", "a block that reads"), *taps], "<><"),
         "",
         "Write output, and any of the others. A batch of one may be kept or left out.",
-        *textwrap.wrap(f"parity run also judges any other module: {', '.join(inner)}", 110) * bool(inner),
+        *textwrap.wrap(f"parity run also judges any module inside them: {', '.join(inner)}", 110)
+        * bool(inner),
         *(f"note: {note}" for note in model.notes),
     ]
     return list(map(printable, lines))

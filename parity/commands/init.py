@@ -10,6 +10,7 @@ from parity.errors import ParityError
 from parity.gates.document import FILE_NAME
 from parity.inputs.registry import kind_of
 from parity.jobs.settings import SEARCHES
+from parity.models.traced import file_and_name
 from parity.reports.files import save
 
 _HEADER = """\
@@ -24,6 +25,7 @@ _HINTS = {
     "file": "the model file that you ship; with it, the gate needs no checkpoint and no network",
     "audio": "a list of recordings (default: 10 s of bundled speech)",
     "text": "a list of texts (default: a bundled one)",
+    "input": "a list of .npz files with the model's arguments (default: the model's own example)",
 }
 
 
@@ -46,11 +48,15 @@ def run(arguments: argparse.Namespace) -> int:
     job = job_from(arguments, {"arch": "whisper"})
     name = arguments.name or Path(job.path.stem if job.path else job["model"] or "").name or job["arch"]
     values = dict(job.settings)
+    if code := file_and_name(job["arch"]):
+        name = arguments.name or code[0].stem
+        values["arch"] = f"{os.path.relpath(code[0], file.parent)}:{code[1]}"
     for key in values.keys() & {"model", "base"}:
         values[key] = Path(values[key]) if os.path.lexists(values[key]) else values[key]
 
     lines = [f"{key} = {_toml(value, file.parent)}" for key, value in ({"name": name} | values).items()]
-    offered = ["model", kind_of(job.architecture).flag.name, *["file"] * (not job.path)]
+    offered = [kind_of(job.architecture).flag.name]
+    offered += [] if job.architecture.traced else ["model", *["file"] * (not job.path)]
     lines += [f"# {key}: {hint}" for key, hint in _HINTS.items() if key in offered and key not in values]
     save(file, _HEADER + "\n".join(lines) + "\n")
     named = "" if file == Path(FILE_NAME) else f" {file}"

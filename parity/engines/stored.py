@@ -78,6 +78,7 @@ class StoredDump(Engine):
             return [dump]
         guide = self.guide(sources[0])
         table = guide.table or table
+        ours = dict(zip(dump.tensors, our_names(dump, table, self.settings["map"]), strict=True))
         strangers = [name for name in strangers if not (table.ordered([name]) or guide.knows(name))]
         if not strangers:
             return [dump]

@@ -1,10 +1,12 @@
 """`accept`: what of an engine's own output may go into a golden. A bug frozen there would pass for ever."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from dumps import Dump, DumpError
+from dumps.taps import TapTable
 from parity.cache import Cache
 from parity.errors import EngineCrash, ParityError
 from parity.gates import check, staleness
@@ -81,9 +83,14 @@ def change_since(old: Golden, parts: Parts, clips: Sequence[Clip], agreed: bool)
 
 def own_output(parts: Parts, pairs: Sequence[Pair], weights: str, store: Cache, whole: bool) -> Own:
     """Replay the engine, and take its output where that is safe. `whole`: these are all the case's inputs."""
-    entry, job, taps = parts.entry, parts.entry.job, parts.reference.hooked(parts.file).taps
+    entry, job, model = (
+        parts.entry,
+        parts.entry.job,
+        parts.reference.hooked(parts.file).on(pairs[0][0].source),
+    )
+    taps, table = model.taps, model.architecture.taps
     assert entry.accept
-    first = job.architecture.taps.aliases(taps).get(entry.accept.tap, entry.accept.tap)
+    first = table.aliases(taps).get(entry.accept.tap, entry.accept.tap)
     if first not in taps:
         raise ParityError(
             f"accept names {entry.accept.tap!r}, which is no tap.\nThe taps are {', '.join(taps)}."
@@ -100,10 +107,12 @@ def own_output(parts: Parts, pairs: Sequence[Pair], weights: str, store: Cache, 
             for (cases, single), window in zip(session.windows(clip), truth.windows, strict=True):
                 if single is None:
                     raise EngineCrash(cases[0].problems[0].message)
-                windows.append(_own(parts, first, single.dump, window))
+                windows.append(_own(parts, first, single.dump, window, truth.taps or table))
                 judge.explain(job["cause_budget"] if whole and not spans else 0)
                 advice = advice or _line_to_paste(single.case, job.allow)
-                _require_a_known_start(entry, single.case, taps[: taps.index(first)], advice)
+                taps = [row.name for row in single.case.rows]  # a traced model's dump may add some
+                before = list(takewhile(first.__ne__, taps))
+                _require_a_known_start(entry, single.case, before, table.constants, advice)
                 spans |= {row.name: row.covers for case in cases for row in case.failures}
             inputs.append(replace(truth, windows=windows))
     steps = [name for name in taps if name in spans]
@@ -129,10 +138,12 @@ def _line_to_paste(case: Case, allowed_so_far: Sequence[str]) -> list[str]:
     ]
 
 
-def _require_a_known_start(entry: Entry, case: Case, before: Sequence[str], advice: Sequence[str]) -> None:
+def _require_a_known_start(
+    entry: Entry, case: Case, before: Sequence[str], constants: Collection[str], advice: Sequence[str]
+) -> None:
     """`before` is the taps that come before the accepted one."""
     assert entry.accept
-    tap, constants = entry.accept.tap, entry.job.architecture.taps.constants
+    tap = entry.accept.tap
     for row in case.failures:
         if row.name in before:
             why = f"the engine deviates at {row.name}, before the accepted {tap}"
@@ -152,10 +163,10 @@ def _require_a_known_start(entry: Entry, case: Case, before: Sequence[str], advi
         )
 
 
-def _own(parts: Parts, first: str, dump: Dump, truth: Window) -> Window:
+def _own(parts: Parts, first: str, dump: Dump, truth: Window, table: TapTable) -> Window:
     names = list(truth)
     shapes = {name: tap.sketch.shape for name, tap in truth.items()}
-    engine = align(dump, shapes, parts.reference.architecture.taps, parts.engine.info.reading).shaped(shapes)
+    engine = align(dump, shapes, table, parts.engine.info.reading).shaped(shapes)
     window = dict(truth)  # absent taps stay, as aliases such as encoders_mid count on the whole stack
     for name in names[names.index(first) :]:
         value = engine.tensors.get(name)

@@ -120,7 +120,12 @@ def run_engine(
         )
         facts |= engine_facts(engine.info, engine.task, precision, why)
         provenance |= engine.info.versions
-        judge = GoldenJudge(job.architecture.taps, windows, precision, golden.own_precision, golden.version)
+        tables = {
+            window.digest: frozen.taps or job.architecture.taps
+            for clip, frozen in pairs
+            for window in clip.windows(job.architecture)
+        }
+        judge = GoldenJudge(tables, windows, precision, golden.own_precision, golden.version)
         return Session(engine, judge, job.command_line).check([clip for clip, _ in pairs])
 
 

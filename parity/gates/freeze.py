@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,8 @@ import numpy as np
 
 from convert import ConvertError
 from convert.system.atomic import atomic_output
+from convert.system.files import file_digest
+from dumps.traced.table import TracedTable
 from parity.cache import Cache, library_versions
 from parity.errors import ParityError
 from parity.gates import accepting, file_hashes, staleness
@@ -73,6 +76,8 @@ def _frozen(
 ) -> Outcome:
     entry, clips, empty = parts.entry, parts.entry.job.clips(parts.reference), _empty(parts)
     old, changes = _previous(parts, unused, wishes)
+    why_again = "ran the reference again, as asked" if wishes.again else "the model computes other values"
+    wishes = replace(wishes, again=wishes.again or not parts.reference.cacheable)
     outdated = list(_outdated(parts, old, empty)) if old else []
     pairs, new = staleness.paired(parts, old, clips) if old else ([], clips)
     if (new or outdated or wishes.again) and (problems := file_problems(parts.reference, parts.file)):
@@ -102,7 +107,7 @@ def _frozen(
     data = golden.to_bytes()
     if entry.golden.is_file() and entry.golden.read_bytes() == data:
         return Outcome(entry, golden, None, [])
-    return Outcome(entry, golden, data, changes or ["ran the reference again, as asked"])
+    return Outcome(entry, golden, data, changes or [why_again])
 
 
 def _empty(parts: Parts) -> Golden:
@@ -119,6 +124,10 @@ def _empty(parts: Parts) -> Golden:
         notes=[],
         versions={},
         identity=hashlib.sha256(json.dumps(checkpoint.identity()).encode()).hexdigest(),
+        code={
+            os.path.relpath(path, parts.entry.job.folder.resolve()): file_digest(path)
+            for path in parts.reference.code_files()
+        },
     )
 
 
@@ -150,6 +159,7 @@ def _outdated(parts: Parts, old: Golden, now: Golden) -> Iterator[str]:
     if old.version < VERSION:
         yield f"upgraded from version {old.version}, to hold each block's own work"
     yield from staleness.changed_settings(parts, old)
+    yield from staleness.changed_code(parts, old)
     if old.checkpoint != now.checkpoint:
         yield f"the checkpoint {parts.reference.checkpoint.label} has changed"
     elif old.version == VERSION and old.identity != now.identity:
@@ -182,15 +192,18 @@ def _with_truth(
             Baseline(model, window.source, reference.options, job.allow)
             for window in clip.windows(job.architecture)
         )
-        of_tokens = reference.inputs.from_checkpoint
+        stored, table = reference.inputs.from_checkpoint, model.on(clip.source).architecture.taps
+        traced = table if isinstance(table, TracedTable) else None
         frozen = FrozenInput(
             clip.digest,
             staleness.input_file_digest(clip),
-            clip.source.tolist() if of_tokens else None,
+            clip.source.tolist() if stored and not traced else None,
             [frozen_window(baseline, precisions) for baseline in baselines],
             clip.window(),
             clip.name,
-            input_key(clip.settings) if of_tokens else None,
+            input_key(clip.settings, clip.file) if stored else None,
+            clip.source if traced else None,
+            traced,
         )
         pairs.append((clip, frozen))
     facts = model_facts(reference) | {"reference": f"{model.upstream.library}, float64"}

@@ -13,8 +13,10 @@ import safetensors
 import safetensors.numpy
 
 from convert.formats.stored import Fingerprint
-from convert.system.files import refuse_placeholder
+from convert.system.files import file_digest, refuse_placeholder
 from dumps.format import Array
+from dumps.traced import arrays
+from dumps.traced.table import TracedTable
 from parity.errors import ParityError
 from parity.verdict.blocks import Change
 from parity.verdict.limits import Floor
@@ -57,11 +59,19 @@ class FrozenInput:
     windows: list[Window]
     window: int | None = None  # samples in each, if the model says
     name: str | None = None  # when it was frozen
-    key: str | None = None  # with `tokens`: how a case asks for them
+    key: str | None = None  # with `tokens` or `arguments`: how a case asks for them
+    # For a traced model: its input, so that a gate needs no processor, and the taps that it has on that.
+    arguments: Array | None = None
+    taps: TracedTable | None = None
+
+    @property
+    def source(self) -> Array:
+        return np.array(self.tokens or [], np.int64) if self.arguments is None else self.arguments
 
 
-def input_key(settings: Mapping[str, Any]) -> str:
-    return json.dumps(settings)
+def input_key(settings: Mapping[str, Any], file: Path | None = None) -> str:
+    """The one path in `settings` is that of `file`, which counts by its content."""
+    return json.dumps(settings, default=lambda _: file and file_digest(file))
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,7 @@ class Golden:
     version: int = VERSION
     identity: str | None = None  # a digest of the checkpoint with every file that a model is built from
     deviating: list[str] = field(default_factory=list)  # the steps that an `accept` let in
+    code: dict[str, str] = field(default_factory=dict)  # the digest of each file of a user's model
 
     def to_bytes(self) -> bytes:
         tensors: dict[str, Array] = {}
@@ -99,8 +110,18 @@ class Golden:
                 for index, window in enumerate(frozen.windows)
             ]
 
-        inputs = [vars(each) | {"windows": windows(number, each)} for number, each in enumerate(self.inputs)]
+        def entry(number: int, frozen: FrozenInput) -> dict[str, Any]:
+            found = vars(frozen) | {"windows": windows(number, frozen)}
+            if frozen.taps is None:
+                return {name: value for name, value in found.items() if name not in ("arguments", "taps")}
+            given = arrays.unpacked(frozen.source)
+            tensors.update({f"{number}/input/{name}": value for name, value in given.items()})
+            return found | {"arguments": list(given), "taps": frozen.taps.stored()}
+
+        inputs = [entry(*item) for item in enumerate(self.inputs)]
         manifest: dict[str, Any] = {"version": VERSION, "sha256": _BLANK, **vars(self)}
+        if not self.code:
+            del manifest["code"]
         hashes = {
             name: " ".join(entry).strip() for name, entry in manifest.pop("fingerprint").tensors.items()
         }
@@ -153,6 +174,9 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
             {name: tap(f"{number}/{index}/{name}", each) for name, each in window.items()}
             for index, window in enumerate(stored["windows"])
         ]
+        if "taps" in stored:
+            given = arrays.packed({name: tensors[f"{number}/input/{name}"] for name in stored["arguments"]})
+            stored |= {"arguments": given, "taps": TracedTable.restored(stored["taps"])}
         return replace(FrozenInput(**stored), windows=windows)
 
     if "text" in manifest["origin"]:

@@ -8,6 +8,7 @@ from dumps import Dump
 from dumps.format import Array
 from dumps.taps import TapTable
 from parity.capture.guides import Sketched
+from parity.errors import ParityError
 from parity.gates.golden import VERSION, FrozenTap, Window
 from parity.inputs.clip import Clip
 from parity.verdict.align import Reading, align
@@ -23,20 +24,29 @@ from parity.verdict.sketch import estimate, estimate_work, sketch, work_sketch
 
 @dataclass(frozen=True)
 class GoldenJudge:
-    table: TapTable
-    windows: Mapping[str, Window]  # by the digest of their input
+    tables: Mapping[str, TapTable]  # by the digest of their input
+    windows: Mapping[str, Window]  # likewise
     precision: Precision
     own_precision: str | None = None
     version: int = VERSION
 
     def guide(self, source: Array) -> Sketched:
-        window = self.windows[Clip("", source).digest]
-        return Sketched({name: tap.sketch for name, tap in window.items()}, self.table.constants)
+        digest = Clip("", source).digest
+        sketches, table = (
+            {name: tap.sketch for name, tap in self.windows[digest].items()},
+            self.tables[digest],
+        )
+        return Sketched(sketches, table.constants, table=table)
 
     def case(self, clip: Clip, dump: Dump, reading: Reading, minor: bool = False) -> Case:
-        window, case = self.windows[clip.digest], Case(clip.name)
+        window, table, case = self.windows[clip.digest], self.tables[clip.digest], Case(clip.name)
+        if self.precision.name not in window[table.output].floors:
+            raise ParityError(
+                f"the golden holds no limits for {self.precision.name}, which the engine declares.\n"
+                "Set `precision` in the case, and run parity freeze."
+            )
         shapes = {name: tap.sketch.shape for name, tap in window.items()}
-        engine = align(dump, shapes, self.table, reading).shaped(shapes)
+        engine = align(dump, shapes, table, reading).shaped(shapes)
 
         def judge(name: str) -> Row:
             value, tap = engine.tensors[name], window[name]
@@ -50,15 +60,15 @@ class GoldenJudge:
             row.peak, row.accumulated = tap.peak, row.error.tensor if row.error else None
             return row
 
-        case.rows = tabulate(list(window), engine.tensors, engine.required, self.table, judge)
-        self._judge_blocks(case.rows, window, engine.tensors, reading.alone)
+        case.rows = tabulate(list(window), engine.tensors, engine.required, table, judge)
+        self._judge_blocks(case.rows, window, table, engine.tensors, reading.alone)
         mark_echoes(case.rows, engine.tensors)
         case.notes = engine.notes + coverage(case.rows)
         settle(case, replayed=False, excuse=None if self.version > 1 else "its golden is of version 1")
         return case
 
     def _judge_blocks(
-        self, rows: list[Row], window: Window, tensors: Mapping[str, Array], alone: bool
+        self, rows: list[Row], window: Window, table: TapTable, tensors: Mapping[str, Array], alone: bool
     ) -> None:
         works = {name: tap.work for name, tap in window.items() if tap.work}
         measurable = {row.name for row in rows if row.error}
@@ -75,7 +85,7 @@ class GoldenJudge:
                 lambda tap: norm(window[tap].sketch.frames[:, -1]),
                 lambda block: float(works[block].sketch[-1]),
                 {name: frozen.skip for name, frozen in works.items()},
-                self.table,
+                table,
             )
 
     def _precision(self, tap: FrozenTap) -> str:

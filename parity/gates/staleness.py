@@ -39,8 +39,18 @@ def require_fresh(parts: Parts, golden: Golden) -> None:
     reference, changes = parts.reference, list(changed_settings(parts, golden))
     if not changes and parts.opens_checkpoint and reference.checkpoint.digest() != golden.checkpoint:
         changes.append(f"the checkpoint {reference.checkpoint.label} has changed")
+    changes += changed_code(parts, golden)
     if changes:
         raise stale("; ".join(changes))
+
+
+def changed_code(parts: Parts, golden: Golden) -> list[str]:
+    files = {name: parts.entry.job.folder / name for name in golden.code}
+    return [
+        f"{name} has changed"
+        for name, path in files.items()
+        if not path.is_file() or file_digest(path) != golden.code[name]
+    ]
 
 
 def stale(why: str) -> ParityError:
@@ -62,9 +72,9 @@ def clips_of(parts: Parts, golden: Golden) -> list[Clip]:
     job, inputs = parts.entry.job, parts.reference.inputs
     if not inputs.from_checkpoint:
         return job.clips(parts.reference)
-    tokens = {frozen.key: frozen.tokens for frozen in golden.inputs}
+    sources, none = {frozen.key: frozen.source for frozen in golden.inputs}, np.zeros(0, np.int64)
     return [
-        Clip(each.name, np.array(tokens.get(input_key(each.settings)) or [], np.int64), each.settings)
+        Clip(each.name, sources.get(input_key(each.settings, each.file), none), each.settings, each.file)
         for each in inputs.named(*job.inputs)
     ]
 
@@ -91,11 +101,13 @@ def unused_inputs(golden: Golden, pairs: Sequence[Pair]) -> list[str]:
 
 def _frozen(parts: Parts, golden: Golden, clip: Clip) -> FrozenInput | None:
     for frozen in golden.inputs:
-        if frozen.digest == clip.digest and (frozen.key is None or frozen.key == input_key(clip.settings)):
+        if frozen.digest == clip.digest and (
+            frozen.key is None or frozen.key == input_key(clip.settings, clip.file)
+        ):
             return frozen
     # The same file may decode to other last bits on another processor. That is judged, not stale.
     file, architecture = input_file_digest(clip), parts.reference.architecture
-    for frozen in (each for each in golden.inputs if file and each.file == file):
+    for frozen in (each for each in golden.inputs if file and each.file == file and not each.key):
         if len(clip.with_window(frozen.window).windows(architecture)) == len(frozen.windows):
             return frozen
     return None

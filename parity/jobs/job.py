@@ -142,7 +142,7 @@ class Job:
 
     @property
     def _formats(self) -> list[Format]:
-        return registry.holding(self.architecture.name)
+        return [] if self.architecture.traced else registry.holding(self.architecture.name)
 
     @cached_property
     def _format_given(self) -> Format | None:

@@ -75,6 +75,10 @@ class Reference:
     def _checkpoint_identity(self) -> list[object]:
         return self.checkpoint.identity()
 
+    def code_files(self) -> list[Path]:
+        """The user's own files that build it."""
+        return []
+
     def verify(self, file: ModelFile) -> Verification:
         if file not in self._verified:
             name = self.architecture.name

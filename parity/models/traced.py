@@ -110,8 +110,18 @@ class OwnReference(TracedReference):
         label = " from ".join(filter(None, [type(self._own.subject.module).__name__, self.source]))
         return Checkpoint(label, self._own.stored, {}, SideFiles([]), [])
 
+    @property
+    def is_local(self) -> bool:
+        """Its weights cannot be looked at without running its code."""
+        return False
+
     def identity(self) -> list[object]:
         return []
+
+    def code_files(self) -> list[Path]:
+        from dumps.traced.own_module import files_beside
+
+        return [self.code.resolve(), *files_beside()] if self._own and self.code else []
 
     def subject(self) -> Subject:
         return self._own.subject
