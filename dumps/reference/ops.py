@@ -179,6 +179,7 @@ class Attention(Op):
     mask: Tensor | None = None  # [queries, keys]: True where a key is visible, or a bias on the scores
     bias: Tensor | None = None  # added to the scores whatever the mask: relative positions, say, or padding
     scaled: bool = True  # by `scale` or before it; T5's is not
+    crosses: bool = False  # its keys are another sequence than its queries
 
     @property
     def whole_mask(self) -> Tensor | None:

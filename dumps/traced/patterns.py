@@ -1,7 +1,7 @@
 """A pattern says that some calls are one operation. Here are those that torch has a function for."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,7 +81,7 @@ def called(graph: Graph, value: Value) -> Iterator[Pattern]:
         tanh = value.kwargs.get("approximate") == "tanh"
         yield activation("gelu_tanh" if tanh else value.name, value, (value, value.operands[0]))
     elif value.name == "scaled_dot_product_attention":
-        yield from (_fused_attention(value, tidy) for tidy in (True, False))
+        yield from (_fused_attention(graph, value, tidy) for tidy in (True, False))
     elif value.name in ("embedding", "getitem") and len(value.operands) == 2:
         yield from _lookup(graph, value)
     elif found := contraction(value):
@@ -241,27 +241,33 @@ def _lookup(graph: Graph, value: Value) -> Iterator[Pattern]:
         yield Pattern(ops.Lookup, value, [(value, ids)], build, module=name)
 
 
-def _fused_attention(value: Value, tidy: bool) -> Pattern:
+def _fused_attention(graph: Graph, value: Value, tidy: bool) -> Pattern:
     given = value.bound("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
     scale, causal = given["scale"] or given["query"].shape[-1] ** -0.5, bool(given["is_causal"])
-    scaled = scale != 1 or is_scaled(given["query"])
+    traits = traits_of(graph, given["query"], given["key"], scale)
 
     def build(context: Context, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Built:
         if given.get("enable_gqa"):
             k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], dim=-3) for x in (k, v))
         if mask is not None and mask.dtype is torch.bool:
             mask = torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, -torch.inf)
-        return attention(context, (q, k, v), scale, scaled, causal, mask, tidy)
+        return attention(context, (q, k, v), scale, traits, causal, mask, tidy)
 
     operands = [(value, given[each]) for each in ("query", "key", "value", "attn_mask")]
     return Pattern(ops.Attention, value, operands, build)
 
 
-def is_scaled(queries: Value) -> bool:
+def traits_of(graph: Graph, queries: Value, keys: Value, scale: float) -> dict[str, bool]:
+    inputs = graph.inputs.values()
+    crosses = any(queries.descends_from(each) and not keys.descends_from(each) for each in inputs)
+    return {"scaled": scale != 1 or _is_scaled(queries), "crosses": crosses}
+
+
+def _is_scaled(queries: Value) -> bool:
     """Whether they were multiplied by a number after their projection."""
     queries = queries.source
     if queries.name in MOVES:
-        return is_scaled(queries.operands[0])
+        return _is_scaled(queries.operands[0])
     return any(factor_of(queries, each) not in (None, 1) for each in queries.operands if each.dynamic)
 
 
@@ -269,7 +275,7 @@ def attention(
     context: Context,
     qkv: Sequence[Tensor],
     scale: float,
-    scaled: bool,
+    traits: Mapping[str, Any],
     causal: bool,
     bias: Tensor | None,
     tidy: bool,
@@ -287,5 +293,5 @@ def attention(
         if tidy and later.any() and bool(((bias < _HIDDEN) | ~later).all()):
             causal, bias = True, bias.masked_fill(later, 0)
         bias = bias if bias.any() else None
-    op = ops.Attention("", context, q, k, v, scale, causal, bias=bias, scaled=scaled)
+    op = ops.Attention("", context, q, k, v, scale, causal, bias=bias, **traits)
     return op, lambda result: result.reshape(*batch, *result.shape[-2:])

@@ -43,6 +43,7 @@ class Plan:
         self.shapes = {name: tap_shape(value.shape) for name, value in self.taps.items()}
         self.sites: dict[Key, dict[int, str]] = {}
         self._owners: dict[Value, str] = {}  # the first tap that each goes into
+        self._idle: dict[tuple[str, frozenset[str]], set[Scope]] = {}
         reads = {}
         for value, name in self.names.items():
             self.sites.setdefault(value.key, {})[value.leaf] = name
@@ -88,7 +89,12 @@ class Plan:
 
     def idle(self, tap: str, given: Collection[str]) -> set[Scope]:
         """The module calls that `tap` does not need. Those that decide which way a needed one goes must run too."""
-        end, visits = self.taps[tap], self.graph.visits
+        if (key := (tap, frozenset(given))) not in self._idle:
+            self._idle[key] = self._not_needed(self.taps[tap], given)
+        return self._idle[key]
+
+    def _not_needed(self, end: Value, given: Collection[str]) -> set[Scope]:
+        visits = self.graph.visits
         ends = [end]
         while True:
             reach = self.reach(ends, given)

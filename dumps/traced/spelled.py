@@ -22,10 +22,10 @@ from dumps.traced.patterns import (
     activation,
     attention,
     factor_of,
-    is_scaled,
     other_operand,
     same,
     scalar_of,
+    traits_of,
     weight_name,
 )
 from dumps.traced.products import Contraction, contraction
@@ -41,7 +41,7 @@ _MOST_CALLS = 16
 def spelled(graph: Graph, value: Value) -> Iterator[Pattern]:
     """The operations that this call may be a part of, the likeliest first."""
     if value.name == "softmax":
-        yield from _attention(value)
+        yield from _attention(graph, value)
     elif value.name in _SPREADS:
         yield from _norm(graph, value)
     elif value.name in _CURVES:
@@ -153,14 +153,14 @@ def _mixing(weights: Value) -> tuple[Contraction, list[Value]] | None:
     return None
 
 
-def _attention(softmax: Value) -> Iterator[Pattern]:
+def _attention(graph: Graph, softmax: Value) -> Iterator[Pattern]:
     before, after = _scores(softmax.operands[0]), _mixing(softmax)
     if not (before and after):
         return
     (scores, (first, *links)), (mixing, (*moves, end)) = before, after
     steps = list(zip([first, *links], links, strict=False))
     scale = scores.scale * math.prod(factor_of(link, previous) or 1 for previous, link in steps)
-    scaled = scale != 1 or is_scaled(scores.left)
+    traits = traits_of(graph, scores.left, scores.right, scale)
     others = [
         (link, each) for previous, link in steps for each in link.operands if each.source is not previous
     ]
@@ -185,7 +185,7 @@ def _attention(softmax: Value) -> Iterator[Pattern]:
             batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2])
             bias = bias_of(q, addend, given).reshape(*batch, q.shape[-2], k.shape[-2]) if masked else None
             v = v.mT.expand(*weights.shape[:-2], -1, -1).reshape(*batch, k.shape[-2], -1)
-            op, _ = attention(context, (q, k, v), scale, scaled, False, bias, tidy)
+            op, _ = attention(context, (q, k, v), scale, traits, False, bias, tidy)
             return op, restore
 
         operands = [(first, scores.left), (first, scores.right), (end, mixing.right), (first, scores.addend)]

@@ -51,9 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
         plantings = [*map(test.judged, planted), *state_faults(test, layers)]
         plantings += second_chances(test, plantings)
         facts = model_facts(reference, file) | {"input": test.clip.name, "precision": test.precision.name}
-        summary = Summary(
-            facts, model_notes(reference, file), test.precision.name, plantings, list(honest_runs(test))
-        )
+        notes = model_notes(reference, file) + test.baseline.model.notes
+        if test.left_out:
+            notes.append(f"left out, as they change less than rounding does here: {', '.join(test.left_out)}")
+        honest = list(honest_runs(test))
+        summary = Summary(facts, notes, test.precision.name, plantings, honest, job.architecture.traced)
     if arguments.json:
         save(arguments.json, summary.as_json())
     print(summary.as_text(), end="")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dumps.format import Array
-from dumps.reference.ops import Activation, Edit, Op, Place, Proceed, Result
+from dumps.reference.ops import Activation, Attention, Edit, Op, Place, Proceed, Result
 
 Change = Callable[[Any, Any, Proceed], Any]  # the operation, the fault's value, how to compute a changed one
 
@@ -60,7 +60,11 @@ class Fault:
             roles.setdefault(role_of(place, op), {})[place[0]] = op
         if found and self.scope != "one":
             yield Hypothesis(self, next(iter(found.values())))
-        if self.scope == "one" or (self.scope == "any" and len(roles) > 1):
+        # A decoder's block attends twice, and a port writes each of the two apart.
+        apart = self.scope == "any" or (
+            self.on is Attention and any(op.context.traced for op in found.values())
+        )
+        if self.scope == "one" or (apart and len(roles) > 1):
             yield from (
                 Hypothesis(self, next(iter(steps.values())), role=role) for role, steps in roles.items()
             )

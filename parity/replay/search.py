@@ -13,7 +13,7 @@ from dumps.reference.ops import Activation, Result
 from parity.replay.catalogue import CATALOGUE
 from parity.replay.fault import Change, Clues, Fault, Hypothesis
 from parity.replay.step import Step, finite_part
-from parity.verdict.limits import FLOAT32_ROUNDING, Distance, limit_of
+from parity.verdict.limits import FLOAT32_ROUNDING, Distance, distance, limit_of
 
 _FAR = Distance(math.inf, math.inf, math.inf)
 _SMALL_ERROR = 5e-3
@@ -22,6 +22,7 @@ _AT_THE_FLOOR = 0.2  # share of the limit at which nothing better is looked for
 _MOST_TOGETHER = 3
 _LEADS = 2  # partial explanations that a second cause is sought for
 _ALL_BUT_NOISE = 30  # an error that falls this many times leaves no room for an imitation
+_MATTERS = 1e-5  # beside a rounding to f16, which is 50 times that
 _NOISE_MARGIN = 1.5
 _PROMISING = 0.02  # share of the error on a few frames that a hypothesis must point along
 
@@ -151,7 +152,16 @@ class Search:
             without = self._trial(
                 [hypothesis for hypothesis in trial.hypotheses if not hypothesis.fault.rounds]
             )
-            return share <= 0.25 and trial.error.tensor <= 0.8 * without.error.tensor
+            # A fault too small to matter can still tip a few values to the engine's side of a rounding step.
+            sizes = (distance(self._step.output([each]), self._step.expected) for each in without.hypotheses)
+            return (
+                share <= 0.25
+                and trial.error.tensor <= 0.8 * without.error.tensor
+                and (
+                    any(each.fault.reshapes for each in without.hypotheses)
+                    or all(size.tensor > _MATTERS for size in sizes)
+                )
+            )
         # A fitted value can imitate another fault, but then more than the engine's own noise remains.
         only_noise = trial.error.tensor <= _NOISE_MARGIN * self._noise * floor.tensor
         return (share <= 0.4 and gain >= 3 and only_noise) or (share <= 1 and gain >= _ALL_BUT_NOISE)

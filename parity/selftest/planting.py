@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeVar
 
 import numpy as np
 
@@ -21,11 +20,10 @@ from parity.replay.fault import Fault, Hypothesis
 from parity.replay.replay import Replay
 from parity.replay.search import Trial
 from parity.replay.step import Memo, Step
+from parity.selftest.places import Places, spread
 from parity.verdict.align import Aligned
 from parity.verdict.limits import distance
 from parity.verdict.precision import Declared, Precision, allowed, called_for
-
-Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -69,6 +67,7 @@ class Selftest:
         self.clip = clip.windows(reference.architecture)[0]
         self.baseline = Baseline(reference.hooked(file), self.clip.source, reference.options)
         self._memo = Memo()
+        self.left_out: list[str] = []
 
     @cached_property
     def honest(self) -> dict[str, Array]:
@@ -94,15 +93,25 @@ class Selftest:
         steps: dict[str, dict[Place, Op]] = {}
         for place, op in self.baseline.model.operations(self.baseline.request).items():
             steps.setdefault(place[0], {})[place] = op
+        places = Places(self._unplanted(), steps, self._memo) if self.reference.architecture.traced else None
         plan = [
             (layer, kind, hypothesis)
             for kind, faults in KINDS.items()
             for fault in faults
             if only is None or fault.name in only
-            for layer, hypothesis in spread(list(self._sites(fault, steps)), layers)
+            for layer, hypothesis in (
+                [(each.tap, each) for each in places.of(fault, layers)]
+                if places
+                else spread(list(self._sites(fault, steps)), layers)
+            )
         ]
+        self.left_out = places.left_out if places else []
         for layer, kind, hypothesis in sorted(plan, key=lambda item: self.baseline.model.taps.index(item[0])):
             yield Planted(kind, hypothesis, layer, self._run(hypothesis, self.precision))
+
+    def _unplanted(self) -> Replay:
+        finest = self.precision if self.baseline.model.no_floor("f32") else Precision()
+        return self.replay(dict(self.baseline.honest(self.baseline.request, finest)), finest)
 
     def _run(self, hypothesis: Hypothesis, precision: Precision) -> dict[str, Array]:
         request = replace(self.baseline.request, edits=[hypothesis.edit], float64=False)
@@ -180,9 +189,3 @@ def hand_set_gates(taps: Mapping[str, Array], truth: Mapping[str, Array]) -> dic
         "cosine_catches": misshapen or not all(cosine(a, b) >= 0.999 for a, b in pairs),
         "allclose_catches": misshapen or not all(np.allclose(a, b, atol=1e-3) for a, b in pairs),
     }
-
-
-def spread(items: Sequence[Item], count: int) -> list[Item]:
-    """Up to `count` items, evenly from the first to the last."""
-    picks = np.linspace(0, len(items) - 1, count).round().astype(int) if count > 1 else [len(items) // 2]
-    return [items[index] for index in sorted(set(picks))] if items else []

@@ -12,7 +12,8 @@ from parity.runs.live import task_of
 from parity.runs.replay_judge import ReplayJudge
 from parity.runs.session import Session
 from parity.runs.sweep import invariance_cases
-from parity.selftest.planting import Planting, Selftest, hand_set_gates, spread
+from parity.selftest.places import spread
+from parity.selftest.planting import Planting, Selftest, hand_set_gates
 from parity.verdict.result import depends_on
 
 _THREADS = 2

@@ -9,7 +9,7 @@ from parity.selftest.honest import Honest
 from parity.selftest.planting import Planting
 
 VERSION = 1
-NAMED_AT_LEAST = 0.9
+NAMED_AT_LEAST, NAMED_IF_TRACED = 0.9, 0.8
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Summary:
     precision: str
     plantings: list[Planting]
     honest: list[Honest]
+    traced: bool = False  # the model and its input were not chosen to show every fault
 
     @property
     def faults(self) -> dict[str, list[Planting]]:
@@ -50,13 +51,16 @@ class Summary:
     @property
     def failures(self) -> list[str]:
         counts, exact = self.counts, self.precision == "f32"
+        wanted = NAMED_IF_TRACED if self.traced else NAMED_AT_LEAST
         checks = {
             # A coarse precision hides small faults by its nature; float32 has no such excuse.
-            "a fault is caught in no layer": exact and counts["caught"] < counts["faults"],
+            "a fault is caught in no layer": exact
+            and not self.traced
+            and counts["caught"] < counts["faults"],
             "no fault is caught": not counts["caught"],
             "a fault is blamed on the wrong layer": counts["located"] < counts["caught"],
             "a wrong cause is named": counts["wrong_causes"] > 0,
-            "too few causes are named": exact and counts["named"] < NAMED_AT_LEAST * counts["faults"],
+            "too few causes are named": exact and counts["named"] < wanted * counts["faults"],
             "an honest variant fails": not all(run.passed for run in self.honest),
         }
         return [failure for failure, happened in checks.items() if happened]

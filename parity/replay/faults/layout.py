@@ -103,7 +103,7 @@ def _shifted(op: Result, how: tuple[int, str], run: Proceed) -> Any:
 def _shifts(op: Result, clues: Clues) -> list[tuple[int, str]]:
     actual, expected = as_rows(clues.actual), as_rows(clues.expected)
     reach = min(16, len(actual) - 1)
-    shifts = [frames for frames in range(-reach, reach + 1) if frames]
+    shifts = sorted((frames for frames in range(-reach, reach + 1) if frames), key=abs)
     best = min(shifts, key=lambda frames: float(np.square(actual - np.roll(expected, frames, 0)).sum()))
     return [(best, fill) for fill in _FILLS]
 

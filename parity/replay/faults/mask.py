@@ -24,6 +24,15 @@ def _masked(op: Attention, run: Proceed, visible: Visible) -> Any:
     return run(replace(op, mask=mask & (keys <= queries) if op.causal else mask))
 
 
+def _attends_to_itself(op: Attention) -> bool:
+    return op.q.shape[-2] == op.k.shape[-2] and not op.crosses
+
+
+def _at_most(rows: int, op: Attention) -> int:
+    """A window that a short input shows too."""
+    return rows if op.k.shape[-2] > rows + 1 else max(op.k.shape[-2] // 2, 1)
+
+
 def _matching_row(clues: Clues, visible: Visible) -> int:
     """The row on which the engine agrees best with a mask that shows each row a different span.
 
@@ -79,7 +88,8 @@ FAULTS = [
         Attention,
         "attention is cut into windows of {v} rows",
         lambda op, size, run: _masked(op, run, lambda query, key: query // size == key // size),
-        values=(50,),
+        when=_attends_to_itself,
+        values=lambda op: [_at_most(50, op)],
         guess=lambda op, clues: [
             1 + (_reach(op, clues)[0] if op.causal else _matching_row(clues, lambda query, key: key <= query))
         ],
@@ -89,7 +99,8 @@ FAULTS = [
         Attention,
         "attention reaches only {v} rows from each query, as a sliding window",
         lambda op, reach, run: _masked(op, run, lambda query, key: (query - key).abs() <= reach),
-        values=(20,),
+        when=_attends_to_itself,
+        values=lambda op: [_at_most(20, op)],
         guess=_reach,
     ),
     Fault(
