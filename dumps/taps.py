@@ -33,6 +33,7 @@ def _block(pattern: str, name: str) -> int | None:
 
 class TapTable:
     one_stream = True  # each step reads the tap before it, and each block adds to that
+    passes_around = False  # some tap is read by several steps
     same_as_output: tuple[str, ...] = ()  # taps that hold the output itself, and may stand in for it
 
     def __init__(self, *taps: Tap) -> None:

@@ -218,3 +218,18 @@ def ported(module, inputs, names=None, dtype=torch.float32, change=lambda port: 
         args, keywords = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
         result = port(*map(cast, args), **{name: cast(x) for name, x in keywords.items()})
     return taps | {"output": first(result)}
+
+
+def faint(name):
+    """The middle block adds a hundredth of what it did, which is under the limit of the stream at bf16."""
+    module, inputs = made(name)
+    last = module.layers[1][2] if name == "outside" else module.layers[1].attention.out_proj
+    with torch.no_grad():
+        last.weight *= 0.01
+        last.bias *= 0.01
+    path = next(path for path, each in module.named_modules() if each is last)
+
+    def skip(port):
+        port.get_submodule(path).weight.zero_(), port.get_submodule(path).bias.zero_()
+
+    return module, inputs, skip

@@ -30,6 +30,8 @@ class TracedTable(TapTable):
         constant = set(constants)
         super().__init__(*(Tap(name, constant=name in constant) for name in reads))
         self.same_as_output, self._prefix = tuple(same_as_output), prefix
+        read = [name for each in self.reads.values() for name in each if name not in constant]
+        self.passes_around = len(set(read)) < len(read)
         self._numbers = {name: number for number, name in enumerate(reads)}
 
     def _place(self, name: str) -> tuple[int, int] | None:

@@ -19,6 +19,7 @@ _ROOM_PER_TAP, _SPARE_ROOM = (
     8,
     256 << 20,
 )  # a program may write this many times its taps' bytes, and then these
+WITH_BRANCHES = (-2, -1)  # in place of a node: read what lies beside the stream too
 _FEWEST_IN_A_PIECE = 8  # rows
 _OTHER_WAY = "have it write a dump, and pass it as --command"
 _STOPS = {

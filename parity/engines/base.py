@@ -4,7 +4,7 @@ import contextlib
 import copy
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -14,6 +14,7 @@ from dumps.decoders.speech import Asked, Said
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
 from dumps.upstream import Architecture, Options
+from parity.capture.candidates import Candidate, Shape
 from parity.capture.guides import Guide
 from parity.flags import Flag
 from parity.inputs.clip import Clip
@@ -129,6 +130,10 @@ class Engine:
     def matches(self) -> dict[str, str]:
         """The taps that the last run found by value, each with the tensor that it was found in."""
         return {}
+
+    def finer(self, source: Array) -> Callable[[Collection[Shape]], Sequence[Candidate]] | None:
+        """A way to get, once it is closed, the tensors of some shapes that the last run passed over."""
+        return None
 
     def close(self) -> None:
         pass

@@ -3,19 +3,19 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
 from dumps import Dump
 from dumps.format import Array
-from parity.capture.candidates import Candidate, View
+from parity.capture.candidates import Candidate, Shape, View
 from parity.capture.guides import Guide
 from parity.capture.matching import Matcher
 from parity.capture.notes import matching_notes, sources_of
 from parity.capture.pieces import by_node, joined
-from parity.capture.program import Program, library
+from parity.capture.program import WITH_BRANCHES, Program, library
 from parity.engines.base import THREADS, TIMEOUT, Engine, EngineInfo, all_cores
 from parity.engines.template import Template
 from parity.errors import EngineCrash, ParityError
@@ -27,6 +27,9 @@ from parity.verdict.precision import Declared, called_for
 CAPTURE = Flag(
     "capture", "judge an unmodified ggml program; {file} and {audio} are filled in", metavar="TEMPLATE"
 )
+
+_MOST_FINER_BYTES = 1 << 30
+_GRAPHS_BEYOND = 1  # after that of the last match, if the output has none
 
 
 def _in_pieces(candidates: Sequence[Candidate], guide: Guide) -> Matcher:
@@ -77,9 +80,28 @@ class Capture(Engine):
     def matches(self) -> dict[str, str]:
         return self._sources
 
+    def finer(self, source: Array) -> Callable[[Collection[Shape]], Sequence[Candidate]]:
+        last, steps = self._graphs, len(self.guide(source).shapes)
+
+        def tensors(shapes: Collection[Shape]) -> Sequence[Candidate]:
+            """The program runs once more. Every block gives tensors of these shapes, so there may be too many."""
+            found = list[Candidate]()
+            if 4 * steps * sum(map(math.prod, shapes)) > _MOST_FINER_BYTES:
+                return found
+            with self._program(source, [*shapes] * steps, WITH_BRANCHES) as program:
+                for candidates in program.graphs():
+                    found += candidates
+                    if candidates[0].graphs[0] >= last:
+                        break
+            return found
+
+        return tensors
+
     def _all_taps(self, source: Array, guide: Guide) -> Dump:
         self._output = None
-        with self._program(source, guide) as program:
+        # Where a value passes around several steps, they all look like one branch.
+        how = WITH_BRANCHES if guide.table and guide.table.passes_around else None
+        with self._program(source, list(guide.shapes.values()), how) as program:
             matcher = self._matched(program, guide)
             if not matcher.found:
                 raise ParityError(
@@ -91,6 +113,8 @@ class Capture(Engine):
                 sources_of(matcher),
                 matching_notes(matcher),
             )
+            self._graphs = max(max(match.view.candidate.graphs) for match in matcher.found.values())
+            self._graphs += _GRAPHS_BEYOND * (matcher.output not in matcher.found)
             if program.trace.stopped:
                 self._notes.append(
                     "the program was stopped, as it had given many times the bytes of all taps"
@@ -122,7 +146,7 @@ class Capture(Engine):
     def _output_alone(self, source: Array, guide: Guide, view: View) -> Dump:
         """The same node, in a run that nothing else interrupts."""
         first, pieces = view.candidate, list[Candidate]()
-        with self._program(source, guide, first.node) as program:
+        with self._program(source, list(guide.shapes.values()), first.node) as program:
             for candidates in program.graphs():
                 pieces += [
                     each for each in candidates if each.node == first.node and each.graphs[0] in first.graphs
@@ -136,13 +160,14 @@ class Capture(Engine):
         raise EngineCrash(f"did not compute {view.candidate.name} again when only that was read")
 
     @contextlib.contextmanager
-    def _program(self, source: Array, guide: Guide, only: tuple[int, int] | None = None) -> Iterator[Program]:
+    def _program(
+        self, source: Array, shapes: Sequence[Shape], only: tuple[int, int] | None = None
+    ) -> Iterator[Program]:
         inputs = kind_of(self.task.architecture)
         with tempfile.TemporaryDirectory(prefix="parity-") as name:
             folder = Path(name)
             words = self.template.filled(self._values | inputs.files(source, folder, self.template.used))
-            shapes, timeout = list(guide.shapes.values()), self.timeout([source])
-            program = Program(words, self.task.folder, folder, shapes, only, timeout)
+            program = Program(words, self.task.folder, folder, shapes, only, self.timeout([source]))
             with program.process:
                 yield program
 

@@ -102,6 +102,7 @@ def _finding(case: Case, index: int, report: Judgement) -> Markup:
         if why := summary.cause(row):
             said["cause"] = tag("strong", why) if row.cause else why
         said |= {"closest": row.closest} if row.closest else {}
+        said |= {"inside it": case.narrowed} if case.narrowed and row is case.first_bad else {}
         said |= (
             {"if that is meant": tag("code", f"--allow {shlex.quote(ids)}")}
             if (ids := summary.allow_ids(case.rows))

@@ -38,6 +38,7 @@ def _case(case: Case) -> dict[str, Any]:
             max((row.share for row in case.rows if row.share is not None), default=None)
         ),
         "cause": case.cause,
+        "narrowed": case.narrowed,
         "description": case.description,
         "problems": [{"name": problem.name, "message": problem.message} for problem in case.problems],
         "command": case.command,

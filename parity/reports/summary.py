@@ -137,6 +137,8 @@ def findings(case: Case) -> list[str]:
     for first, *others in alike.values():
         lines.append(f"{'first bad tap' if first is case.first_bad else 'also'}: {first.name}{span(first)}")
         lines.append(f"  error: {first.description}")
+        if case.narrowed and first is case.first_bad:
+            lines.append(f"  inside it: {case.narrowed}")
         if why := cause(first):
             lines.append(f"  cause: {why}")
         if first.closest:

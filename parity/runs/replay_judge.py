@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache as once
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from dumps import Dump
 from dumps.format import Array
 from dumps.spool import Spool
 from parity import cache
+from parity.capture.candidates import Candidate, Shape
 from parity.capture.guides import Guide
 from parity.inputs.clip import Clip
 from parity.models.file import ModelFile
@@ -52,6 +53,7 @@ class _Failed:
     case: Case
     key: str
     replay: Callable[[], Replay]
+    strangers: Mapping[str, Array]  # the dump's tensors that may be no taps
 
 
 class _Unfinished(Exception):
@@ -117,7 +119,12 @@ class ReplayJudge:
             replay = replayed()[0]
             attach_tensors(case, replay.engine.tensors, replay.expected, replay.floors)
         if case.first_bad:
-            self._failed.append(_Failed(case, key, lambda: replayed()[0]))
+            known = {name for row in rows for name in (row.name, *row.aliases)}
+            ours = zip(
+                tensors, our_names(dump, self._reference.architecture.taps, reading.renames), strict=True
+            )
+            strangers = Spool((theirs, value) for theirs, (name, value) in ours if name not in known)
+            self._failed.append(_Failed(case, key, lambda: replayed()[0], strangers))
         return case
 
     def explain(self, budget: float) -> None:
@@ -161,6 +168,8 @@ class ReplayJudge:
         if time.monotonic() > deadline:
             _give_up([failed], "none was sought, as --cause-budget was spent")
             return
+        if failed.strangers or case.finer:
+            _narrow(failed)
         with contextlib.suppress(_Unfinished):
             stored = self._recalled(f"{failed.key}-causes", compute)
             case.rows[:], case.advice[:] = map(Row.restored, stored["rows"]), list(stored["advice"])
@@ -217,6 +226,23 @@ class ReplayJudge:
             )
         if (remarks := reference.architecture.remarks) and output in replay.request.given:
             case.facts |= remarks(reference.checkpoint, baseline.truth[output], replay.engine.tensors[output])
+
+
+def _narrow(failed: _Failed) -> None:
+    from parity.replay.narrowing import narrowed
+
+    case, replay = failed.case, failed.replay()
+    assert case.first_bad
+    names = [name for name in failed.strangers if not replay.model.architecture.taps.ordered([name])]
+
+    def finer(shapes: Collection[Shape]) -> Sequence[Candidate]:
+        return (
+            case.finer(shapes) if case.finer else [Candidate(name, failed.strangers[name]) for name in names]
+        )
+
+    if case.first_bad.name in replay.engine.tensors and (names or case.finer):
+        with waiting(f"seeking the first wrong operation in {case.first_bad.name}"):
+            case.narrowed = narrowed(replay, case.first_bad.name, finer)
 
 
 def _give_up(failed: list[_Failed], why: str) -> None:

@@ -106,6 +106,7 @@ class Session:
         case = self.judge.case(clip, dump, engine.info.reading, minor)
         case.facts = case.facts | {f"{tap} matched": source for tap, source in engine.matches().items()}
         case.notes += engine.notes() + (self._hints(dump) if case.failed else [])
+        case.finer = engine.finer(clip.source) if case.first_bad else None
         return Single(clip, dump, case)
 
     def variants(self, single: Single, variants: Iterable[invariance.Variant]) -> list[Case]:

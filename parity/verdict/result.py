@@ -96,6 +96,10 @@ class Case:
     minor: bool = False  # one of many checks, which a summary may give one line
     doubt: str | None = None  # why it is no pass although nothing failed, and what to do
     advice: list[str] = field(default_factory=list)  # what the search for causes adds
+    narrowed: str | None = None  # where inside the first bad tap's step the fault is
+    finer: Any = field(
+        default=None, repr=False
+    )  # gives more of the engine's tensors on this input, if it can
     against_single: str | None = None  # for a run in a batch, say: how it compares with the run alone
     shortest: str | None = None  # the shortest input that was found to show the same failure
     seconds: float = field(default=0.0, compare=False)  # spent on running and judging it

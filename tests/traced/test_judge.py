@@ -8,7 +8,7 @@ import pytest
 import torch
 import zoo
 from torch import nn
-from zoo import Stack, made, ported
+from zoo import Stack, faint, made, ported
 
 import parity
 
@@ -143,21 +143,6 @@ def test_a_name_that_can_be_no_tap_is_refused(name):
     actual = ported(module, inputs)
     with pytest.raises(parity.ParityError, match=f"holds {name}, "):
         judged(module, inputs, actual | {name: actual["layers.2"]})
-
-
-def faint(name):
-    """The middle block adds a hundredth of what it did, which is under the limit of the stream at bf16."""
-    module, inputs = made(name)
-    last = module.layers[1][2] if name == "outside" else module.layers[1].attention.out_proj
-    with torch.no_grad():
-        last.weight *= 0.01
-        last.bias *= 0.01
-    path = next(path for path, each in module.named_modules() if each is last)
-
-    def skip(port):
-        port.get_submodule(path).weight.zero_(), port.get_submodule(path).bias.zero_()
-
-    return module, inputs, skip
 
 
 @pytest.mark.parametrize("name", ["attending", "outside"])

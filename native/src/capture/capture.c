@@ -2,9 +2,10 @@
 // side.
 //
 // $GGML_PARITY_CAPTURE names a folder, where `request` holds: parity's process id; the most bytes to write;
-// a size of graph and the node to read alone in such graphs, or -1 -1; and then each tap's width, fewest rows
-// and most rows. Values are appended to `values` and described in `index`. After a graph that gave some, the
-// program waits until `go-N` exists, N being that graph's number, or until parity ends it.
+// a size of graph and the node to read alone in such graphs, or -1 -1 for the stream, or -2 -1 for its
+// branches too; and then each tap's width, fewest rows and most rows. Values are appended to `values` and
+// described in `index`. After a graph that gave some, the program waits until `go-N` exists, N being that
+// graph's number, or until parity ends it.
 #include <errno.h>
 #include <limits.h>
 #include <pthread.h>
@@ -178,7 +179,7 @@ static int capture(Run* run) {
     if (first && run->ggml.get_data(first) != first->data) give_up(run, "layout", "");
 
     if (only_size < 0) {
-        want_possible_taps(&run->nodes, &run->ggml, shapes);
+        want_possible_taps(&run->nodes, &run->ggml, shapes, only_size == -2);
         record_leaves(run);
     } else if (only_size == run->nodes.count && only_node < 0) {
         record_leaves(run);

@@ -84,7 +84,7 @@ static void drop_branches(Nodes* nodes, const Shape* shapes) {
     free(origin);
 }
 
-void want_possible_taps(Nodes* nodes, const Ggml* ggml, const Shape* shapes) {
+void want_possible_taps(Nodes* nodes, const Ggml* ggml, const Shape* shapes, bool branches_too) {
     for (Node* node = nodes->nodes; node < nodes->nodes + nodes->count; ++node) {
         const Tensor *t = node->tensor, *source = t->src[0];
         node->wanted = fits(t, shapes);
@@ -93,7 +93,7 @@ void want_possible_taps(Nodes* nodes, const Ggml* ggml, const Shape* shapes) {
         const bool news = elements(t) != elements(source) || !fits(source, shapes) || !source->op;
         node->wanted = news && t->type == kF32;
     }
-    drop_branches(nodes, shapes);
+    if (!branches_too) drop_branches(nodes, shapes);
 }
 
 bool is_possible_leaf(const Tensor* reader, int slot, const Ggml* ggml, const Shape* shapes) {

@@ -27,6 +27,6 @@ void free_nodes(Nodes* nodes);
 Node* node_of(const Nodes* nodes, const Tensor* tensor);
 
 // `shapes` ends with a width of 0.
-void want_possible_taps(Nodes* nodes, const Ggml* ggml, const Shape* shapes);
+void want_possible_taps(Nodes* nodes, const Ggml* ggml, const Shape* shapes, bool branches_too);
 // Whether source number `slot` of `reader` is an input or a table that can be a tap.
 bool is_possible_leaf(const Tensor* reader, int slot, const Ggml* ggml, const Shape* shapes);
