@@ -11,8 +11,6 @@ from dumps.decoders.qwen3 import Qwen3
 from dumps.decoders.speech import AUDIO, Asked
 from dumps.upstream import present
 
-_LANGUAGES = {"zh": "中文", "en": "英文", "ja": "日文"}  # as its authors' examples spell them
-
 
 class _Counted:
     """In place of the front end, which the prompt needs only for its number of frames."""
@@ -27,7 +25,7 @@ class _Counted:
 
 
 class FunAsrNano(Qwen3):
-    library, languages, takes = "funasr and transformers", tuple(_LANGUAGES), ("prompt", "itn")
+    library, takes = "funasr and transformers", ("prompt", "itn")
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.config
@@ -44,9 +42,12 @@ class FunAsrNano(Qwen3):
             present(config, "dataset_conf"),
         )
 
+    def check(self, asked: Asked) -> None:
+        """Any language will do, as it is only a word of the prompt."""
+
     def prompt(self, frames: int, asked: Asked) -> list[int]:
         upstream, hotwords = self._upstream, [asked.prompt] if asked.prompt else []
-        request = upstream.get_prompt(None, hotwords, _LANGUAGES.get(asked.language or ""), asked.itn)
+        request = upstream.get_prompt(None, hotwords, asked.language, asked.itn)
         turns = upstream.data_template(None, upstream.generate_chatml(None, request, torch.zeros(1)))
         found = upstream.data_load_speech(
             self._self, turns, self.tokenizer, _Counted(frames), {}, **self._settings

@@ -23,6 +23,7 @@ class Candidate:
         None  # how many nodes such a graph has, and its own number; a leaf's is negative
     )
     read_later: bool = False  # by another node of its graph
+    operation: str = ""  # as ggml names it
 
 
 def row_count(shape: Shape) -> int:

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from parity.capture.candidates import Candidate, Shape, row_count, row_range
@@ -51,7 +51,10 @@ def _wanted(shape: Shape) -> tuple[int, int, int]:
 
 
 class Program:
-    """One run. `scratch` is an empty folder. With `only`, a candidate's node, nothing else is read."""
+    """One run. `scratch` is an empty folder. With `only`, a candidate's node, nothing else is read.
+
+    With the shape of a token `embedding`, the graphs that read it are recorded, whatever their number of rows.
+    """
 
     def __init__(
         self,
@@ -61,11 +64,14 @@ class Program:
         shapes: Collection[Shape],
         only: tuple[int, int] | None = None,
         timeout: float = math.inf,
+        embedding: tuple[int, int] | None = None,
+        environment: Mapping[str, str] | None = None,
     ) -> None:
         self.name, self._scratch, self.trace = words[0], scratch, Trace(scratch)
         room = _ROOM_PER_TAP * sum(4 * row_count(shape) * shape[-1] for shape in shapes) + _SPARE_ROOM
         request = [os.getpid(), room, *(only or (-1, -1))]
-        request += [number for shape in sorted(set(shapes)) for number in _wanted(shape)]
+        for width, fewest, most in map(_wanted, sorted(set(shapes))):
+            request += [width, 1 if embedding else fewest, most]
         (scratch / "request").write_text(" ".join(map(str, request)))
         preloaded = library()
         if {" ", ":"} & set(str(preloaded)):  # which separate the paths of LD_PRELOAD
@@ -73,7 +79,9 @@ class Program:
             preloaded = scratch / LIBRARY
         preloads = f"{os.environ.get('LD_PRELOAD', '')} {preloaded}".strip()
         self._timeout = timeout
-        self.process = Process(words, cwd, {"LD_PRELOAD": preloads, "GGML_PARITY_CAPTURE": str(scratch)})
+        own = {"LD_PRELOAD": preloads, "GGML_PARITY_CAPTURE": str(scratch)}
+        own |= {"GGML_PARITY_CAPTURE_TOKENS": f"{embedding[1]} {embedding[0]}"} if embedding else {}
+        self.process = Process(words, cwd, {**(environment or {}), **own})
 
     def graphs(self) -> Iterator[list[Candidate]]:
         """The tensors of each graph that has any. The program waits until the next are asked for."""

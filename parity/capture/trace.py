@@ -9,7 +9,7 @@ import numpy as np
 from convert.checkpoint.containers import numpy_type
 from parity.capture.candidates import Candidate
 
-_TYPES = {0: "float32", 1: "float16", 30: "bfloat16"}  # ggml's numbers
+_TYPES = {0: "float32", 1: "float16", 26: "int32", 30: "bfloat16"}  # ggml's numbers
 
 
 class Trace:
@@ -60,5 +60,5 @@ class Trace:
         where = f"graph {graph}, node {node} {operation}" if node >= 0 else f"graph {graph}, leaf {-node}"
         own_name = name.strip() and not name.startswith(("node_", "leaf_", " "))  # ggml makes those up
         return Candidate(
-            where + f" {name}" * bool(own_name), value, (graph,), (nodes, node), bool(read_later)
+            where + f" {name}" * bool(own_name), value, (graph,), (nodes, node), bool(read_later), operation
         )

@@ -74,6 +74,13 @@ class EngineInfo:
     exact_batches: bool = False
 
 
+@dataclass(frozen=True)
+class Launch:
+    words: Sequence[str]
+    environment: Mapping[str, str] = field(default_factory=dict)
+    told: bool = True  # it was told what to ask of its decoder; else that is the user's own command's choice
+
+
 class Engine:
     """It is built from its own settings alone, and learns its task when it is started."""
 
@@ -84,6 +91,7 @@ class Engine:
     architectures: ClassVar[tuple[str, ...] | None] = None  # if it runs fewer than those formats hold
     one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
     transcribes: ClassVar[bool] = False
+    shows_decoder: ClassVar[bool] = False  # it has `decoding`
 
     task: Task
     info: EngineInfo
@@ -104,6 +112,11 @@ class Engine:
     def needs_file(self) -> bool:
         return self.formats is not None
 
+    @property
+    def decoder_precision(self) -> str:
+        """The finest that its decoder has, whatever the weights."""
+        return "f32"
+
     def open(self) -> EngineInfo:
         """Get ready for `self.task`."""
         return EngineInfo(self.name)
@@ -117,6 +130,10 @@ class Engine:
 
     def transcribe(self, samples: Array, asked: Asked) -> Said:
         """Greedily, with no fallback. The audio is no longer than one window."""
+        raise NotImplementedError
+
+    def decoding(self, samples: Array, asked: Asked, folder: Path) -> Launch:
+        """The program that transcribes these samples, for its decoder to be captured. `folder` is for its files."""
         raise NotImplementedError
 
     def unlike_upstream(self, asked: Asked) -> list[str]:

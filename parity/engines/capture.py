@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from dumps import Dump
+from dumps.decoders.speech import Asked
 from dumps.format import Array
 from parity.capture.candidates import Candidate, Shape, View
 from parity.capture.guides import Guide
@@ -16,10 +17,11 @@ from parity.capture.matching import Matcher
 from parity.capture.notes import matching_notes, sources_of
 from parity.capture.pieces import by_node, joined
 from parity.capture.program import WITH_BRANCHES, Program, library
-from parity.engines.base import THREADS, TIMEOUT, Engine, EngineInfo, all_cores
+from parity.engines.base import THREADS, TIMEOUT, Engine, EngineInfo, Launch, all_cores
 from parity.engines.template import Template
 from parity.errors import EngineCrash, ParityError
 from parity.flags import Flag
+from parity.inputs.kinds import Recordings
 from parity.inputs.registry import kind_of
 from parity.models.file import weight_types
 from parity.verdict.precision import Declared, called_for
@@ -42,6 +44,7 @@ class Capture(Engine):
     name = "capture"
     flags: ClassVar[tuple[Flag, ...]] = (CAPTURE, THREADS, TIMEOUT)
     chosen_by: ClassVar[Flag | None] = CAPTURE
+    shows_decoder = True
     run_to_the_end: ClassVar[bool] = False  # only then is it known how many pieces the input was cut into
 
     @property
@@ -73,6 +76,12 @@ class Capture(Engine):
         if not tapped and self._output and self._output[0] is source:
             return [self._output_alone(source, guide, self._output[1])]
         return [self._all_taps(source, guide)]
+
+    def decoding(self, samples: Array, asked: Asked, folder: Path) -> Launch:
+        return Launch(self._filled(self.template, samples, folder), told=False)
+
+    def _filled(self, template: Template, samples: Array, folder: Path) -> list[str]:
+        return template.filled(self._values | {"audio": str(Recordings.write(samples, folder))})
 
     def notes(self) -> list[str]:
         return self._notes

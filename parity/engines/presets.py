@@ -12,11 +12,10 @@ from typing import ClassVar
 from dumps.decoders import qwen3_chat
 from dumps.decoders.speech import MOST_TOKENS, Asked, Said
 from dumps.format import Array
-from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, all_cores
+from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Launch, all_cores
 from parity.engines.capture import Capture
 from parity.engines.template import Template
 from parity.errors import ParityError
-from parity.inputs.kinds import Recordings
 from parity.models.file import weight_types
 from parity.processes import Process, crash
 from parity.verdict.precision import Declared, called_for, coarsest
@@ -33,6 +32,10 @@ class Preset(Capture):
     @property
     def template(self) -> Template:
         return self._with(self.for_taps)
+
+    @property
+    def decoder_precision(self) -> str:
+        return "f16"
 
     def _with(self, more: str = "") -> Template:
         words = [self.program, self.arguments, more, *[self.without_flash] * (not self.settings["flash"])]
@@ -53,14 +56,12 @@ class Preset(Capture):
         declared = Declared(coarsest([called_for(weight_types(self.task.file)), "f16"]))
         return replace(super().open(), name=f"{self.name} ({found})", declared=declared)
 
-    def decoding(self, samples: Array, asked: Asked, folder: Path) -> list[str]:
-        """The command that transcribes, with its files in `folder`."""
-        words = self._with().filled(self._values | {"audio": str(Recordings.write(samples, folder))})
-        return words + self._asking(asked, folder)
+    def decoding(self, samples: Array, asked: Asked, folder: Path) -> Launch:
+        return Launch(self._filled(self._with(), samples, folder) + self._asking(asked, folder))
 
     def transcribe(self, samples: Array, asked: Asked) -> Said:
         with tempfile.TemporaryDirectory(prefix="parity-") as name:
-            words, started = self.decoding(samples, asked, Path(name)), time.perf_counter()
+            words, started = self.decoding(samples, asked, Path(name)).words, time.perf_counter()
             with Process(words, self.task.folder, piped=True) as process:
                 with process.within(self.timeout([samples])):
                     process.pipes[0].close()

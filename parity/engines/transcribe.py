@@ -3,17 +3,21 @@
 import contextlib
 import importlib.metadata
 import math
+import pickle
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import dumps
+from convert.formats.gguf_reader import GgufFile
+from convert.spec import encoder_reads
 from dumps.decoders.speech import Asked, Said
 from dumps.format import Array
 from dumps.upstream import Options
-from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine, EngineInfo, all_cores
+from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine, EngineInfo, Launch, all_cores
 from parity.engines.child import Child
 from parity.engines.command import written_by_engine
 from parity.errors import EngineCrash, ParityError
@@ -22,7 +26,7 @@ from parity.verdict.precision import Declared, called_for
 
 
 class Host:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, cache: Literal["auto", "f32"] = "auto") -> None:
         try:
             import transcribe_cpp
         except ImportError:
@@ -32,7 +36,7 @@ class Host:
         self._package = transcribe_cpp
         try:
             self._model = transcribe_cpp.Model(path, backend="cpu")
-            self._session: Any = self._model.session(n_threads=threads)
+            self._session: Any = self._model.session(n_threads=threads, kv_type=cache)
         except transcribe_cpp.TranscribeError as error:
             raise ParityError(f"transcribe-cpp cannot load {path}: {error}\nConvert it again.") from None
 
@@ -72,7 +76,7 @@ def run_options(options: Options) -> dict[str, Any]:
 
 class TranscribeCpp(Engine):
     name, flags, formats = "transcribe-cpp", (THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
-    transcribes = True
+    transcribes = shows_decoder = True
 
     @property
     def _environment(self) -> dict[str, str]:
@@ -109,9 +113,25 @@ class TranscribeCpp(Engine):
         said: Said = self._child.call("transcribe", samples, asked, timeout=self.timeout([samples]))
         return said
 
+    def decoding(self, samples: Array, asked: Asked, folder: Path) -> Launch:
+        # Its default for all but Whisper is f16, whose rounding would hide small faults that an f32 file can show.
+        records = GgufFile(self.task.path).tensors.items()
+        cache = (
+            "f32" if all(each.type == "f32" for name, each in records if not encoder_reads(name)) else "auto"
+        )
+        (request := folder / "request.pickle").write_bytes(
+            pickle.dumps(((self.task.path.absolute(), self.info.threads, cache), (samples, asked)))
+        )
+        return Launch([sys.executable, "-P", "-m", __name__, str(request)], self._environment)
+
     def unlike_upstream(self, asked: Asked) -> list[str]:
         windowed = self.task.options.get("attention") == "windowed"
         return ["attends to the whole clip, whatever --attention says"] * windowed
 
     def close(self) -> None:
         self._resources.close()
+
+
+if __name__ == "__main__":
+    loading, asking = pickle.loads(Path(sys.argv[1]).read_bytes())
+    Host(*loading).transcribe(*asking)

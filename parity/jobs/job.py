@@ -9,6 +9,7 @@ from typing import Any
 from convert.formats import registry
 from convert.formats.base import Format
 from dumps.architectures import ARCHITECTURES
+from dumps.decoders import DECODERS
 from dumps.upstream import Architecture
 from parity import flags, plugins
 from parity.cache import Cache
@@ -208,6 +209,18 @@ class Job:
             raise ParityError(
                 f"{called} does not read {self.path}, which is {self.format.kind}.\n"
                 f"Choose an engine that does, or pass {spell('dump')} or {spell('command')}."
+            )
+        if self["decoder"]:
+            refuse_others(
+                [every["decoder"]] * (arch.name not in DECODERS or arch.scores),
+                [],
+                f"{arch.name}, which has none",
+            )
+        if self["decoder"] and not engine.shows_decoder:
+            others = [each for each in engines() if each.transcribes and self._read_by(each)(self.format)]
+            raise ParityError(
+                f"{called} has no decoder that can be judged.\nPass {spell('engine')} "
+                f"{others[0].name if others else 'transcribe-cpp'}, or a ggml program with {spell('capture')}."
             )
         if engine.one_input:
             refuse_others([every["sweep"]], [], f"{called}, which holds one input")

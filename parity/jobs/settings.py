@@ -21,7 +21,7 @@ ALLOW = Flag(
     metavar="ID[,ID...]",
     many=True,
 )
-SEARCHES = ("sweep", "deep", "cause_budget", "details")  # what only a run with a reference can do
+SEARCHES = ("decoder", "sweep", "deep", "cause_budget", "details")  # what only a run with a reference can do
 
 
 def allowed_ids(values: Iterable[str]) -> tuple[str, ...]:
@@ -84,6 +84,7 @@ def run_flags() -> dict[str, Flag]:
             PRECISION,
             ALLOW,
             *option_flags(),
+            Flag("decoder", "also judge the decoder: its prompt, layers and logits", bool, False),
             Flag("sweep", "add boundary lengths, hard signals and invariance checks", bool, False),
             Flag("deep", "also seek known faults that are smaller than the engine's rounding", bool, False),
             Flag(

@@ -34,7 +34,13 @@ def run(
         file = job.file(reference, store, engine.needs_file)
         scrutiny = Scrutiny(job.allow, job["deep"], job["details"], keep_tensors)
         wishes = live.Wishes(
-            job["precision"], job["sweep"], scrutiny, job["cause_budget"], on_verdict, job.command_line
+            job["precision"],
+            job["sweep"],
+            scrutiny,
+            job["cause_budget"],
+            on_verdict,
+            job.command_line,
+            job["decoder"],
         )
         judgement = live.run(reference, file, engine, job.clips(reference), wishes, store)
     judgement.command = job.command_line()

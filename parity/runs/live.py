@@ -1,5 +1,6 @@
 """`parity run`: a reference, a file and an engine meet, and give a judgement."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -30,6 +31,7 @@ class Wishes:
     cause_budget: float = CAUSE_BUDGET
     on_verdict: Callable[[Judgement], None] = lambda judgement: None  # called before causes are sought
     repeat: Repeat = lambda settings: None
+    decoder: bool = False
 
 
 def task_of(reference: Reference, file: ModelFile | None) -> Task:
@@ -45,7 +47,7 @@ def run(
     store: Cache | None = None,
 ) -> Judgement:
     with waiting("preparing the model file, and checking it against the checkpoint"):
-        problems, judge = file_problems(reference, file), None
+        problems, judge, decoder = file_problems(reference, file), None, None
     found = Judgement(
         [], model_facts(reference, file), model_notes(reference, file), model_provenance(reference, file)
     )
@@ -56,6 +58,11 @@ def run(
             found.provenance |= engine.info.versions | {f"{clip.name} sha256": clip.digest for clip in clips}
             judge = ReplayJudge(reference, file, precision, store, wishes.scrutiny)
             session = Session(engine, judge, wishes.repeat)
+            if wishes.decoder:
+                from parity.runs.decoder import DecoderJudge
+
+                decoder = DecoderJudge(reference, session, wishes.precision, wishes.scrutiny)
+                session.then = decoder.cases
             found.cases += session.check(clips)
             found.cases += sweep(session, reference.inputs) if wishes.sweep else []
     except EngineCrash as crash:
@@ -65,11 +72,16 @@ def run(
     if judge and judge.library:
         found.facts["reference"] = f"{judge.library}, float64"
         found.notes += [
-            f"warning: --allow {id} is no longer needed: {why}" for id, why in (judge.unneeded or {}).items()
+            f"warning: --allow {id} is no longer needed: {why}"
+            for id, why in (judge.unneeded or {}).items()
+            if not (decoder and id in decoder.needed)
         ]
     wishes.on_verdict(found)
+    deadline = time.monotonic() + wishes.cause_budget
     if judge:
         judge.explain(wishes.cause_budget)
+    if decoder and wishes.cause_budget:
+        decoder.explain(deadline)
     return found
 
 

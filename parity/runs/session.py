@@ -50,6 +50,9 @@ class Single:
 
 class Session:
     def __init__(self, engine: Engine, judge: Judge, repeat: Repeat = lambda settings: None) -> None:
+        self.then: Callable[[Single], list[Case]] = (
+            lambda single: []
+        )  # further cases for each window of `check`
         self.engine, self.judge, self.repeat = engine, judge, repeat
         engine.guide = judge.guide
 
@@ -65,7 +68,7 @@ class Session:
         with waiting("inputs", len(clips)) as advance:
             for clip in clips:
                 for found, single in self.windows(clip):
-                    cases += found
+                    cases += found + (self.then(single) if single else [])
                     members += [single] if single and self.engine.info.batches and len(clips) > 1 else []
                     full = (
                         len(members) == _BATCH_INPUTS or sum(each.nbytes for each in members) > _BATCH_BYTES

@@ -6,6 +6,9 @@
 // branches too; and then each tap's width, fewest rows and most rows. Values are appended to `values` and
 // described in `index`. After a graph that gave some, the program waits until `go-N` exists, N being that
 // graph's number, or until parity ends it.
+//
+// $GGML_PARITY_CAPTURE_TOKENS asks for a decoder, by the width and the rows of its token embedding. A graph
+// that reads that table gives its ids too, and any other graph gives only its last results.
 #include <errno.h>
 #include <limits.h>
 #include <pthread.h>
@@ -20,6 +23,7 @@
 
 static const char* folder;
 static long long parent, room, only_size, only_node;
+static Shape embedding;
 static Shape shapes[kMostShapes + 1];
 static int graphs;
 static pthread_mutex_t one_graph = PTHREAD_MUTEX_INITIALIZER;
@@ -50,6 +54,8 @@ __attribute__((constructor)) static void read_request(void) {
     for (Shape* s = shapes; folder && s < shapes + kMostShapes; ++s)
         if (fscanf(request, "%lld %lld %lld", &s->width, &s->fewest_rows, &s->most_rows) != 3) break;
     if (request) fclose(request);
+    const char* tokens = getenv("GGML_PARITY_CAPTURE_TOKENS");
+    if (tokens && sscanf(tokens, "%lld %lld", &embedding.width, &embedding.most_rows) != 2) folder = NULL;
     FILE* index = folder ? open_in_folder("index", "a") : NULL;
     if (index) fclose(index);  // that it exists shows that the library was loaded
 }
@@ -98,6 +104,17 @@ static void record_leaves(Run* run) {
             seen[count++] = reader->src[slot];
             record(run, reader->src[slot], -count, true);
         }
+}
+
+static void want_the_decoder(Run* run) {
+    want_possible_taps(&run->nodes, &run->ggml, shapes, false);
+    const Tensor* lookup = token_lookup(&run->nodes, &run->ggml, &embedding);
+    if (!lookup) {
+        want_only_the_last(&run->nodes, 2);
+        return;
+    }
+    record(run, lookup->src[1], -1, is_computed(&run->nodes, lookup));
+    record_leaves(run);
 }
 
 static int compute(const Run* run, void* graph) {
@@ -178,7 +195,9 @@ static int capture(Run* run) {
     const Tensor* first = run->nodes.count ? run->nodes.nodes[0].tensor : NULL;
     if (first && run->ggml.get_data(first) != first->data) give_up(run, "layout", "");
 
-    if (only_size < 0) {
+    if (embedding.width) {
+        want_the_decoder(run);
+    } else if (only_size < 0) {
         want_possible_taps(&run->nodes, &run->ggml, shapes, only_size == -2);
         record_leaves(run);
     } else if (only_size == run->nodes.count && only_node < 0) {

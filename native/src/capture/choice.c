@@ -104,3 +104,24 @@ bool is_possible_leaf(const Tensor* reader, int slot, const Ggml* ggml, const Sh
     const bool weight = slot == 0 && (is_op(reader, ggml, "MUL_MAT") || is_op(reader, ggml, "GET_ROWS"));
     return leaf->type == kF32 && !weight && !computes_nothing(reader, ggml);
 }
+
+const Tensor* token_lookup(const Nodes* nodes, const Ggml* ggml, const Shape* table) {
+    for (int i = 0; i < nodes->count; ++i) {
+        const Tensor *t = nodes->nodes[i].tensor, *rows = t->src[0];
+        if (is_op(t, ggml, "GET_ROWS") && !rows->op && rows->ne[0] == table->width &&
+            rows->ne[1] == table->most_rows)
+            return t;
+    }
+    return NULL;
+}
+
+bool is_computed(const Nodes* nodes, const Tensor* node) {
+    bool marked = false;  // an older ggml has no such flag, and computes every node
+    for (int i = 0; i < nodes->count; ++i) marked |= (nodes->nodes[i].tensor->flags & kComputeFlag) != 0;
+    return !marked || (node->flags & kComputeFlag);
+}
+
+void want_only_the_last(Nodes* nodes, int count) {
+    for (int i = nodes->count - 1; i >= 0; --i)
+        nodes->nodes[i].wanted = nodes->nodes[i].wanted && count-- > 0;
+}

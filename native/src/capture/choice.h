@@ -30,3 +30,9 @@ Node* node_of(const Nodes* nodes, const Tensor* tensor);
 void want_possible_taps(Nodes* nodes, const Ggml* ggml, const Shape* shapes, bool branches_too);
 // Whether source number `slot` of `reader` is an input or a table that can be a tap.
 bool is_possible_leaf(const Tensor* reader, int slot, const Ggml* ggml, const Shape* shapes);
+
+// The node that looks token ids up in a table of this width and `most_rows`, or NULL.
+const Tensor* token_lookup(const Nodes* nodes, const Ggml* ggml, const Shape* table);
+// A graph may hold both ways to its input, from ids and from rows, and compute only one.
+bool is_computed(const Nodes* nodes, const Tensor* node);
+void want_only_the_last(Nodes* nodes, int count);

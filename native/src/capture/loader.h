@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { kSources = 10, kF32 = 0, kF16 = 1, kBF16 = 30, kInputFlag = 1, kOutputFlag = 2 };
+enum { kSources = 10, kF32 = 0, kF16 = 1, kBF16 = 30, kInputFlag = 1, kOutputFlag = 2, kComputeFlag = 16 };
 
 // The start of a ggml_tensor. What follows it differs between versions.
 typedef struct Tensor {
