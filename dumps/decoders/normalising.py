@@ -1,18 +1,16 @@
 """Whisper's text normalisers, as transformers has them. Published error rates of all four models use them."""
 
 import functools
-from collections.abc import Callable
-
-from convert.checkpoint import Checkpoint
+from collections.abc import Callable, Mapping
 
 
-def normaliser(checkpoint: Checkpoint) -> Callable[[str, bool], str]:
-    """From a text, and whether it is English. American spellings come from the checkpoint, if it has the list."""
+def normaliser(spellings: Mapping[str, str]) -> Callable[[str, bool], str]:
+    """From a text, and whether it is English."""
     from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
     basic, english = (
         BasicTextNormalizer(),
-        EnglishTextNormalizer(checkpoint.side_json("normalizer.json") or {}),
+        EnglishTextNormalizer(dict(spellings)),
     )
 
     @functools.cache

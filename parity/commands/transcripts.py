@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
         notes.append(f"{table} has no text for {len(lacking)} of the clips, such as {lacking[0]}")
     unreadable = {}
     with Cache() as store:
-        hearing = Hearing(UpstreamTexts(reference, asked_in(settings), store))
+        hearing = Hearing.of(upstream := UpstreamTexts(reference, asked_in(settings), store))
         log("transcribing with upstream")
         for each in counted("upstream", list({each.name: each for each in named}.values())):
             try:
@@ -91,9 +91,10 @@ def run(arguments: argparse.Namespace) -> int:
             except ParityError as error:
                 unreadable[each.name] = error
                 continue
-            hearing.add(clip, true.get(each.name))
+            hearing.add(clip, upstream.pieces(clip), true.get(each.name))
         if not hearing.upstream.transcripts:
             raise next(iter(unreadable.values()))
+        upstream.forget()
         found = [hearing.run(file, engine) for file, engine in zip(files, engines, strict=True)]
     if all(each.refusal for each in found):
         raise ParityError(found[0].refusal)

@@ -8,7 +8,7 @@ from pathlib import Path
 from convert.formats.stored import Fingerprint
 from parity.cache import Cache, library_versions
 from parity.errors import Bug, EngineCrash, ParityError
-from parity.gates import file_hashes, staleness
+from parity.gates import file_hashes, staleness, texts
 from parity.gates import golden as golden_file
 from parity.gates.config import Entry, Selection
 from parity.gates.golden import Golden
@@ -74,6 +74,7 @@ def _gated(entry: Entry, store: Cache, provenance: dict[str, str]) -> tuple[list
     if not pairs:
         raise staleness.not_frozen(new)
     cases = _judged(parts, golden, pairs, provenance)
+    texts.check(parts, golden, pairs, cases)
     cases += [_unjudged(clip.name, staleness.not_frozen([clip])) for clip in new]
     notes = golden.notes + [f"allowed: {', '.join(entry.job.allow)}"] * bool(entry.job.allow)
     if entry.accept:

@@ -11,12 +11,14 @@ from typing import Any
 
 from convert import ConvertError
 from dumps import DumpError
+from dumps.decoders import DECODERS
 from parity import flags
 from parity.errors import DoesNotApply, ParityError
 from parity.flags import Flag, Spelling, as_flag, unknown_key
 from parity.gates.document import FILE_NAME, Table, read_tables
 from parity.jobs.job import Job
 from parity.jobs.settings import run_flags
+from parity.transcripts.flags import MAX_WER
 
 CASE = Flag("case", "only this case; repeatable", metavar="NAME", many=True)
 
@@ -45,6 +47,7 @@ class Entry:
     name: str
     job: Job
     accept: Accepted | None
+    max_wer: float | None = None
 
     @property
     def golden(self) -> Path:
@@ -135,7 +138,7 @@ def _entries(file: Path, tables: Mapping[str, Table]) -> list[Entry]:
 def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
     """With the shared keys that do not apply to it."""
     values: dict[str, Any] = {}
-    valid = ["name", *run_flags(), "accept"]
+    valid = ["name", *run_flags(), "accept", MAX_WER.name]
     for spelled, value in table.values.items():
         key = spelled.replace("-", "_")
         if key not in valid:
@@ -146,6 +149,7 @@ def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
             raise ParityError(f"{key} is a table, which is of the wrong type.\nWrite one value.")
         values[key] = value
     accept = _accepted(values.pop("accept")) if "accept" in values else None
+    max_wer = MAX_WER.checked(values.pop(MAX_WER.name), str) if MAX_WER.name in values else None
     job = None
     while job is None:
         try:
@@ -159,11 +163,19 @@ def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
             "a sweep cannot be frozen, as it searches for its inputs while it runs.\n"
             'List the ones to keep, as in signal = ["speech:401"], or run parity run --sweep beside the gate.'
         )
-    if job["deep"]:
+    for key in filter(job.__getitem__, ("deep", "decoder")):
         raise ParityError(
-            "deep needs the reference, which a gate does not run.\nRun parity run --deep beside the gate."
+            f"{key} needs the reference, which a gate does not run.\nRun parity run --{key} beside the gate."
         )
-    return Entry(file, name, job, accept), set(table.shared) - {*values, "accept"}
+    if max_wer is not None and (job["arch"] not in DECODERS or job.engine().chosen_by):
+        if MAX_WER.name not in table.shared:
+            raise ParityError(
+                "max_wer needs a speech model, and an engine that is not a command, a capture or a dump.\n"
+                "Give the file a case of its own, which its runtime then transcribes."
+            )
+        max_wer = None
+    used = {*values, "accept", *[MAX_WER.name] * (max_wer is not None)}
+    return Entry(file, name, job, accept, max_wer), set(table.shared) - used
 
 
 def _accepted(value: Any) -> Accepted:

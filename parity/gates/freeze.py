@@ -17,7 +17,7 @@ from convert.system.files import file_digest
 from dumps.traced.table import TracedTable
 from parity.cache import Cache, library_versions
 from parity.errors import ParityError
-from parity.gates import accepting, file_hashes, staleness
+from parity.gates import accepting, file_hashes, staleness, texts
 from parity.gates import golden as golden_file
 from parity.gates.accepting import NotFrozen
 from parity.gates.config import Entry
@@ -62,7 +62,10 @@ def freeze(
         log(f"freezing {entry.name}")
         with Cache() as store, entry.blamed():
             siblings = [each.golden for each in outcomes if not each.entry.accept]
-            outcomes.append(_frozen(Parts.of(entry, store), store, unused, siblings, wishes or Wishes()))
+            parts = Parts.of(entry, store)
+            outcomes.append(
+                _with_texts(parts, _frozen(parts, store, unused, siblings, wishes or Wishes()), store)
+            )
     for outcome in outcomes:
         if outcome.data is not None:
             outcome.entry.golden.parent.mkdir(exist_ok=True)
@@ -108,6 +111,17 @@ def _frozen(
     if entry.golden.is_file() and entry.golden.read_bytes() == data:
         return Outcome(entry, golden, None, [])
     return Outcome(entry, golden, data, changes or [why_again])
+
+
+def _with_texts(parts: Parts, outcome: Outcome, store: Cache) -> Outcome:
+    golden = texts.frozen(parts, outcome.golden, store)
+    if golden.texts == outcome.golden.texts:
+        return outcome
+    data, path = golden.to_bytes(), parts.entry.golden
+    if path.is_file() and path.read_bytes() == data:
+        return Outcome(parts.entry, golden, None, [])
+    change = f"{'stored' if golden.texts else 'removed'} upstream's texts, for max_wer"
+    return Outcome(parts.entry, golden, data, [*outcome.changes, change])
 
 
 def _empty(parts: Parts) -> Golden:

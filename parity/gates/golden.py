@@ -89,6 +89,9 @@ class Golden:
     identity: str | None = None  # a digest of the checkpoint with every file that a model is built from
     deviating: list[str] = field(default_factory=list)  # the steps that an `accept` let in
     code: dict[str, str] = field(default_factory=dict)  # the digest of each file of a user's model
+    # For `max_wer`: upstream's pieces of each input, by its digest; and the normaliser's spellings.
+    texts: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    spellings: dict[str, str] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         tensors: dict[str, Array] = {}
@@ -122,6 +125,8 @@ class Golden:
         manifest: dict[str, Any] = {"version": VERSION, "sha256": _BLANK, **vars(self)}
         if not self.code:
             del manifest["code"]
+        if not self.texts:
+            del manifest["texts"], manifest["spellings"]
         hashes = {
             name: " ".join(entry).strip() for name, entry in manifest.pop("fingerprint").tensors.items()
         }

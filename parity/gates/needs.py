@@ -14,6 +14,7 @@ from parity.errors import ParityError
 from parity.gates.config import Entry, select
 from parity.gates.parts import Parts
 from parity.refusals import as_parity_error
+from parity.transcripts.study import runtime_for
 
 _EVERYTHING = "*"
 _EXTRA_OF_ENGINE = {"onnxruntime": "onnx", "transcribe-cpp": "transcribe"}
@@ -40,6 +41,8 @@ def _needs(entry: Entry) -> Iterator[str]:
         yield _EVERYTHING
     if parts.engine.name in _EXTRA_OF_ENGINE:
         yield _EXTRA_OF_ENGINE[parts.engine.name]
+    if entry.max_wer is not None and parts.file:
+        yield from ("jiwer", "transformers", _EXTRA_OF_ENGINE.get(runtime_for(parts.file).name, ""))
     files = (each.file for each in parts.reference.inputs.named(*entry.job.inputs))
     if any(file and file.suffix.lower() not in _WITHOUT_AV for file in files):
         yield "av"

@@ -6,8 +6,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jiwer
-
 _Z = 1.96  # 95%
 _RUN = 3  # errors come in runs; a longer run counts as several of this length
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces, so each character is a word.
@@ -53,6 +51,8 @@ class Alignment:
 
     @classmethod
     def of(cls, expected: Sequence[str], actual: Sequence[str]) -> "Alignment":
+        import jiwer  # here, as a gate's light install has it only for max_wer
+
         changes: list[Change] = []
         joins = False
         for chunk in jiwer.process_words(" ".join(expected), " ".join(actual)).alignments[0]:

@@ -2,8 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
 
 from convert.formats.gguf_reader import split_parts
 from dumps.decoders import DECODERS
@@ -16,11 +19,11 @@ from parity.engines.registry import ENGINES
 from parity.errors import EngineCrash, ParityError
 from parity.inputs.clip import Clip
 from parity.models.file import ModelFile
+from parity.models.reference import Reference
 from parity.progress import counted, log
 from parity.transcripts import rates
-from parity.transcripts.pieces import pieces_of
 from parity.transcripts.result import Recording, Speaker, Text, Transcript
-from parity.transcripts.upstream import UpstreamTexts
+from parity.transcripts.upstream import Piece, UpstreamTexts
 
 
 def runtime_for(file: ModelFile, name: str | None = None) -> type[Engine]:
@@ -39,27 +42,19 @@ def one_line(error: object) -> str:
     return " ".join(str(error).split())
 
 
-@dataclass(frozen=True)
-class _Piece:
-    key: str  # of its samples
-    asked: Asked
-
-
 class Hearing:
     """The clips, as upstream heard them. Files are then held to that."""
 
-    def __init__(self, upstream: UpstreamTexts) -> None:
-        self._upstream, self._samples = upstream, Spool()
-        self._normalised = normaliser(upstream.reference.checkpoint)
-        self._clips: list[tuple[Recording, list[_Piece]]] = []
+    def __init__(self, reference: Reference, asked: Asked, spellings: Mapping[str, str]) -> None:
+        self._reference, self._asked, self._normalised = reference, asked, normaliser(spellings)
+        self._samples, self._clips = Spool(), list[tuple[Recording, Sequence[Piece]]]()
 
-    def add(self, clip: Clip, true: str | None = None) -> None:
-        pieces, said = [], []
-        for samples in pieces_of(clip, self._upstream.reference):
-            heard = self._upstream.heard(samples)
-            self._samples[key := str(len(self._samples))] = samples
-            pieces.append(_Piece(key, heard.asked))
-            said.append(heard.said)
+    @classmethod
+    def of(cls, upstream: UpstreamTexts) -> "Hearing":
+        return cls(upstream.reference, upstream.asked, upstream.spellings)
+
+    def add(self, clip: Clip, pieces: Sequence[Piece], true: str | None = None) -> None:
+        self._samples[str(len(self._clips))], said = clip.source, [piece.said for piece in pieces]
         ((language, _),) = Counter(each.language for each in said).most_common(1)
         language = language or ("en" if all(each.text.isascii() for each in said) else None)
         texts = self._text(said, language), None if true is None else self._text([Said(true)], language)
@@ -75,7 +70,7 @@ class Hearing:
 
     @property
     def facts(self) -> dict[str, str]:
-        clips, asked = [clip for clip, _ in self._clips], self._upstream.asked
+        clips, asked = [clip for clip, _ in self._clips], self._asked
         seconds, count = (
             sum(clip.seconds for clip in clips),
             sum(len(rates.words(c.upstream.normalised)) for c in clips),
@@ -96,36 +91,32 @@ class Hearing:
     def notes(self) -> list[str]:
         long = sum(len(pieces) > 1 for _, pieces in self._clips)
         unspaced = sum(rates.is_unspaced(clip.upstream.normalised) for clip, _ in self._clips)
-        return [f"long clips ({long}) were cut at pauses, and both sides got the same pieces"] * bool(
-            long
-        ) + [f"in clips with a script that has no spaces ({unspaced}), each such character is a word"] * bool(
-            unspaced
-        )
+        notes = {
+            f"long clips ({long}) were cut at pauses, and both sides got the same pieces": long,
+            f"in clips with a script that has no spaces ({unspaced}), each such character is a word": unspaced,
+        }
+        return [note for note, count in notes.items() if count]
 
     def run(self, file: ModelFile, engine: Engine) -> Speaker:
-        reference, name = self._upstream.reference, str(file.label)
-        self._upstream.forget()
+        reference, name = self._reference, file.label or "the converted file"
         found = Speaker(name, engine.name, size_of(file), _types(file))
         task = Task(reference.architecture, reference.options, file, reference.folder, text_only=True)
         log(f"transcribing with {name}")
         try:
             with engine.started(task):
-                found.notes += [
-                    f"{engine.name} {each}" for each in engine.unlike_upstream(self._upstream.asked)
-                ]
-                for clip, pieces in counted(name, self._clips):
-                    found.transcripts.append(self._transcript(clip, pieces, engine, found))
+                found.notes += [f"{engine.name} {each}" for each in engine.unlike_upstream(self._asked)]
+                for number in counted(name, range(len(self._clips))):
+                    found.transcripts.append(self._transcript(number, engine, found))
         except (ParityError, EngineCrash) as error:
             return replace(found, transcripts=[], refusal=one_line(error))
         return found
 
-    def _transcript(
-        self, clip: Recording, pieces: Sequence[_Piece], engine: Engine, into: Speaker
-    ) -> Transcript:
-        said, crash = [], None
-        for piece in pieces:
+    def _transcript(self, number: int, engine: Engine, into: Speaker) -> Transcript:
+        (clip, pieces), said, crash = self._clips[number], [], None
+        cuts = list(accumulate(piece.length for piece in pieces[:-1]))
+        for piece, samples in zip(pieces, np.split(self._samples[str(number)], cuts), strict=True):
             try:
-                said.append(engine.transcribe(self._samples[piece.key], piece.asked))
+                said.append(engine.transcribe(samples, piece.asked))
             except EngineCrash as error:
                 crash = one_line(error)
                 engine.restart()

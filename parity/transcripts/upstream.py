@@ -15,8 +15,10 @@ from dumps.decoders.speech import Asked, Said
 from dumps.format import Array
 from parity import cache
 from parity.errors import ParityError
+from parity.inputs.clip import Clip
 from parity.models.reference import Reference
 from parity.progress import waiting
+from parity.transcripts.pieces import pieces_of
 
 if TYPE_CHECKING:
     from dumps.decoders.recogniser import Recogniser
@@ -27,6 +29,15 @@ class Heard:
     asked: Asked  # what a runtime must be asked, to be given the same prompt
     prompt: list[int]
     tokens: list[int]
+    said: Said
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Of a clip."""
+
+    length: int  # samples
+    asked: Asked
     said: Said
 
 
@@ -44,15 +55,15 @@ class UpstreamTexts:
             from dumps.decoders.recogniser import Recogniser
 
             options = dict(self.reference.options)
-            told = {"language": self.asked.language or "auto", "itn": self.asked.itn}
-            options |= {name: value for name, value in told.items() if name in options}
+            told = {"language": self.asked.language, "itn": self.asked.itn}
+            options |= {name: value for name, value in told.items() if value and name in options}
             model = Recogniser(self.reference.architecture, self.reference.weights(), options)
         model.decoder.check(self.asked)
         return model
 
-    def recalled(self, subject: object, compute: Callable[[], Any]) -> Any:
-        """JSON that depends on upstream, on what it was asked and on `subject` alone."""
-        key = cache.key(("convert", "dumps"), self.reference.identity(), asdict(self.asked), subject)
+    def recalled(self, subject: object, compute: Callable[[], Any], also: str = "dumps") -> Any:
+        """JSON that depends on upstream, on what it was asked on `subject` and on the package `also`."""
+        key = cache.key(("convert", "dumps", also), self.reference.identity(), asdict(self.asked), subject)
         return json.loads(self._store.text(key, lambda: json.dumps(compute())))
 
     def heard(self, samples: Array, encoded: Any = None) -> Heard:
@@ -70,6 +81,15 @@ class UpstreamTexts:
 
         asked, prompt, tokens, said = self.recalled(["text", digest(samples)], compute)
         return Heard(Asked(**asked), prompt, tokens, Said(**said))
+
+    def pieces(self, clip: Clip) -> list[Piece]:
+        heard = ((len(samples), self.heard(samples)) for samples in pieces_of(clip, self.reference))
+        return [Piece(length, each.asked, each.said) for length, each in heard]
+
+    @cached_property
+    def spellings(self) -> dict[str, str]:
+        """For the normaliser: British to American, where the checkpoint has Whisper's list."""
+        return self.reference.checkpoint.side_json("normalizer.json") or {}
 
     def forget(self) -> None:
         """Give back the memory that generating took."""

@@ -1,0 +1,76 @@
+"""`max_wer`: a golden keeps upstream's texts, and the gate holds the file's own transcripts to them."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from dumps.decoders.speech import Asked, Said
+from parity import flags
+from parity.cache import Cache
+from parity.gates import staleness
+from parity.gates.golden import Golden
+from parity.gates.parts import Parts
+from parity.gates.staleness import Pair
+from parity.jobs.settings import run_flags
+from parity.transcripts import report
+from parity.transcripts.flags import MAX_WER, asked_in
+from parity.transcripts.result import Outcome
+from parity.transcripts.study import Hearing, runtime_for
+from parity.transcripts.upstream import Piece, UpstreamTexts
+from parity.verdict.result import Case, Problem
+
+_NAME = "transcripts"
+_OF_THE_RUNTIME = ("threads", "flash", "timeout")
+_OF_THE_COMMAND = ("arch", "model", "base", "audio", "attention", "language", "itn", *_OF_THE_RUNTIME)
+
+
+def frozen(parts: Parts, golden: Golden, store: Cache) -> Golden:
+    """With the texts that the case needs, and no others."""
+    if parts.entry.max_wer is None:
+        return replace(golden, texts={}, spellings={})
+    upstream = UpstreamTexts(parts.reference, asked_in(parts.reference.options), store)
+    pairs, _ = staleness.paired(parts, golden, parts.entry.job.clips(parts.reference))
+    texts = {
+        each.digest: golden.texts.get(each.digest) or list(map(asdict, upstream.pieces(clip)))
+        for clip, each in pairs
+    }
+    # Only a spelling that leads to one of upstream's words can spare an error.
+    spoken = " ".join(piece["said"]["text"] for pieces in texts.values() for piece in pieces).lower()
+    used = {upstream.spellings[word] for word in upstream.spellings if word in spoken}
+    spellings = {
+        word: usual for word, usual in upstream.spellings.items() if usual in used or usual in spoken
+    }
+    return replace(golden, texts=texts, spellings=spellings)
+
+
+def _piece(stored: dict[str, Any]) -> Piece:
+    return Piece(stored["length"], Asked(**stored["asked"]), Said(**stored["said"]))
+
+
+def check(parts: Parts, golden: Golden, pairs: Sequence[Pair], cases: list[Case]) -> None:
+    """Add the rate to `cases`. If it is too high, that is a case of its own, and changes no tap's verdict."""
+    job, file, limit = parts.entry.job, parts.file, parts.entry.max_wer
+    if limit is None or file is None:
+        return
+    if any(each.digest not in golden.texts for _, each in pairs):
+        cases.append(Case(_NAME, doubt=" ".join(str(staleness.stale("max_wer has been added")).split())))
+        return
+    hearing = Hearing(parts.reference, asked_in(parts.reference.options), golden.spellings)
+    for clip, each in pairs:
+        hearing.add(clip, list(map(_piece, golden.texts[each.digest])))
+    found = hearing.run(file, runtime_for(file)(**{name: job[name] for name in _OF_THE_RUNTIME}))
+    outcome = Outcome({}, [], hearing.upstream, [found], {}, limit)
+    if found.transcripts:
+        cases[0].facts["word error rate"] = (
+            f"{report.spelled(found.wer())} in {found.engine}; max_wer is {limit:g}"
+        )
+    if outcome.verdict == "pass":
+        return
+    known = run_flags() | {MAX_WER.name: MAX_WER}
+    settings = {name: job.settings[name] for name in _OF_THE_COMMAND if name in job.settings}
+    case = Case(_NAME, problems=[Problem(MAX_WER.name, each) for each in outcome.failures])
+    case.doubt, case.notes = "; ".join(outcome.gaps) or None, report.troubles(outcome)
+    case.command = flags.command_line(
+        [_NAME], known, settings | {"file": job.path or file.path, MAX_WER.name: limit}
+    )
+    cases.append(case)
