@@ -54,5 +54,5 @@ class Recipe:
                 return cls(arch, type, keep)
         raise ConvertError(
             f'{path} is not a recipe. Write it like {{"version": 1, "arch": "whisper", "type": "q5_0", '
-            '"keep": {"enc.blocks.0.*": "q8_0"}}, or with `parity quant --max-error`.'
+            '"keep": {"enc.blocks.0.*": "q8_0"}}, or with `parity quant --max-kl`.'
         )

@@ -42,11 +42,8 @@ class Recogniser:
         return output.reshape(output.shape[-2:])
 
     def transcribe(self, encoded: Tensor, asked: Asked) -> tuple[Asked, list[int], list[int], Said]:
-        self.decoding.product = self._keeping
-        try:
+        with self.decoding.using(self._keeping):
             return self.decoder.transcribe(encoded, asked)
-        finally:
-            self.decoding.product = streamed.plain
 
     def scores(self, encoded: Tensor, prompt: Sequence[int], tokens: Sequence[int]) -> Tensor:
         """The logits from which each of `tokens` was chosen."""

@@ -1,6 +1,7 @@
 """Upstream's modules in float32, with each matrix read from its file for as long as it is used."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from dumps.weights import Unread, unread
 
 # A linear layer's result without its bias, from its input and its matrix.
 Product = Callable[[Tensor, Unread], Tensor]
+Rows = Callable[[Tensor, Unread], Tensor]  # of the token embedding, by their ids
 
 
 def plain(x: Tensor, matrix: Unread) -> Tensor:
@@ -31,11 +33,11 @@ def keeping(room: int) -> Product:
 
 
 class Streamed:
-    """It changes `model`. `product` and `rows` may then be set, to compute with other weights or to watch them."""
+    """Makes a filled model runnable, by changing it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.product: Product = plain
-        self.rows: Callable[[Tensor, Unread], Tensor] = looked_up
+        self._product: Product = plain
+        self._rows: Rows = looked_up
         for path, module in model.named_modules():
             for name, parameter in module.named_parameters(recurse=False):
                 if not (source := unread(parameter)):
@@ -48,12 +50,22 @@ class Streamed:
                     setattr(module, name, nn.Parameter(source.tensor()))
         model.eval().requires_grad_(False)
 
+    @contextlib.contextmanager
+    def using(self, product: Product, rows: Rows | None = None) -> Iterator[None]:
+        """To compute with other weights, or to watch them."""
+        before = self._product, self._rows
+        self._product, self._rows = product, rows or looked_up
+        try:
+            yield
+        finally:
+            self._product, self._rows = before
+
     def _linear(self, matrix: Unread, bias: Tensor | None, x: Tensor) -> Tensor:
-        result = self.product(x, matrix)
+        result = self._product(x, matrix)
         return result if bias is None else result + bias
 
     def _embedding(self, table: Unread, ids: Tensor) -> Tensor:
-        return self.rows(ids, table)
+        return self._rows(ids, table)
 
 
 def looked_up(ids: Tensor, table: Unread) -> Tensor:

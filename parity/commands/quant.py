@@ -1,112 +1,195 @@
 import argparse
-import tempfile
+import contextlib
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from convert import TYPES
-from convert.formats.recipe import Recipe
-from dumps.format import Array
-from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
+from dumps.decoders import DECODERS
+from parity import flags
+from parity.cache import Cache
+from parity.commands.arguments import add_flags, add_job_flags, given
 from parity.errors import ParityError
-from parity.flags import Flag
-from parity.inputs.kinds import Recordings
-from parity.inputs.registry import kind_of
+from parity.flags import Flag, by_name
+from parity.inputs.clip import Clip
 from parity.jobs.job import Job
-from parity.jobs.settings import option_flags
 from parity.models.facts import model_facts, model_notes
 from parity.models.reference import Reference
-from parity.progress import log
-from parity.quant import report
-from parity.quant.search import search
-from parity.quant.trials import Trials
 from parity.reports.files import check_writable, save
+from parity.transcripts import references
+from parity.transcripts.flags import ASKING, MAX_WER, asked_in
+from parity.transcripts.upstream import UpstreamTexts
 
-_FLAGS = ("arch", "model", "base", "type", "audio", "device", "threads", "kernels")
+_OF_THE_JOB = ("arch", "model", "base", "type", "audio", "device", "threads", "kernels", "attention")
 _PLOTS = (".png", ".svg", ".pdf")
-MAX_ERROR = Flag("max_error", "search for the smallest recipe under E", float, metavar="E")
+_BESIDE_A_KL_SEARCH = ("q8_0", "q5_0", "q4_k")
+_MAX_KL = Flag(
+    "max_kl",
+    "search the whole file for the smallest recipe under K, a number or a type's own KL",
+    metavar="K",
+)
+_OWN = by_name(
+    [
+        Flag(
+            "types",
+            f"those in the table (default: all; with --max-kl, {' '.join(_BESIDE_A_KL_SEARCH)})",
+            choices=TYPES,
+            many=True,
+            listed=True,
+        ),
+        _MAX_KL,
+        Flag("max_error", "search the encoder for the smallest recipe under E", float, metavar="E"),
+        Flag(
+            "check_audio",
+            "audio that the search may not use (default: the last --audio, or the second half of the only one)",
+            Path,
+            metavar="PATH",
+            many=True,
+            listed=True,
+        ),
+        Flag("references", "the true texts of that audio", Path, metavar="FILE"),
+        replace(MAX_WER, help="the recipe holds only if its word error rate on that audio is at most W"),
+        *ASKING.values(),
+        Flag("recipe", "where the search writes it (default: recipe.json)", Path, metavar="F"),
+        Flag("plot", f"also draw loss against size: {', '.join(_PLOTS)}", Path, metavar="F"),
+        Flag("json", "also write the result as JSON", Path, metavar="F"),
+    ]
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    names = [*_FLAGS, *(flag.name for flag in option_flags())]
     add_job_flags(
-        parser, names, arch="a speech model", type="the recipe's type for the decoder (default: q8_0)"
+        parser,
+        _OF_THE_JOB,
+        arch="a speech model",
+        type="with --max-error, the decoder's type (default: q8_0)",
     )
-    parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES, metavar="T", help="default: all")
-    add_flags(parser, [MAX_ERROR])
-    parser.add_argument(
-        "--check-audio",
-        type=Path,
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="audio that the search may not use (default: the last --audio, or the second half of the only one)",
+    add_flags(parser, _OWN.values())
+
+
+def _job(arguments: argparse.Namespace, settings: Mapping[str, Any]) -> Job:
+    job = Job.of(own := given(arguments, _OF_THE_JOB))
+    if job["arch"] not in DECODERS:
+        raise ParityError(
+            f"parity quant measures on audio, which {job['arch']} does not take.\nName a speech model."
+        )
+    return Job.of(own | {name: settings[name] for name in job.architecture.defaults.keys() & settings.keys()})
+
+
+def _check(job: Job, settings: Mapping[str, Any]) -> None:
+    searches = [name for name in ("max_kl", "max_error") if name in settings]
+    if len(searches) > 1:
+        raise ParityError("--max-kl and --max-error each ask for a search.\nPass one of them.")
+    if not searches and (stray := next((name for name in ("recipe", "max_wer") if name in settings), None)):
+        raise ParityError(f"{flags.as_flag(stray)} belongs to a search.\nAdd --max-kl or --max-error.")
+    if "max_kl" in settings and job["type"]:
+        raise ParityError(
+            "--type does not apply to --max-kl, which chooses the decoder's types too.\nLeave it out."
+        )
+    if "references" in settings and not (searches or "check_audio" in settings):
+        raise ParityError("--references is for the unseen audio, and there is none.\nAdd --check-audio.")
+    if (plot := settings.get("plot")) and plot.suffix.lower() not in _PLOTS:
+        raise ParityError(f"cannot draw {plot}.\nEnd its name in one of {', '.join(_PLOTS)}.")
+
+
+def _kl_limit(text: str) -> float | str:
+    if text.lower() in TYPES:
+        return text.lower()
+    with contextlib.suppress(ValueError):
+        return float(replace(_MAX_KL, kind=float).checked(float(text)))
+    raise ParityError(
+        f"--max-kl is {text!r:.80}.\nWrite a number such as 0.002, or one of {', '.join(TYPES)}."
     )
-    parser.add_argument(
-        "--recipe", type=Path, metavar="F", help="where the search writes it (default: recipe.json)"
-    )
-    parser.add_argument(
-        "--plot", type=Path, metavar="F", help=f"also draw error against size: {', '.join(_PLOTS)}"
-    )
-    parser.add_argument("--json", type=Path, metavar="F", help="also write the result as JSON")
 
 
 def _split(
-    job: Job, reference: Reference, arguments: argparse.Namespace
-) -> tuple[list[Array], list[Array], str]:
-    """Inputs for the search, inputs for its check, and how they were told apart."""
+    job: Job, reference: Reference, check: list[Path], searching: bool
+) -> tuple[list[Clip], list[Clip], str]:
+    """Clips for the search, clips for its check, and how they were told apart."""
+
+    def named(clips: list[Clip]) -> str:
+        return ", ".join(clip.name for clip in clips[:3]) + f" and {len(clips) - 3} more" * (len(clips) > 3)
+
     clips = job.clips(reference)
-    sources, names = [clip.source for clip in clips], ", ".join(clip.name for clip in clips)
-    if arguments.check_audio:
-        unseen = reference.inputs.clips(arguments.check_audio)
-    elif arguments.max_error is None:
-        return sources, [], names
+    if check:
+        unseen = reference.inputs.clips(check)
+    elif not searching:
+        return clips, [], named(clips)
     elif len(clips) == 1:
-        half = len(sources[0]) // 2
-        return [sources[0][:half]], [sources[0][half:]], f"{names}; its second half is unseen"
+        (clip,), half = clips, len(clips[0].source) // 2
+        if half < job.architecture.input.shortest:
+            raise ParityError(
+                f"{clip.name} is too short to halve.\nPass a longer recording, or --check-audio."
+            )
+        first, second = (
+            replace(clip, source=part, file=None) for part in (clip.source[:half], clip.source[half:])
+        )
+        return [first], [second], f"{clip.name}; its second half is unseen"
     else:
         unseen = [clips.pop()]
     if {clip.digest for clip in clips} & {clip.digest for clip in unseen}:
         raise ParityError("the audio for the check is also among the search's.\nPass a different recording.")
-    told = f"{', '.join(clip.name for clip in clips)}; unseen: {', '.join(clip.name for clip in unseen)}"
-    return [clip.source for clip in clips], [clip.source for clip in unseen], told
+    return clips, unseen, f"{named(clips)}; unseen: {named(unseen)}"
 
 
 def run(arguments: argparse.Namespace) -> int:
-    job, searching = job_from(arguments), value_of(arguments, MAX_ERROR) is not None
-    if kind_of(job.architecture) is not Recordings:
-        raise ParityError(
-            f"parity quant measures on audio, which {job['arch']} does not take.\nName a speech model."
-        )
-    if arguments.recipe and not searching:
-        raise ParityError("--recipe is written by a search.\nAdd --max-error.")
-    if arguments.plot and arguments.plot.suffix.lower() not in _PLOTS:
-        raise ParityError(f"cannot draw {arguments.plot}.\nEnd its name in one of {', '.join(_PLOTS)}.")
-    recipe_path = (arguments.recipe or Path("recipe.json")) if searching else None
-    check_writable(
-        [arguments.json, arguments.plot, recipe_path], [*job.input_files(), *arguments.check_audio]
+    settings = flags.checked(_OWN, given(arguments, _OWN))
+    job = _job(arguments, settings)
+    _check(job, settings)
+    by_kl, searching = "max_kl" in settings, bool({"max_kl", "max_error"} & settings.keys())
+    limit = _kl_limit(settings["max_kl"]) if by_kl else settings.get("max_error", 0.0)
+    types = [
+        *settings.get("types", _BESIDE_A_KL_SEARCH if by_kl else TYPES),
+        *[limit] * isinstance(limit, str),
+    ]
+    recipe, table = (
+        settings.get("recipe", Path("recipe.json")) if searching else None,
+        settings.get("references"),
     )
+    reference = job.reference()
+    seen, unseen, told = _split(job, reference, list(settings.get("check_audio", ())), searching)
+    inputs = [*job.input_files(), *filter(None, [table, *(clip.file for clip in (*seen, *unseen))])]
+    check_writable([settings.get("json"), settings.get("plot"), recipe], inputs)
+    whole = {clip.name: clip.file for clip in unseen if clip.file}
+    if table and not whole:
+        raise ParityError(
+            "--references holds whole clips, and the unseen audio is half of one.\nAdd --check-audio."
+        )
+    true = references.matched(table, whole) if table else {}
 
-    with tempfile.TemporaryDirectory(prefix="parity-") as folder:
-        reference = job.reference()
-        seen, unseen, told = _split(job, reference, arguments)
-        trials = Trials(reference, job.engine(), Path(folder), seen, unseen)
-        uniform = []
-        for name in arguments.types:
-            log(f"measuring {name}")
-            uniform.append(trials.measure(name, Recipe(job["arch"], name), timed=True))
-        damage = trials.damage()
-        found = search(trials, damage, arguments.max_error, job["type"] or "q8_0") if searching else None
-        facts = model_facts(reference) | {
-            "input": told,
-            "error": f"relative L2 of {job.architecture.taps.output} on our engine, against its f32 run",
-        }
-        study = report.Study(facts, model_notes(reference), uniform, damage, arguments.max_error, found)
+    from parity.quant import report, study
 
-    if arguments.json:
-        save(arguments.json, report.as_json(study))
-    if arguments.plot:
-        save(arguments.plot, report.as_plot(study, arguments.plot.suffix))
-    print(report.as_text(study), end="")
-    if recipe_path and found and found.recipe and study.holds:
-        found.recipe.write(recipe_path)
-        print(f"wrote {recipe_path}, for convert --recipe")
-    return 1 if searching and not study.holds else 0
+    request = study.Request(
+        list(dict.fromkeys(map(str, types))),
+        seen,
+        unseen,
+        true,
+        "kl" if by_kl else "error" if searching else None,
+        limit,
+        job["type"] or "q8_0",
+        settings.get("max_wer"),
+    )
+    asked = asked_in(settings)
+    with Cache() as store:
+        # SenseVoice's "nospeech" is a prefix of its encoder's, and no language.
+        upstream = UpstreamTexts(
+            reference, replace(asked, language=None) if asked.language == "nospeech" else asked, store
+        )
+        found = study.run(upstream, job.engine(), request)
+    measures = {
+        "error": f"relative L2 of {job.architecture.taps.output} on our engine, against its f32 run",
+        "KL": "nats for each token, from upstream's distribution along its own transcript",
+    }
+    found.facts = model_facts(reference) | {"input": told} | found.facts | measures
+    found.notes[:0] = model_notes(reference)
+
+    if "json" in settings:
+        save(settings["json"], report.as_json(found))
+    if "plot" in settings:
+        save(settings["plot"], report.as_plot(found, settings["plot"].suffix))
+    print(report.as_text(found), end="")
+    if recipe and found.found and found.found.recipe and found.holds:
+        found.found.recipe.write(recipe)
+        print(f"wrote {recipe}, for convert --recipe")
+    return 1 if searching and not found.holds else 0

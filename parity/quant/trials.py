@@ -1,108 +1,141 @@
-"""Convert with a recipe, run the file on our engine, and measure it against the float32 file."""
+"""Convert with a recipe, run the file's encoder on our engine, and measure it."""
 
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 import convert
 from convert.formats import registry, weight_types
 from convert.formats.gguf_reader import GgufFile
 from convert.formats.recipe import Recipe
-from convert.spec import PlannedTensor
 from dumps.format import Array
+from dumps.spool import Spool
 from parity.engines.base import Engine
 from parity.models.file import ModelFile
-from parity.models.reference import Reference
+from parity.progress import counted, waiting
+from parity.quant import sensitivity
+from parity.quant.divergence import Teacher, pooled
+from parity.quant.sensitivity import Costs, Measure
 from parity.runs.live import task_of
+from parity.transcripts.result import Speaker
+from parity.transcripts.upstream import UpstreamTexts, digest
 
-PROBE = "q4_0"  # the type in which each matrix's damage is measured
+_RANKING_PIECES = 8
+_TIMED_SECONDS = 2.0  # a shorter run is repeated, and the best of three counts
 
 
 @dataclass(frozen=True)
 class Point:
+    """Each `check_` figure is the same over the audio that no choice depends on."""
+
     name: str
     file_bytes: int
     encoder_bytes: int
-    error: float  # relative L2 of the output, over the search inputs together
-    check_error: float | None  # the same over the inputs that no choice depends on
-    seconds: float
-    agreement: float | None  # the share of frames with the same greedy CTC token
+    seconds: float  # of the encoder
+    error: float  # relative L2 of the encoder's output
+    kl: float
+    unchanged: float  # the share of top tokens
+    check_error: float | None = None
+    check_kl: float | None = None
+    check_unchanged: float | None = None
+    agreement: float | None = None  # the share of frames with the same greedy CTC token as the f32 file
+    spoken: Speaker | None = field(default=None, compare=False)  # in its runtime, on that audio too
 
-
-def _error(outputs: Sequence[Array], baseline: Sequence[Array]) -> float:
-    actual, expected = (np.concatenate(values).astype(np.float64) for values in (outputs, baseline))
-    error = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-    return error if math.isfinite(error) else math.inf
+    def on(self, measure: Measure, unseen: bool = False) -> float:
+        value: float | None = getattr(self, "check_" * unseen + measure)
+        return math.inf if value is None else value
 
 
 class Trials:
     def __init__(
-        self, reference: Reference, engine: Engine, folder: Path, search: list[Array], check: list[Array]
+        self, upstream: UpstreamTexts, engine: Engine, folder: Path, search: list[Array], check: list[Array]
     ) -> None:
-        self.arch, self._reference, self._engine = reference.architecture.name, reference, engine
-        self._search, self._check = search, check
-        self._scratch, self._exact = folder / "trial.gguf", folder / "f32.gguf"
-        self._encoder = [
-            tensor for tensor in convert.plan(self.arch, reference.checkpoint).tensors if tensor.encoder
-        ]
-        self.matrices = [tensor for tensor in self._encoder if tensor.kind == "matrix"]
-        # The decoder is never run here, so it may be of any type.
-        convert.convert(
-            self.arch, reference.checkpoint, self._exact, keep={t.name: "f32" for t in self._encoder}
+        self._upstream, self._reference, self._engine = upstream, upstream.reference, engine
+        self.arch, self._pieces, self._scratch = (
+            self._reference.architecture.name,
+            search + check,
+            folder / "trial.gguf",
         )
-        self._baseline = self._run(self._exact, [*search, *check])[0]
+        numbers = [str(number) for number in range(len(self._pieces))]
+        self._search, self._check = numbers[: len(search)], numbers[len(search) :]
+        self.tensors = convert.plan(self.arch, self._reference.checkpoint).tensors
+        self._by_source = {source: tensor for tensor in self.tensors for source in tensor.sources}
+        self._teacher = Teacher(
+            upstream, self._pieces, {name: each.name for name, each in self._by_source.items()}
+        )
+        self._written: Recipe | None = None
+        # The decoder is not run from this file, so it may be of any type.
+        exact = {tensor.name: "f32" for tensor in self.tensors if tensor.encoder}
+        convert.convert(self.arch, self._reference.checkpoint, self._scratch, keep=exact)
+        self._baseline = self._encode(numbers)[0]
 
-    def _run(self, path: Path, sources: Sequence[Array], timed: bool = False) -> tuple[list[Array], float]:
-        file = ModelFile(registry.of_file(self.arch, path), path)
-        output, best = self._reference.architecture.taps.output, math.inf
-        with self._engine.started(task_of(self._reference, file)) as engine:
-            for _ in range(3 if timed else 1):
+    def file(self, name: str | None = None) -> ModelFile:
+        """That of the last measurement."""
+        return ModelFile(registry.of_file(self.arch, self._scratch), self._scratch, name)
+
+    def _encode(self, numbers: Sequence[str], timed: bool = False) -> tuple[Spool, float]:
+        output, outputs, times = self._reference.architecture.taps.output, Spool(), list[float]()
+        with self._engine.started(task_of(self._reference, self.file())) as engine:
+            while not times or (timed and len(times) < 3 and times[0] < _TIMED_SECONDS):
                 started = time.perf_counter()
-                outputs = [engine.run([source], tapped=False)[0].tensors[output] for source in sources]
-                best = min(best, time.perf_counter() - started)
-        return outputs, best
+                for number in counted("encoding", numbers):
+                    outputs[number] = engine.run([self._pieces[int(number)]], tapped=False)[0].tensors[output]
+                times.append(time.perf_counter() - started)
+        return outputs, min(times)
 
-    def measure(self, name: str, recipe: Recipe, timed: bool = False) -> Point:
-        convert.convert(self.arch, self._reference.checkpoint, self._scratch, recipe=recipe)
-        outputs, seconds = self._run(self._scratch, [*self._search, *self._check], timed)
-        records, split = GgufFile(self._scratch).tensors, len(self._search)
-        ours, theirs = (np.concatenate(values).argmax(axis=1) for values in (outputs, self._baseline))
-        return Point(
-            name,
-            self._scratch.stat().st_size,
-            sum(records[tensor.name].nbytes for tensor in self._encoder),
-            _error(outputs[:split], self._baseline[:split]),
-            _error(outputs[split:], self._baseline[split:]) if self._check else None,
-            seconds,
-            float((ours == theirs).mean()) if self._reference.architecture.scores else None,
+    def measure(self, name: str, recipe: Recipe, unseen: bool = True, timed: bool = False) -> Point:
+        if recipe != self._written:
+            with waiting("converting"):
+                convert.convert(self.arch, self._reference.checkpoint, self._scratch, recipe=recipe)
+            self._written = recipe
+        outputs, seconds = self._encode(self._search + self._check * unseen, timed)
+        file, figures = GgufFile(self._scratch), dict[str, Any]()
+        followed = self._teacher.follow(file, outputs)
+        for prefix, numbers in (("", self._search), ("check_", self._check * unseen)):
+            if numbers:
+                whole = pooled([followed[number] for number in numbers])
+                found = {"error": self._error(outputs, numbers), "kl": whole.kl, "unchanged": whole.unchanged}
+                figures |= {prefix + key: value for key, value in found.items()}
+        if self._reference.architecture.scores:
+            same = [outputs[each].argmax(axis=1) == self._baseline[each].argmax(axis=1) for each in outputs]
+            figures["agreement"] = float(np.concatenate(same).mean())
+        encoder = sum(file.tensors[tensor.name].nbytes for tensor in self.tensors if tensor.encoder)
+        return Point(name, self._scratch.stat().st_size, encoder, seconds, **figures)
+
+    def _error(self, outputs: Mapping[str, Array], numbers: Sequence[str]) -> float:
+        errors = sum(
+            np.square(outputs[each] - self._baseline[each], dtype=np.float64).sum() for each in numbers
         )
+        error = math.sqrt(
+            errors / sum(np.square(self._baseline[each], dtype=np.float64).sum() for each in numbers)
+        )
+        return error if math.isfinite(error) else math.inf
 
-    def values(self, tensor: PlannedTensor) -> Array:
-        return GgufFile(self._exact).values(tensor.name).reshape(-1, tensor.shape[-1])
+    def costs(self, measure: Measure) -> Costs:
+        """Of each matrix that `measure` depends on, by its name in the file."""
+        seen = self._pieces[: len(self._search)]
+        pieces = seen[:: math.ceil(len(seen) / _RANKING_PIECES)]
 
-    def damage(self) -> Mapping[str, float]:
-        """The output error when one matrix alone is quantized, worst first."""
-        records, found = GgufFile(self._exact).tensors, {}
-        for tensor in tqdm(self.matrices, "ranking tensors", disable=None):
-            values = self.values(tensor)
-            self._overwrite(
-                records[tensor.name].offset, rounded(values, weight_types.type_for(tensor, PROBE))
+        def types(source: str) -> list[str]:
+            return sorted(
+                {weight_types.type_for(self._by_source[source], wanted) for wanted in convert.TYPES}
             )
-            outputs = self._run(self._exact, self._search)[0]
-            self._overwrite(records[tensor.name].offset, values)
-            found[tensor.name] = _error(outputs, self._baseline[: len(outputs)])
-        return dict(sorted(found.items(), key=lambda item: -item[1]))
 
-    def _overwrite(self, offset: int, values: Array) -> None:
-        with self._exact.open("r+b") as file:
-            file.seek(offset)
-            file.write(values.tobytes())
-
-
-def rounded(values: Array, weight_type: str) -> Array:
-    return weight_types.decode(weight_types.encode(values, weight_type), weight_type)
+        found = self._upstream.recalled(
+            ["costs", measure, list(map(digest, pieces))],
+            lambda: sensitivity.costs(self._upstream, pieces, measure, types),
+            also="parity",
+        )
+        costs: Costs = {}
+        for source, own in found.items():  # one tensor of the file may join several
+            if (tensor := self._by_source[source]).kind == "matrix":
+                earlier = costs.get(tensor.name, dict.fromkeys(own, (0.0, 0.0)))
+                costs[tensor.name] = {
+                    type: (a + own[type][0], b + own[type][1]) for type, (a, b) in earlier.items()
+                }
+        return costs

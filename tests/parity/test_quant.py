@@ -1,0 +1,151 @@
+import json
+
+import numpy as np
+import pytest
+from command_line import parity, reported, seeded, wav
+
+from convert.formats.gguf_reader import GgufFile
+from convert.formats.recipe import Recipe
+from dumps.architectures import ARCHITECTURES
+from dumps.decoders.speech import Asked
+from parity.cache import Cache
+from parity.engines.ggml import Native
+from parity.models.reference import Reference
+from parity.quant.search import Choice, frontier, ladder
+from parity.quant.trials import Trials
+from parity.transcripts.upstream import UpstreamTexts
+
+
+def test_the_ladder_spends_each_byte_where_it_removes_the_most_harm():
+    options = {
+        "sensitive": [Choice("small", 1, 100), Choice("wasteful", 3, 90), Choice("large", 2, 1)],
+        "robust": [Choice("small", 1, 2), Choice("large", 2, 1)],
+    }
+    assert [tuple(rung.values()) for rung in ladder(options)[:3]] == [
+        ("small", "small"),
+        ("large", "small"),
+        ("large", "large"),
+    ]
+
+
+def test_quant_measures_types_and_writes_a_recipe_that_converts_and_passes(tmp_path, speech):
+    recipe, plot, out = tmp_path / "recipe.json", tmp_path / "curve.svg", tmp_path / "mixed.gguf"
+    flags = ("--types", "f16", "q8_0", "q4_0", "--max-error", 0.05, "--recipe", recipe, "--plot", plot)
+    outcome = reported("quant", "--arch", "sensevoice", "--model", "seeded", *flags)
+    assert outcome.status == 0, outcome.out
+    f16, q8, q4 = outcome.report["types"]
+    assert (
+        f16["error"] < q8["error"] < q4["error"] and f16["file_bytes"] > q8["file_bytes"] > q4["file_bytes"]
+    )
+    assert 1 >= f16["agreement"] > q4["agreement"]
+    damage = list(outcome.report["damage"].values())
+    assert damage == sorted(damage, reverse=True) and damage[0] > damage[-1] > 0
+    chosen = outcome.report["search"]["chosen"]
+    assert chosen["error"] != chosen["check_error"] <= 0.05 and chosen["encoder_bytes"] < q8["encoder_bytes"]
+    assert "<svg" in plot.read_text() and "seeded" in outcome.out
+
+    assert parity("convert", "sensevoice", "seeded", out, "--recipe", recipe).status == 0
+    assert out.stat().st_size == chosen["file_bytes"]
+    assert all(
+        GgufFile(out).tensors[name].type == kept
+        for name, kept in json.loads(recipe.read_text())["keep"].items()
+    )
+    assert seeded("sensevoice", "--gguf", out).status == 0
+
+
+def test_quant_writes_no_recipe_that_fails_on_unseen_audio(tmp_path, speech, monkeypatch):
+    monkeypatch.setattr("parity.quant.search.MARGIN", 1000)
+    flags = ("--types", "q8_0", "--max-error", 1e-3, "--recipe", tmp_path / "r.json")
+    outcome = parity("quant", "--arch", "qwen3-asr", "--model", "seeded", *flags)
+    assert outcome.status == 1 and "does NOT hold" in outcome.out
+    assert not (tmp_path / "r.json").exists()
+
+
+def test_quant_refuses_to_check_on_the_audio_that_it_searched(tmp_path, speech):
+    first, second = (wav(tmp_path / name, speech) for name in ("a.wav", "b.wav"))
+    flags = ("--audio", first, "--check-audio", second, "--max-error", 0.1, "--recipe", tmp_path / "r.json")
+    assert parity("quant", "--arch", "qwen3-asr", "--model", "seeded", *flags).refused("different recording")
+
+
+def test_one_huge_matrix_leaves_no_gap_among_the_recipes():
+    options = {
+        "embedding": [Choice("small", 100, 10), Choice("large", 200, 0)],
+        "other": [Choice("small", 1, 0.05), Choice("large", 2, 0)],
+    }
+    assert [size for size, _, _ in frontier(options)] == [101, 102, 201, 202]
+
+
+def test_gradients_predict_what_real_files_lose(speech, tmp_path):
+    with Cache() as store:
+        upstream = UpstreamTexts(Reference(ARCHITECTURES["qwen3-asr"], "seeded"), Asked(), store)
+        trials = Trials(upstream, Native(threads=1), tmp_path, [speech[:48000], speech[48000:96000]], [])
+        kl, error = trials.costs("kl"), trials.costs("error")
+    exact = trials.measure("f32", Recipe("qwen3-asr", "f32"))
+    assert exact.kl < 1e-9 and exact.unchanged == 1
+    for part, costs, power in (("enc.", error, 2), ("enc.", kl, 1), ("dec.", kl, 1)):
+        names = [name for name in costs if name.startswith(part)]
+        found = trials.measure(part, Recipe("qwen3-asr", "f32", dict.fromkeys(names, "q5_0")))
+        measured = found.error if costs is error else found.kl
+        assert 0.4 < measured**power / np.sum([costs[name]["q5_0"] for name in names]) < 2.5, part
+
+
+def test_a_search_by_kl_mixes_the_decoder_too_and_beats_the_uniform_type(tmp_path):
+    recipe, out = tmp_path / "recipe.json", tmp_path / "mixed.gguf"
+    flags = (
+        "--max-kl",
+        "q5_0",
+        "--types",
+        "q5_0",
+        "--threads",
+        1,
+        "--recipe",
+        recipe,
+        "--plot",
+        tmp_path / "p.png",
+    )
+    outcome = reported("quant", "--arch", "qwen3-asr", "--model", "seeded", *flags)
+    (uniform,), chosen = outcome.report["types"], outcome.report["search"]["chosen"]
+    assert (
+        outcome.status == 0
+        and chosen["check_kl"] <= uniform["check_kl"] == outcome.report["search"]["max_kl"]
+    )
+    assert chosen["file_bytes"] < uniform["file_bytes"] and chosen["wer"] < chosen["wer_interval"][1]
+    keep = json.loads(recipe.read_text())["keep"]
+    assert len({kept for name, kept in keep.items() if name.startswith("dec.")}) > 1
+    assert all(kept == keep[name.replace(".up.", ".gate.")] for name, kept in keep.items())
+    assert parity("convert", "qwen3-asr", "seeded", out, "--recipe", recipe).status == 0
+    assert out.stat().st_size == chosen["file_bytes"]
+
+
+def test_a_recipe_whose_transcripts_are_too_wrong_does_not_hold(tmp_path):
+    flags = (
+        "--max-kl",
+        1,
+        "--max-wer",
+        0,
+        "--types",
+        "q4_0",
+        "--threads",
+        1,
+        "--recipe",
+        tmp_path / "r.json",
+    )
+    outcome = parity("quant", "--arch", "sensevoice", "--model", "seeded", *flags)
+    assert (
+        outcome.status == 1
+        and "word error rate is over" in outcome.out
+        and not (tmp_path / "r.json").exists()
+    )
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--max-kl", "small"),
+        ("--max-kl", -1),
+        ("--max-kl", 1, "--max-error", 1),
+        ("--max-kl", 1, "--type", "f16"),
+    ],
+)
+def test_a_limit_that_makes_no_sense_is_refused(flags):
+    assert parity("quant", "--arch", "whisper", "--model", "seeded", *flags).refused("--max-kl")
