@@ -34,7 +34,7 @@ def _block(pattern: str, name: str) -> int | None:
 class TapTable:
     one_stream = True  # each step reads the tap before it, and each block adds to that
     passes_around = False  # some tap is read by several steps
-    same_as_output: tuple[str, ...] = ()  # taps that hold the output itself, and may stand in for it
+    same_as_output: tuple[str, ...] = ()  # names that hold the output itself, and may stand in for it
 
     def __init__(self, *taps: Tap) -> None:
         self._taps = taps
@@ -66,10 +66,11 @@ class TapTable:
             if self.ends_block(block) and shapes[block] == shapes[before]
         }
 
-    def supply_output(self, tensors: dict[str, Array]) -> None:
-        """If the output is there under its module's name alone, add it under its own."""
-        for name in filter(tensors.__contains__, self.same_as_output):
-            tensors.setdefault(self.output, tensors[name])
+    def supply_output(self, tensors: dict[str, Array], others: dict[str, Array] | None = None) -> None:
+        """If the output is there under its module's name alone, add it under its own. It may be one of `others`."""
+        for name in self.same_as_output:
+            if self.output not in tensors and name in {*tensors, *(others or ())}:
+                tensors[self.output] = others.pop(name) if others and name in others else tensors[name]
 
     def feeds(self, tap: str, later: str) -> bool:
         """Whether `later`, which does not come before `tap`, is computed from it."""

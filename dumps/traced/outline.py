@@ -162,6 +162,10 @@ class Outline:
         inner = list(visit.inside())
         alike = Counter((each.parent, type(self._module(each))) for each in inner if self._residuals_in(each))
         if self._listed(visit):
+            plain_stack = not residuals and isinstance(self._module(visit), _LISTS)
+            alike.update(
+                (visit, type(self._module(each))) for each in visit.children if plain_stack and each.children
+            )
             return max(alike.values(), default=0) > 1
         stacked = any(self._listed(each) and (each.children or not residuals) for each in inner)
         return stacked or max(alike.values(), default=0) > 1

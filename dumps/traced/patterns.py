@@ -32,6 +32,7 @@ class Pattern:
     inside: Sequence[Value] = ()  # the calls before `end` that it stands for
     sure: bool = False  # it need not be tried
     module: str = ""  # whose weight it uses
+    plausible: Callable[..., bool] = lambda *_: True  # asked of the operands' true values, when it is tried
 
 
 def same(value: Tensor) -> Tensor:

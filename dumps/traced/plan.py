@@ -51,7 +51,8 @@ class Plan:
             self._owners = dict.fromkeys(reach.values, name) | self._owners
             reads[name] = [self.names[each] for each in sorted(reach.given, key=lambda each: each.number)]
         constants = [name for name, value in self.taps.items() if not value.dynamic and name != OUTPUT]
-        same = [name for name, value in self.taps.items() if value.source is output.source and name != OUTPUT]
+        same = [name for name, value in outline.values.items() if value.source is output.source]
+        same = sorted(set(same) - {OUTPUT}, key=lambda name: outline.values[name].number)
         self.table = TracedTable(
             reads, outline.blocks, constants, outline.aliases | aliases, same[::-1], graph.subject.prefix
         )

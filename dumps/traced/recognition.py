@@ -82,7 +82,7 @@ class Operands:
             if position < len(tensors):
                 self._held.setdefault(pattern, {})[number] = tensors[position]
 
-    def built(self, pattern: Pattern, context: Context) -> Built | None:
+    def built(self, pattern: Pattern, context: Context, trying: bool = False) -> Built | None:
         """None if the pass went another way than the traced one, as it may where values decide."""
         held, tensors = self._held.pop(pattern, {}), list[Tensor | None]()
         for number, (_, operand) in enumerate(pattern.operands):
@@ -90,7 +90,7 @@ class Operands:
             if operand and (tensor is None or (not pattern.sure and tensor.shape != operand.shape)):
                 return None
             tensors.append(tensor)
-        return pattern.build(context, *tensors)
+        return None if trying and not pattern.plausible(*tensors) else pattern.build(context, *tensors)
 
 
 class Trial(Watch):
@@ -119,7 +119,7 @@ class Trial(Watch):
     def _results(self, call: Call) -> Iterator[tuple[Pattern, Tensor]]:
         for pattern in self._operands.ending.get(call.key, ()):
             try:
-                if built := self._operands.built(pattern, Context(self.copies, None)):
+                if built := self._operands.built(pattern, Context(self.copies, None), trying=True):
                     yield pattern, built[1](built[0].run())
             except (RuntimeError, ValueError, IndexError) as error:  # a wrong guess may not even fit
                 if out_of_memory(error):

@@ -222,11 +222,15 @@ def added(value: Value, weighted: int) -> Iterator[Pattern]:
         x, table = sorted([*value.operands, value][:2], key=lambda each: not each.dynamic)
         rows = not table.dynamic and table.is_matrix and (table.measurable or table.weights)
         if rows and tap_shape(table.shape) == value.shape[-2:] and len(value.shape) < 4:
-            yield Pattern(ops.Positions, value, [(value, x), (value, table)], _positions)
+            yield Pattern(
+                ops.Positions, value, [(value, x), (value, table)], _positions, plausible=_rows_differ
+            )
+
+
+def _rows_differ(x: Tensor, table: Tensor) -> bool:
+    return not torch.equal(table[..., 0, :], table[..., -1, :])
 
 
 def _positions(context: Context, x: Tensor, table: Tensor) -> Built:
     rows = table.reshape(table.shape[-2:])
-    if torch.equal(rows[0], rows[-1]):
-        raise ValueError("its rows are all alike")
     return ops.Positions("", context, rows, 0, 1), lambda result: x + result

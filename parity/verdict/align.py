@@ -56,7 +56,7 @@ def align(
     listed = Dump(dict.fromkeys([*dump.tensors, *dump.promised], np.zeros(0)))
     mapped = {ours for theirs, ours in rename(listed.tensors, renames).items() if ours != theirs}
     tensors: dict[str, Array] = {}
-    unknown = []
+    unknown: dict[str, Array] = {}
     for theirs, value in our_names(dump, table, renames):
         name = aliases.get(theirs, theirs)
         if name not in taps:
@@ -65,7 +65,7 @@ def align(
                     f"{label} holds {name}, and there is no such tap to judge it by.\n"
                     f"Check --model and --map. The taps are {some(list(taps))}."
                 )
-            unknown.append(theirs)
+            unknown[theirs] = value
             continue
         if name in tensors and not np.array_equal(
             tensors[name], conform(value, tensors[name].shape)[0], equal_nan=True
@@ -74,15 +74,15 @@ def align(
                 f"{label} holds two different tensors for {name}.\nKeep one, or rename one with --map."
             )
         tensors[name] = value
+    if table:
+        table.supply_output(tensors, unknown)
     if not tensors:
         raise DumpError(
-            f"{label} holds no known tap; it has {some(unknown) or 'no tensors'}.\n"
+            f"{label} holds no known tap; it has {some(list(unknown)) or 'no tensors'}.\n"
             f"Name them with --map THEIRS=OURS. The taps are {some(list(taps))}."
         )
-    if table:
-        table.supply_output(tensors)
     promised = [aliases.get(name, name) for name, _ in our_names(listed, table, renames)]
-    notes = [f"not judged, as no expected tap has the name: {some(unknown)}"] * bool(unknown)
+    notes = [f"not judged, as no expected tap has the name: {some(list(unknown))}"] * bool(unknown)
     required = set(taps) if reading.complete or not table else {*promised, list(taps)[-1]}
     return Aligned(tensors, required, notes)
 

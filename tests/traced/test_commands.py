@@ -111,6 +111,18 @@ def test_a_gate_needs_no_torch_and_goes_stale_with_the_models_code(project):
     assert parity("gate").refused("stale", "settings.py has changed")
 
 
+def test_a_gate_takes_the_output_under_the_name_of_a_module_inside_a_step(project):
+    code = "import torch\ntorch.manual_seed(0)\nnn = torch.nn\n"
+    code += "build = nn.Sequential(nn.Sequential(nn.Linear(8, 9), nn.Tanh())), torch.randn(5, 8)\n"
+    (project / "model.py").write_text(code)
+    exec(code, scope := {})
+    output = scope["build"][0](scope["build"][1]).detach().numpy()
+    parity("init", *OWN, "--dump", "port.npz"), parity("freeze")
+    for factor, status in ((1, 0), (1.001, 1)):
+        np.savez("port.npz", **{"0.1": output * factor})
+        assert parity("gate").status == status
+
+
 @pytest.mark.parametrize("names", [None, []])
 def test_no_stored_check_is_green_for_a_skipped_block(project, names):
     (project / "model.py").write_text("import zoo\nbuild = lambda: zoo.faint('attending')[:2]\n")
