@@ -125,17 +125,26 @@ class PyTorch(Peer):
         torch.set_num_threads(work.threads)
         self._upstream, self._work = work.upstream(), work
         weights = sum(value.nbytes for value in self._upstream.model.state_dict().values())
-        self._upstream.model.to(self._device, dtype)
-        self._dtype = torch.int64 if work.of_tokens else dtype
+        self.move(self._device, dtype)
         # Loading imports a great deal and reads the whole checkpoint, so count from the weights alone.
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
             self._baseline = (_memory("VmRSS") or 0) - (weights if self._device == "cpu" else 0)
 
+    def move(self, device: str, dtype: Any) -> None:
+        """funasr mixes float32 masks into its activations, so it runs in half precision only under autocast."""
+        import torch
+
+        autocast = self._upstream.library == "funasr" and dtype != torch.float32
+        self._autocast = torch.autocast(device, dtype) if autocast else contextlib.nullcontext()
+        stored = torch.float32 if autocast else dtype
+        self._upstream.model.to(device, stored)
+        self._dtype = torch.int64 if self._work.of_tokens else stored
+
     def output(self) -> Array:
         import torch
 
-        with torch.inference_mode():
+        with torch.inference_mode(), self._autocast:
             x = torch.from_numpy(self._work.batched).to(self._device, self._dtype)
             y = self._upstream.forward(self._upstream.model, x, self._work.reference.options).float().cpu()
         return first_of(y.numpy(), self._work.batch)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dumps.taps import conform
@@ -58,25 +58,41 @@ def benchmark(
         log("running upstream in float64")
         baseline = Baseline(reference.hooked(file), work.clip.source, reference.options)
         truth = baseline.truth[reference.architecture.taps.output]
+        timings: dict[type[Peer], Timing] = {}
+
+        @contextlib.contextmanager
+        def optional(peer: type[Peer]) -> Iterator[None]:
+            """A peer that fails, however late, becomes a note and loses no other result."""
+            try:
+                yield
+            except (ParityError, EngineCrash) as error:
+                if peer is Ours:
+                    raise
+                result.notes.append(f"{peer.name} did not run: {' '.join(str(error).split())}")
+                timings.pop(peer, None)
+                if peer in children:
+                    children.pop(peer).close()
+
         for peer in peers:
             log(f"preparing {peer.name}")
-            try:
+            with optional(peer):
                 children[peer] = stack.enter_context(Child(peer, work, *peer.prepare(work, store)))
-            except (ParityError, EngineCrash) as error:
-                result.notes.append(f"{peer.name} did not run: {' '.join(str(error).split())}")
-        timings = {peer: Timing(peer.name, child.call("version")) for peer, child in children.items()}
-        for peer, child in children.items():  # this also warms each one up
-            value = conform(peer.result(work, child), truth.shape)[0]
-            timings[peer].error = distance(value, truth).tensor if value.shape == truth.shape else None
+        for peer, child in list(children.items()):  # this also warms each one up
+            with optional(peer):
+                timings[peer] = Timing(peer.name, child.call("version"))
+                value = conform(peer.result(work, child), truth.shape)[0]
+                timings[peer].error = distance(value, truth).tensor if value.shape == truth.shape else None
         for turn in range(repeats):
             log(f"round {turn + 1} of {repeats}")
-            for peer, child in children.items():
+            for peer, child in list(children.items()):
                 time.sleep(_PAUSE)
-                timings[peer].seconds.append(child.call("time"))
+                with optional(peer):
+                    timings[peer].seconds.append(child.call("time"))
             time.sleep(_PAUSE)
             result.fma_peak = max(result.fma_peak or 0, ours.call("fma_peak")) or None
-        for peer, child in children.items():
-            timings[peer].peak_bytes = child.call("peak_bytes")
+        for peer, child in list(children.items()):
+            with optional(peer):
+                timings[peer].peak_bytes = child.call("peak_bytes")
         result.profile = ours.call("profile")
     result.timings, result.flops = list(timings.values()), work.batch * sum(row[2] for row in result.profile)
     return result

@@ -1,12 +1,29 @@
+import importlib
 import json
+import os
 import struct
+import sys
 
 import gguf
 import pytest
+import torch
 from command_line import parity, reported
 
+from parity.bench.peers import PEERS, PyTorch
 from parity.bench.report import as_json
 from parity.bench.timing import Benchmark, Timing
+from parity.bench.work import Work
+from parity.cache import Cache
+from parity.jobs.job import Job
+from parity.verdict.limits import distance
+
+FRAIL = """
+from parity.bench.peers import Ours
+class Frail(Ours):
+    name = "frail"
+    prepare = classmethod(lambda cls, work, store: ())
+    def {}(self): raise RuntimeError("it broke")
+"""
 
 
 @pytest.mark.parametrize("arch", ["whisper", "sensevoice"])
@@ -39,6 +56,35 @@ def test_bench_says_why_a_peer_did_not_run():
     outcome = reported("bench", "--arch", "qwen3-asr", "--model", "seeded", *flags)
     assert [runtime["error"] < 2e-5 for runtime in outcome.report["runtimes"]] == [True, True]
     assert "transcribe-cpp did not run: it is timed on one recording only" in outcome.out
+
+
+@pytest.mark.parametrize("method", ["version", "output", "time", "peak_bytes"])
+def test_a_peer_that_crashes_at_any_stage_loses_no_other_result(method, tmp_path, monkeypatch):
+    (tmp_path / "frail_peer.py").write_text(FRAIL.format(method))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "frail_peer", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setitem(PEERS, "frail", importlib.import_module("frail_peer").Frail)
+    flags = ("--signal", "speech:8000", "--repeats", 1, "--threads", 1, "--peers", "frail")
+    outcome = reported("bench", "--arch", "qwen3-asr", "--model", "seeded", *flags)
+    assert [(each["name"], len(each["seconds"])) for each in outcome.report["runtimes"]] == [
+        ("ggml-parity", 1)
+    ]
+    assert "frail did not run" in outcome.out and "it broke" in outcome.out
+
+
+@pytest.mark.parametrize("arch", ["sensevoice", "funasr-nano"])
+def test_the_pytorch_peer_runs_funasr_in_half_precision(arch):
+    job = Job.of({"arch": arch, "model": "seeded", "signal": ["speech:8000"]})
+    with Cache() as store:
+        reference = job.reference()
+        (clip,) = job.clips(reference)
+        peer = PyTorch(
+            Work.of(reference, job.needed_file(reference, store), {"device": "cpu", "threads": 1}, clip, 1)
+        )
+    full = peer.output()
+    peer.move("cpu", torch.float16)
+    assert 1e-5 < distance(peer.output(), full).tensor < 2e-2
 
 
 def test_inspect_shows_a_gguf(gguf_of):
