@@ -63,6 +63,7 @@ class TextEncoder:
     def __init__(self, path: Path, provider: str | None, device_id: int, threads: int) -> None:
         self.path, self._device_id, self._threads = path, device_id, threads
         self._table: Floats | None = None
+        self._longest = onnx_providers.FIRST_LONGEST
         names = onnx_providers.candidates(provider)
         chosen, self._session, self.skipped = onnx_providers.first_working(names, self._start)
         if chosen is None:
@@ -105,6 +106,8 @@ class TextEncoder:
             raise EngineError(f"{self.path} has no tap {unknown[0]}. It has {', '.join(self.taps)}.")
         output = self._session.get_outputs()[0].name
         try:
+            if self.provider == onnx_providers.TENSORRT and len(tokens) > self._longest:
+                self._widen(1 << (len(tokens) - 1).bit_length())
             session = self._tapped_session if inner else self._session
             values = session.run([output, *inner], _feed(session, tokens))
         except Exception as error:  # ONNX Runtime's errors share no other base
@@ -125,8 +128,30 @@ class TextEncoder:
         rows[known] = self._table[[tokens[at] for at in known]]
         return rows
 
-    def _start(self, provider: str, model: bytes | None = None) -> Any:
-        runtime = onnx_providers.runtime()
+    def _widen(self, longest: int) -> None:
+        self._session, self._longest = self._restart(longest), longest
+        vars(self).pop("_tapped_session", None)
+
+    def _restart(self, longest: int, model: bytes | None = None) -> Any:
+        session = self._start(self.provider, longest, model)
+        if session.get_providers()[0] != self.provider:
+            raise EngineError(
+                f"{self.provider} did not take the {'tapped graph' if model else 'longer input'}"
+            )
+        return session
+
+    def _start(
+        self, provider: str, longest: int = onnx_providers.FIRST_LONGEST, model: bytes | None = None
+    ) -> Any:
+        runtime, tensorrt = onnx_providers.runtime(), {}
+        if provider != onnx_providers.CPU:
+            onnx_providers.load_gpu_libraries()
+        if provider == onnx_providers.TENSORRT:
+            shapes = {
+                each.name: [axis.dim_value for axis in each.type.tensor_type.shape.dim]
+                for each in self._graph().graph.input
+            }
+            tensorrt = onnx_providers.tensorrt_options(self.path, shapes, longest, model is not None)
         settings = runtime.SessionOptions()
         settings.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_ALL
         settings.intra_op_num_threads = self._threads
@@ -134,7 +159,7 @@ class TextEncoder:
         if model is not None:
             key = "session.model_external_initializers_file_folder_path"
             settings.add_session_config_entry(key, str(self.path.parent))
-        providers = onnx_providers.options(provider, self.path, self._device_id)
+        providers = onnx_providers.options(provider, self._device_id, tensorrt)
         session = runtime.InferenceSession(
             model or str(self.path), settings, providers, enable_fallback=False
         )
@@ -146,7 +171,7 @@ class TextEncoder:
         try:
             import onnx
         except ImportError:
-            raise EngineError("taps need the onnx package. Run: pip install onnx") from None
+            raise EngineError("taps and TensorRT need the onnx package. Run: pip install onnx") from None
         try:
             return onnx.load(self.path, format="protobuf", load_external_data=False)
         except Exception as error:  # protobuf's, or the system's
@@ -160,10 +185,7 @@ class TextEncoder:
         model = self._graph()
         for name in sorted(set(self.taps[:-1]) - {output.name for output in model.graph.output}):
             model.graph.output.add(name=name)
-        session = self._start(self.provider, model.SerializeToString())
-        if session.get_providers()[0] != self.provider:
-            raise EngineError(f"{self.provider} did not take the tapped graph")
-        return session
+        return self._restart(self._longest, model.SerializeToString())
 
     def _rows(self, name: str, value: Any, count: int) -> Floats:
         shape = np.shape(value)

@@ -1,6 +1,8 @@
 """Chooses ONNX Runtime's execution provider, and says why each earlier one was passed over."""
 
-from collections.abc import Callable
+import contextlib
+import io
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,9 @@ from native.errors import EngineError
 
 TENSORRT, CUDA, CPU = "TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
 ORDER = {"tensorrt": TENSORRT, "cuda": CUDA, "cpu": CPU}
+# TensorRT builds an engine for a range of lengths, which takes minutes. The range starts as 1 to this.
+FIRST_LONGEST = 2048
+_USUAL_LENGTH = 128
 
 Providers = list[tuple[str, dict[str, str]]]
 
@@ -33,16 +38,39 @@ def candidates(provider: str | None) -> list[str]:
     raise EngineError(f"there is no provider {provider!r}. Choose one of {', '.join(ORDER)}.")
 
 
-def options(provider: str, model: Path, device_id: int) -> Providers:
-    """The provider with its options, then those that take the nodes which it cannot run."""
-    device = {"device_id": str(device_id)}
-    tensorrt = {
+def load_gpu_libraries() -> None:
+    """CUDA and cuDNN from pip's packages, which the system's loader does not find."""
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints what is missing; the provider then says so
+        runtime().preload_dlls()
+
+
+def tensorrt_options(
+    model: Path, shapes: Mapping[str, Sequence[int]], longest: int, tapped: bool
+) -> dict[str, str]:
+    """`shapes` is each input's, with 0 for a free axis."""
+
+    def profile(length: int) -> str:
+        return ",".join(
+            f"{name}:{shape[0] or 1}x{shape[-1] or length}"
+            for name, shape in shapes.items()
+            if not all(shape)
+        )
+
+    return {
         "trt_fp16_enable": "False",  # the norms overflow in f16
         "trt_engine_cache_enable": "True",
         # A cached engine holds the weights, and ONNX Runtime would reuse it after the model is rewritten.
-        "trt_engine_cache_path": f"{model}.trt-{model.stat().st_mtime_ns:x}",
+        "trt_engine_cache_path": f"{model}.trt-{model.stat().st_mtime_ns:x}-{longest}{'-taps' * tapped}",
         "trt_max_workspace_size": str(2 << 30),
+        "trt_profile_min_shapes": profile(1),
+        "trt_profile_opt_shapes": profile(_USUAL_LENGTH),
+        "trt_profile_max_shapes": profile(longest),
     }
+
+
+def options(provider: str, device_id: int, tensorrt: dict[str, str]) -> Providers:
+    """The provider with its options, then those that take the nodes which it cannot run."""
+    device = {"device_id": str(device_id)}
     chain = [(TENSORRT, device | tensorrt), (CUDA, device | {"use_tf32": "0"}), (CPU, {})]
     available = runtime().get_available_providers()
     return [entry for entry in chain[list(ORDER.values()).index(provider) :] if entry[0] in available]

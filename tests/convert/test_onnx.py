@@ -211,10 +211,11 @@ def gpu_runtime(monkeypatch):
     real = onnxruntime.InferenceSession
 
     class Session:
-        faults, started = {}, []
+        faults, started, preloaded = {}, [], []
 
         def __init__(self, model, settings, providers, enable_fallback=True):
             assert not enable_fallback
+            assert self.preloaded or providers[0][0] == CPU
             self.started.append((settings, providers))
             self.names = [name for name, _ in providers if self.faults.get(name) != "dropped"]
             if self.faults.get(self.names[0]) == "start":
@@ -230,6 +231,9 @@ def gpu_runtime(monkeypatch):
                 raise RuntimeError("engine build failed")
             return self.inner.run(*arguments)
 
+    monkeypatch.setattr(
+        onnxruntime, "preload_dlls", lambda: Session.preloaded.append(print("Failed to load"))
+    )
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CPU, CUDA, TENSORRT])
     return Session
@@ -246,6 +250,22 @@ def test_tensorrt_comes_first_with_its_stated_options(gpu_runtime, exported):
     assert tensorrt["trt_engine_cache_path"].startswith(f"{exported}.trt-")
     assert settings.intra_op_num_threads == 1
     assert settings.graph_optimization_level == onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+
+
+def test_tensorrt_builds_one_engine_for_a_range_of_lengths_and_a_wider_one_past_it(
+    gpu_runtime, exported, capsys
+):
+    encoder = native.onnx.load(exported)
+    for length in (7, 2048, 2049, 19, 2050):
+        assert len(encoder.forward([5] * length)) == length
+    encoder.run(IDS, encoder.taps)
+    options = [providers[0][1] for _, providers in gpu_runtime.started]
+    assert [each["trt_profile_max_shapes"] for each in options] == [
+        f"input_ids:1x{n}" for n in (2048, 4096, 4096)
+    ]
+    assert {each["trt_profile_min_shapes"] for each in options} == {"input_ids:1x1"}
+    assert len({each["trt_engine_cache_path"] for each in options}) == 3
+    assert capsys.readouterr().out == ""
 
 
 @pytest.mark.parametrize(
