@@ -36,6 +36,10 @@ class Call:
         logits = [each for each in products if each.shape[1] == vocabulary and len(each) <= len(ids)]
         return cls(ids, stream, logits[-1] if logits else None)
 
+    @property
+    def scores_every_id(self) -> bool:
+        return self.logits is not None and len(self.logits) == len(self.ids)
+
 
 @dataclass
 class Decoding:
@@ -53,9 +57,11 @@ class Decoding:
                 continue
             call = Call.of(tensors, embedding)
             if len(call.ids) > 1 and found.steps:
-                if len(found.ids) > 1:  # the next window, a second try, or a beam search
+                if len(found.ids) > 1:  # the next window, or a second try
                     break
                 found.calls.clear()
+            elif len(call.ids) > 1 and call.scores_every_id and found.scored_to_the_end:
+                break  # each id continues a sequence of its own, as in a beam search
             if found.steps == MOST_STEPS:
                 found.cut_short = True
                 break
@@ -71,15 +77,23 @@ class Decoding:
         """How many tokens came one at a time, after the prompt."""
         return next((n for n, call in enumerate(reversed(self.calls)) if len(call.ids) > 1), len(self.calls))
 
-    def logits(self) -> tuple[list[int], Array | None]:
-        """The places that were scored, and their scores."""
+    @property
+    def scored_to_the_end(self) -> bool:
+        return bool(self.calls) and self.calls[-1].logits is not None
+
+    def prompt_length(self, expected: int) -> int:
+        """Where even the prompt came a token at a time, nothing marks its end, so it is the `expected` one."""
+        return len(self.ids) - self.steps or min(expected, len(self.ids))
+
+    def logits(self) -> tuple[list[int], Array]:
+        """The places that were scored, and their scores. There must be some."""
         places, scores, end = list[int](), [], 0
         for call in self.calls:
             end += len(call.ids)
             if call.logits is not None:
                 places += range(end - len(call.logits), end)
                 scores.append(call.logits)
-        return places, np.concatenate(scores, dtype=np.float32) if scores else None
+        return places, np.concatenate(scores, dtype=np.float32)
 
     def sums(self) -> list[Candidate]:
         """The n-th residual sum of every call, joined in time. Calls differ in their other nodes."""

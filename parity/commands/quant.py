@@ -33,7 +33,7 @@ _OWN = by_name(
     [
         Flag(
             "types",
-            f"those in the table (default: all; with --max-kl, {' '.join(_BESIDE_A_KL_SEARCH)})",
+            f"those in the table (default: all; with --max-kl, its type or else {' '.join(_BESIDE_A_KL_SEARCH)})",
             choices=TYPES,
             many=True,
             listed=True,
@@ -139,10 +139,8 @@ def run(arguments: argparse.Namespace) -> int:
     _check(job, settings)
     by_kl, searching = "max_kl" in settings, bool({"max_kl", "max_error"} & settings.keys())
     limit = _kl_limit(settings["max_kl"]) if by_kl else settings.get("max_error", 0.0)
-    types = [
-        *settings.get("types", _BESIDE_A_KL_SEARCH if by_kl else TYPES),
-        *[limit] * isinstance(limit, str),
-    ]
+    yardstick = [limit] if isinstance(limit, str) else []
+    types = [*settings.get("types", (yardstick or _BESIDE_A_KL_SEARCH) if by_kl else TYPES), *yardstick]
     recipe, table = (
         settings.get("recipe", Path("recipe.json")) if searching else None,
         settings.get("references"),
@@ -161,7 +159,7 @@ def run(arguments: argparse.Namespace) -> int:
     from parity.quant import report, study
 
     request = study.Request(
-        list(dict.fromkeys(map(str, types))),
+        list(dict.fromkeys(types)),
         seen,
         unseen,
         true,

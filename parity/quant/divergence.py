@@ -42,6 +42,9 @@ class Teacher:
                 self._expected[str(number)] = self._model.scores(encoded, heard.prompt, heard.tokens).numpy()
         upstream.forget()
 
+    def tokens(self, number: str) -> int:
+        return len(self._expected[number])
+
     def follow(self, file: StoredModel, outputs: Mapping[str, Array]) -> dict[str, Divergence]:
         """With the file's weights in the decoder, and its encoder's `outputs`, by the number of their piece."""
         decoding, product = self._model.decoding, streamed.keeping(_KEPT_BYTES)

@@ -78,6 +78,8 @@ def _outcome(study: Study) -> Iterator[str]:
     outcome = "holds" if study.holds else f"does NOT hold; {study.objection}"
     own = f"on unseen input its {_NAMES[measure]} is {point.on(measure, unseen=True):.3g}"
     yield f"{own}, against a limit of {limit}, and the recipe {outcome}"
+    if smaller := study.smaller_type:
+        yield f"{smaller.name} throughout meets that limit too, and is no larger"
 
 
 def as_text(study: Study) -> str:

@@ -24,6 +24,7 @@ from parity.transcripts.study import Hearing
 from parity.transcripts.upstream import UpstreamTexts
 
 _NO_RUNTIME = "transcribe-cpp is not installed (pip install transcribe-cpp)"
+_FEW_TOKENS = 200  # about a minute of speech
 
 
 @dataclass(frozen=True)
@@ -62,20 +63,30 @@ class Study:
         measure, max_wer = self.request.measure, self.request.max_wer
         if not (measure and self.found and (point := self.found.point)):
             return "none was found"
+        if not math.isfinite(self.limit()):
+            return f"{self.request.limit} itself computes NaN or Inf, so give the limit as a number"
         if not point.on(measure, unseen=True) <= self.limit():
             return "give the search more audio, or ask for a lower figure"
-        if not point.spoken:
+        if not point.spoken or (measure == "error" and max_wer is None):  # which asks only about the encoder
             return None
         if failure := point.spoken.refusal or next(
             (each.crash for each in point.spoken.transcripts if each.crash), None
         ):
             return f"its runtime failed: {failure}"
-        wer = point.spoken.wer()
-        return (
-            f"its word error rate is over {max_wer:.2%}"
-            if wer and max_wer is not None and wer.value > max_wer
-            else None
-        )
+        if max_wer is None:
+            return None
+        if not ((wer := point.spoken.wer()) and wer.total):
+            return "upstream hears no word in the unseen audio, so --max-wer holds nothing. Pass some speech"
+        return f"its word error rate is over {max_wer:.2%}" if wer.value > max_wer else None
+
+    @property
+    def smaller_type(self) -> Point | None:
+        """The smallest type of the table that meets a limit on KL too, if the recipe is no smaller."""
+        if not (self.request.measure == "kl" and self.found and (point := self.found.point)):
+            return None
+        under = (each for each in self.uniform if each.on("kl", unseen=True) <= self.limit() < math.inf)
+        best = min(under, key=lambda each: each.file_bytes, default=None)
+        return best if best and best.file_bytes <= point.file_bytes else None
 
     @property
     def holds(self) -> bool:
@@ -101,7 +112,11 @@ def run(upstream: UpstreamTexts, engine: Engine, request: Request) -> Study:
 
     def spoken(point: Point) -> Point:
         runtime = TranscribeCpp(threads=engine.settings["threads"])
-        return replace(point, spoken=hearing.run(trials.file(point.name), runtime)) if hearing else point
+        if not hearing:
+            return point
+        said = hearing.run(trials.file(point.name), runtime)
+        study.notes += [note for note in said.notes if note not in study.notes]
+        return replace(point, spoken=said)
 
     with tempfile.TemporaryDirectory(prefix="parity-") as folder:
         seen, unseen = (
@@ -109,6 +124,12 @@ def run(upstream: UpstreamTexts, engine: Engine, request: Request) -> Study:
             for clips in (request.seen, request.unseen)
         )
         trials = Trials(upstream, engine, Path(folder), seen, unseen)
+        on_seen, on_unseen = trials.tokens
+        study.facts["tokens"] = f"{on_seen}" + f"; unseen: {on_unseen}" * bool(unseen)
+        if request.measure != "error" and (fewest := min(on_seen, on_unseen or on_seen)) < _FEW_TOKENS:
+            study.notes.append(
+                f"warning: a few doubtful tokens carry most of a KL, so one over {fewest} is rough. Pass more speech"
+            )
         if unseen and has_runtime:
             hearing = Hearing.of(upstream)
             for clip in request.unseen:

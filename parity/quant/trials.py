@@ -74,6 +74,12 @@ class Trials:
         convert.convert(self.arch, self._reference.checkpoint, self._scratch, keep=exact)
         self._baseline = self._encode(numbers)[0]
 
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """How many places a KL is the mean of: in the search's audio, and in the unseen."""
+        seen, unseen = (sum(map(self._teacher.tokens, each)) for each in (self._search, self._check))
+        return seen, unseen
+
     def file(self, name: str | None = None) -> ModelFile:
         """That of the last measurement."""
         return ModelFile(registry.of_file(self.arch, self._scratch), self._scratch, name)

@@ -1,8 +1,17 @@
+import pickle
+import shutil
+
+import numpy as np
 import pytest
 from command_line import TINY, edited, parity, reported, wav, with_setting
 from other_runtimes import needs
+from safetensors.numpy import load_file, save_file
 
+from convert import convert, seeded
 from dumps.decoders.speech import AUDIO
+from parity.capture.candidates import Candidate
+from parity.capture.decoding import Decoding
+from parity.engines.transcribe import TranscribeCpp
 from parity.verdict.prompt import difference, with_audio
 
 QUICK = ("--decoder", "--threads", 1, "--no-details", "--cause-budget", 0)
@@ -15,7 +24,7 @@ def judged(speech, tmp_path):
             "run", *QUICK, "--engine", engine, "--audio", wav(tmp_path / "a.wav", speech, 1), *flags
         )
         outcome.report["cases"].reverse()  # the decoder's is then `outcome.case`
-        assert outcome.case["name"].endswith("decoder"), outcome.out
+        assert outcome.case["name"].count(", decoder"), outcome.out
         return outcome
 
     return run
@@ -56,6 +65,63 @@ def test_a_prompt_with_another_token_fails_although_every_row_passes(judged, ggu
     assert "the engine's token ids are [13 rows of audio, 7, " in outcome.out
 
 
+def test_a_fault_that_shows_only_without_taps_fails(judged, gguf_of, tmp_path, monkeypatch):
+    good = gguf_of("qwen3-asr")
+    files = iter(
+        [good, edited(good, tmp_path / "bad.gguf", "dec.blocks.0.attn.v.weight", lambda w: 1.01 * w)]
+    )
+
+    def decoding(self, samples, asked, folder, real=TranscribeCpp.decoding):
+        launch, request = real(self, samples, asked, folder), folder / "request.pickle"
+        (_, *settings), asking = pickle.loads(request.read_bytes())
+        request.write_bytes(pickle.dumps(((next(files), *settings), asking)))
+        return launch
+
+    monkeypatch.setattr(TranscribeCpp, "decoding", decoding)
+    outcome = judged("--file", good)
+    assert outcome.status == 1 and [each["verdict"] for each in outcome.report["cases"]] == [
+        "fail",
+        "pass",
+        "pass",
+    ]
+    assert outcome.failing == ["dec_logits"] and "depends on the choice of taps" in outcome.out
+
+
+def test_a_head_that_is_not_the_embedding_is_refused(gguf_of, tmp_path):
+    folder = shutil.copytree(seeded.folder("whisper", "seeded"), tmp_path / "untied")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["proj_out.weight"] = 2 * tensors["model.decoder.embed_tokens.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    flags = ("--arch", "whisper", "--model", folder)
+    assert parity("run", *flags, "--capture", "true {audio}", "--decoder").refused("proj_out.weight differs")
+    assert parity("transcripts", *flags, "--file", gguf_of("whisper")).refused("proj_out.weight differs")
+
+
+def calls(*graphs):
+    """Each graph is its ids, and for how many of them it computes scores."""
+    tensors = (
+        [Candidate("ids", np.int32(ids), (0,), read_later=True)]
+        + [Candidate("scores", np.ones((scored, 9), np.float32), (0,), operation="MUL_MAT")] * bool(scored)
+        for ids, scored in graphs
+    )
+    return Decoding.of(tensors, (9, 4))
+
+
+@pytest.mark.parametrize(
+    ("graphs", "ids", "prompt"),
+    [
+        pytest.param([([1], 1), ([1, 2, 3], 3), ([4], 1), ([1, 2], 2)], [1, 2, 3, 4], 3, id="between others"),
+        pytest.param([([1, 2], 0), ([3, 4, 5], 1), ([6], 1)], [1, 2, 3, 4, 5, 6], 5, id="in chunks"),
+        pytest.param([([1, 2, 3], 3), ([4, 5], 2), ([6, 7], 2)], [1, 2, 3], 3, id="before beams"),
+        pytest.param([([1], 0), ([2], 0), ([3], 1), ([4], 1)], [1, 2, 3, 4], 3, id="a token at a time"),
+        pytest.param([([1, 2], 1), ([3], 1), ([4], 1)], [1, 2, 3, 4], 2, id="left for the model to finish"),
+    ],
+)
+def test_the_prompt_is_told_from_what_follows(graphs, ids, prompt):
+    found = calls(*graphs)
+    assert (found.ids, found.prompt_length(expected=3)) == (ids, prompt)
+
+
 def test_a_prompt_with_too_many_audio_rows_says_so():
     expected = [5, 5, AUDIO, AUDIO, AUDIO, 6]
     assert with_audio([5, 5, 0, 0, 0, 6], expected) == expected
@@ -83,3 +149,15 @@ def test_whisper_tiny_passes_at_f32_and_its_f16_sums_are_named(judged, gguf_of):
     assert "attention-sums-in-f16@dec_block_0_out" in judged(*half, "--cause-budget", 120).out
     allowed = judged(*half, "--allow", "attention-sums-in-f16")
     assert allowed.status == 0 and "no longer needed" not in allowed.out
+
+
+@pytest.mark.slow
+@needs("whisper-cli")
+def test_whisper_cpp_passes_and_a_beam_search_says_what_it_hides(checkpoint, speech, tmp_path):
+    file, clip = tmp_path / "tiny.bin", wav(tmp_path / "long.wav", speech, 3)
+    convert("whisper", checkpoint("whisper", TINY), file, format="whisper-cpp", type="q8_0")
+    flags = ("--file", file, "--model", TINY, "--audio", clip)
+    greedy = reported("run", *QUICK, *flags, "--engine", "whisper-cpp")
+    beams = reported("run", *QUICK, *flags, "--capture", "whisper-cli -m {file} -f {audio} -t 1 -bs 3")
+    assert [each.report["cases"][-1]["verdict"] for each in (greedy, beams)] == ["pass", "pass"]
+    assert "cache of keys" in beams.out and "cache of keys" not in greedy.out

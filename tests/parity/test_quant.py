@@ -11,8 +11,11 @@ from dumps.decoders.speech import Asked
 from parity.cache import Cache
 from parity.engines.ggml import Native
 from parity.models.reference import Reference
-from parity.quant.search import Choice, frontier, ladder
-from parity.quant.trials import Trials
+from parity.quant.report import as_text
+from parity.quant.search import Choice, Found, frontier, ladder
+from parity.quant.study import Request, Study
+from parity.quant.trials import Point, Trials
+from parity.transcripts.result import Recording, Speaker, Text, Transcript
 from parity.transcripts.upstream import UpstreamTexts
 
 
@@ -89,20 +92,46 @@ def test_gradients_predict_what_real_files_lose(speech, tmp_path):
         assert 0.4 < measured**power / np.sum([costs[name]["q5_0"] for name in names]) < 2.5, part
 
 
+@pytest.mark.parametrize("arch", ["whisper", "funasr-nano"])
+def test_kl_is_nothing_at_f32_and_counts_every_kind_of_matrix(arch, speech, tmp_path):
+    with Cache() as store:
+        upstream = UpstreamTexts(Reference(ARCHITECTURES[arch], "seeded"), Asked(), store)
+        trials = Trials(upstream, Native(threads=1), tmp_path, [speech[:16000]], [])
+        assert set(trials.costs("kl")) == {each.name for each in trials.tensors if each.kind == "matrix"}
+    assert trials.measure("f32", Recipe(arch, "f32")).kl < 1e-9
+    for pattern in ("dec.token_embd.*", "dec.*.1.*"):
+        assert trials.measure(pattern, Recipe(arch, "f32", {pattern: "q4_0"})).kl > 1e-6, pattern
+
+
+def study_of(check_kl=0.1, limit=0.2, words="a b", crash=None, **asked):
+    """A search whose recipe is 10 bytes, beside a q5_0 of 9."""
+    clip = Recording("a.wav", 1, "en", Text(words, words), None)
+    spoken = Speaker("recipe", transcripts=[Transcript(clip, clip.upstream, crash)])
+    point = Point("recipe", 10, 5, 1, 0, 0, 1, check_error=0.1, check_kl=check_kl, spoken=spoken)
+    request = Request([], [], [], {}, **{"measure": "kl", "limit": "q5_0"} | asked)
+    uniform = Point("q5_0", 9, 5, 1, 0, 0, 1, check_error=limit, check_kl=limit)
+    return Study(request, uniform=[uniform], found=Found([], Recipe("whisper", "q8_0"), point))
+
+
+def test_a_limit_that_holds_nothing_is_no_pass():
+    assert study_of(max_wer=0).holds
+    assert "no word" in study_of(max_wer=0.5, words="").objection
+    assert "NaN" in study_of(check_kl=np.inf, limit=np.inf).objection
+
+
+def test_a_crash_in_the_runtime_counts_unless_only_the_encoder_was_asked_about():
+    assert "was killed" in study_of(crash="was killed").objection
+    assert "was killed" in study_of(crash="was killed", measure="error", max_wer=1).objection
+    assert study_of(crash="was killed", measure="error").holds
+
+
+def test_a_recipe_that_gains_nothing_says_so():
+    assert "q5_0 throughout meets that limit too" in as_text(study_of())
+
+
 def test_a_search_by_kl_mixes_the_decoder_too_and_beats_the_uniform_type(tmp_path):
     recipe, out = tmp_path / "recipe.json", tmp_path / "mixed.gguf"
-    flags = (
-        "--max-kl",
-        "q5_0",
-        "--types",
-        "q5_0",
-        "--threads",
-        1,
-        "--recipe",
-        recipe,
-        "--plot",
-        tmp_path / "p.png",
-    )
+    flags = ("--max-kl", "q5_0", "--threads", 1, "--recipe", recipe, "--plot", tmp_path / "p.png")
     outcome = reported("quant", "--arch", "qwen3-asr", "--model", "seeded", *flags)
     (uniform,), chosen = outcome.report["types"], outcome.report["search"]["chosen"]
     assert (
@@ -110,6 +139,7 @@ def test_a_search_by_kl_mixes_the_decoder_too_and_beats_the_uniform_type(tmp_pat
         and chosen["check_kl"] <= uniform["check_kl"] == outcome.report["search"]["max_kl"]
     )
     assert chosen["file_bytes"] < uniform["file_bytes"] and chosen["wer"] < chosen["wer_interval"][1]
+    assert "no larger" not in outcome.out
     keep = json.loads(recipe.read_text())["keep"]
     assert len({kept for name, kept in keep.items() if name.startswith("dec.")}) > 1
     assert all(kept == keep[name.replace(".up.", ".gate.")] for name, kept in keep.items())
