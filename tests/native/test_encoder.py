@@ -1,15 +1,18 @@
 """What the engine promises whatever the weights. Agreement with upstream is tested in tests/parity."""
 
+import functools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import gguf
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal, assert_equal
-from tiny_models import ARCHS, SPEECH, batch_of, distance, input_of, tiny
+from tiny_models import ARCHS, SPEECH, batch_of, distance, input_of, tiny, whisper
 
 import native
+from convert.formats.weight_types import ALL_TYPES
 from native import measure
 
 KERNELS = ("tuned", "stock")
@@ -102,21 +105,49 @@ def test_a_reused_graph_keeps_nothing_of_the_last_input(encoder_of, arch, kernel
     assert distance(*first.values(), *second.values()) > 1e-3
 
 
+def assert_tuned_kernels_agree_with_ggml(model, given, type, isa, folder):
+    tuned = native.load(model.write(folder / "stored.gguf", type), threads=1)
+    widened = model.write(folder / "widened.gguf", type, widen=True)
+    expected = native.load(widened, threads=1, kernels="stock", flash=False).run(**given, taps=tuned.taps)
+    error = max(
+        distance(actual, expected[name]) for name, actual in tuned.run(**given, taps=tuned.taps).items()
+    )
+    integers = (4e-6, 1.2e-4) if isa == "avx2" else (1e-3, 3e-2)  # of 16 bits, or of 8
+    least, most = {"f32": (0, 2e-6), "bf16": (5e-4, 1e-2), "q8": integers}[tuned.precision]
+    assert least < error < most
+    assert tuned.kernels == f"tuned ({isa})"
+
+
 @pytest.mark.parametrize("isa", measure.instruction_sets())
 @pytest.mark.parametrize("type", ["f32", "f16", "bf16", "q8_0", "q4_0"])
 @pytest.mark.parametrize("arch", ARCHS)
 def test_tuned_kernels_agree_with_ggml_at_the_precision_they_declare(arch, type, isa, tmp_path, monkeypatch):
     monkeypatch.setenv("GGML_PARITY_ISA", isa)
-    model, given = tiny(arch), input_of(arch, 2.3)
-    tuned = native.load(model.write(tmp_path / "stored.gguf", type), threads=1)
-    widened = model.write(tmp_path / "widened.gguf", type, widen=True)
-    expected = native.load(widened, threads=1, kernels="stock", flash=False).run(**given, taps=tuned.taps)
-    error = max(
-        distance(actual, expected[name]) for name, actual in tuned.run(**given, taps=tuned.taps).items()
+    assert_tuned_kernels_agree_with_ggml(tiny(arch), input_of(arch, 2.3), type, isa, tmp_path)
+
+
+@functools.cache
+def random_blocks(type):
+    """Blocks of random bytes, of those whose weights are about as large as a layer's."""
+    blocks = np.random.default_rng(0).integers(
+        256, size=(4000, gguf.GGML_QUANT_SIZES[type][1]), dtype=np.uint8
     )
-    least, most = {"f32": (0, 2e-6), "bf16": (5e-4, 1e-2), "q8": (1e-3, 3e-2)}[tuned.precision]
-    assert least < error < most
-    assert tuned.kernels == f"tuned ({isa})"
+    with np.errstate(all="ignore"):
+        sizes = np.abs(gguf.dequantize(blocks, type)).max(axis=1)
+    return blocks[(sizes > 0.01) & (sizes < 0.1)]
+
+
+@pytest.mark.parametrize("isa", measure.instruction_sets())
+@pytest.mark.parametrize("type", [*ALL_TYPES[3:], "iq4_nl", "iq2_xs", "tq2_0"])
+def test_tuned_kernels_read_every_bit_of_a_block_as_gguf_does(type, isa, tmp_path, monkeypatch):
+    def quantize(values, stored):
+        count = values.size // gguf.GGML_QUANT_SIZES[stored][0]
+        return np.random.default_rng(0).choice(random_blocks(stored), count).reshape(len(values), -1)
+
+    monkeypatch.setenv("GGML_PARITY_ISA", isa)
+    monkeypatch.setattr(gguf, "quantize", quantize)
+    model = whisper(width=256, heads=4, hidden=768, layers=1, positions=20)
+    assert_tuned_kernels_agree_with_ggml(model, input_of("whisper", 0.3), type, isa, tmp_path)
 
 
 @pytest.mark.parametrize(

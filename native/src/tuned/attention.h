@@ -43,19 +43,37 @@ struct Lookahead {
     }
 };
 
-// These two stand apart so that their loops have the registers to themselves.
+// These three stand apart so that their loops have the registers to themselves.
 template <int Vecs>
 __attribute__((noinline)) void score_tile(const float* keys, const Queries& panel, int64_t width,
-                                          float* scores) {
+                                          float* scores, Vec* largest) {
     Tile<Vecs> tile{};
     accumulate(tile, [&](int r, int64_t c) { return keys + r * kHeadStride + c; }, panel.q, width);
     tile.each([&](int r, int v, Vec score) { store(scores + r * kPanel + v * kLanes, score); });
+    EACH(Vecs) {
+        Vec most = largest[i];
+        UNROLLED for (int r = 0; r < kTileRows; ++r) most = max(tile.at[r][i], most);
+        largest[i] = most;
+    }
 }
 
-template <int Vecs>
+// Turns a vector of queries' scores into weights, and gives their sum.
+__attribute__((noinline)) Vec weigh(float* scores, int64_t keys, Vec largest) {
+    Vec total{};
+    for (int64_t key = 0; key < keys; key += kTileRows, scores += kTileRows * kPanel) {
+        Vec weights[kTileRows];
+        EACH(kTileRows) weights[i] = load(scores + i * kPanel) - largest;
+        exp2(weights);
+        EACH(kTileRows) store(scores + i * kPanel, weights[i]);
+        EACH(kTileRows / 2) total += weights[2 * i] + weights[2 * i + 1];
+    }
+    return total;
+}
+
+template <int Vecs, int Channels>
 __attribute__((noinline)) void value_tile(const float* values, const float* weights, int64_t keys,
                                           const Vec* decay, float* sums) {
-    Tile<Vecs> tile{};
+    Tile<Vecs, Channels> tile{};
     accumulate(tile, [&](int r, int64_t key) { return values + key * kHeadStride + r; }, weights, keys);
     tile.each([&](int r, int v, Vec sum) {
         float* to = sums + r * kPanel + v * kLanes;
@@ -67,31 +85,34 @@ __attribute__((noinline)) void value_tile(const float* values, const float* weig
 template <int Vecs>
 void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t keys, int64_t visible,
                   Lookahead& ahead) {
-    Vec largest[Vecs], total[Vecs], decay[Vecs];
+    Vec largest[Vecs], decay[Vecs], unused[Vecs]{};
+    EACH(Vecs) largest[i] = load(&panel.largest[i * kLanes]);
+    // The keys before this one come in whole tiles, and every query sees them.
+    const int64_t clear = least(keys, visible < 0 ? 0 : visible + 1) / kTileRows * kTileRows;
     for (int64_t key = 0; key < keys; key += kTileRows) {
         ahead();
-        score_tile<Vecs>(s.k[key], panel, width, s.scores[key]);
+        score_tile<Vecs>(s.k[key], panel, width, s.scores[key], key < clear ? largest : unused);
     }
-    for (int64_t key = visible < 0 ? 0 : visible + 1; key < keys; ++key)
-        for (int64_t i = 0; i < least(key - visible, Vecs * kLanes); ++i) s.scores[key][i] = -kInfinity;
-
-    UNROLLED for (int v = 0; v < Vecs; ++v) largest[v] = load(&panel.largest[v * kLanes]), total[v] = Vec{};
-    for (int64_t key = 0; key < keys; ++key)
-        UNROLLED for (int v = 0; v < Vecs; ++v) largest[v] =
-            max(load(&s.scores[key][v * kLanes]), largest[v]);
-    for (int64_t key = 0; key < keys; ++key) UNROLLED for (int v = 0; v < Vecs; ++v) {
-            const Vec weight = exp2(load(&s.scores[key][v * kLanes]) - largest[v]);
-            store(&s.scores[key][v * kLanes], weight);
-            total[v] += weight;
-        }
-    UNROLLED for (int v = 0; v < Vecs; ++v) {
-        decay[v] = exp2(load(&panel.largest[v * kLanes]) - largest[v]);
-        store(&panel.largest[v * kLanes], largest[v]);
-        store(&panel.total[v * kLanes], fma(load(&panel.total[v * kLanes]), decay[v], total[v]));
+    for (int64_t key = clear; key < ceil_div(keys, kTileRows) * kTileRows; ++key) {
+        const int64_t blind = key < keys ? least(key - visible, Vecs * kLanes) : Vecs * kLanes;
+        for (int64_t i = 0; i < blind; ++i) s.scores[key][i] = -kInfinity;
+        EACH(Vecs) largest[i] = max(load(&s.scores[key][i * kLanes]), largest[i]);
     }
 
-    for (int64_t channel = 0; channel < width; channel += kTileRows)
-        value_tile<Vecs>(&s.v[0][channel], s.scores[0], keys, decay, panel.sums[channel]);
+    EACH(Vecs) decay[i] = load(&panel.largest[i * kLanes]) - largest[i];
+    exp2(decay);
+    EACH(Vecs) {
+        const Vec total = weigh(&s.scores[0][i * kLanes], keys, largest[i]);
+        store(&panel.largest[i * kLanes], largest[i]);
+        store(&panel.total[i * kLanes], fma(load(&panel.total[i * kLanes]), decay[i], total));
+    }
+
+    // A tile or two of four channels make up the usual widths, 64 and 128, with none to spare.
+    int64_t channel = 0;
+    for (; channel < width && width - channel != 4 && width - channel != 8; channel += kTileRows)
+        value_tile<Vecs, kTileRows>(&s.v[0][channel], s.scores[0], keys, decay, panel.sums[channel]);
+    for (; channel < width; channel += 4)
+        value_tile<Vecs, 4>(&s.v[0][channel], s.scores[0], keys, decay, panel.sums[channel]);
 }
 
 // A head's part of `count` rows, with zeros wherever a partial tile reads past it: stale subnormals are slow.

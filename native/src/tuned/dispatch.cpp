@@ -7,6 +7,10 @@
 
 #include "error.h"
 
+#if defined(ROUTINES_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace engine::tuned {
 
 std::vector<const Routines*> runnable_routines() {
@@ -24,6 +28,10 @@ std::vector<const Routines*> runnable_routines() {
     if (!__builtin_cpu_supports("avx512bf16")) return out;
 #endif
     out.push_back(&avx512_bf16);
+#elif defined(ROUTINES_ARM) && defined(__APPLE__)
+    out.push_back(&neon_dot);
+#elif defined(ROUTINES_ARM) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) out.push_back(&neon_dot);
 #endif
     return out;
 }

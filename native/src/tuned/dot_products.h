@@ -1,5 +1,5 @@
-// Products by AVX-512's dot instructions, which round x to the weights' type. The instructions are written in
-// assembly so that the rest of this unit runs on processors without them.
+// Products by dot instructions, which round x. AVX-512's are written in assembly so that the rest of this
+// unit runs on processors without them.
 #pragma once
 
 #include "product.h"
@@ -7,100 +7,191 @@
 namespace engine::tuned {
 namespace {
 
-struct PackedAsStored {
-    static const char* prepare_panel(const Panels&, const char* from, int64_t, ProductScratch&) {
-        return from;
+typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
+
+// `Dot` adds to each lane of a sum the products of the integers in a word of x and in a word of weights.
+// `put` stores four codes of each column as such words, and `First` is the step that begins a sum.
+#if defined(ROUTINES_AVX512)
+struct Dot {
+    using Integer = int8_t;
+    static constexpr int kRange = 127;
+    // The weights' side must be unsigned, so codes keep their zero, and a sum starts from -zero times the sum
+    // of x.
+    static constexpr bool kKeepsZero = true;
+    using First = Dot;
+
+    static ALWAYS_INLINE void put(float* to, Bits codes, int) { store(to, codes); }
+    ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec sum) const {
+        asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+        return sum;
     }
 };
+#elif defined(ROUTINES_AVX2)
+// AVX2's product of bytes saturates, and with the steps that avoid that it is no faster than this one of 16
+// bits.
+struct Dot {
+    using Integer = int16_t;
+    static constexpr int kRange = 32767;
+    static constexpr bool kKeepsZero = false;
+    struct First {
+        ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec) const {
+            return Vec(_mm256_madd_epi16(__m256i(x), __m256i(weights)));
+        }
+    };
+
+    static ALWAYS_INLINE void put(float* to, Bits codes, int zero) {
+        const Bits first_two = Bits{0, 4, 8, 12, 0, 4, 8, 12} * 0x10001 + 0x80018000;  // 0x80 picks a zero
+        EACH(2) {
+            const __m256i pair = _mm256_shuffle_epi8(__m256i(codes), __m256i(first_two + i * 0x20002));
+            store(to + i * kPanel, Shorts(pair) - int16_t(zero));
+        }
+    }
+    ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec sum) const {
+        Vec pairs;
+        asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(x));
+        return sum;
+    }
+};
+#else
+struct Dot {
+    using Integer = int8_t;
+    static constexpr int kRange = 127;
+    static constexpr bool kKeepsZero = false;
+    using First = Dot;
+
+    static ALWAYS_INLINE void put(float* to, Bits codes, int zero) {
+        store(to, uint8x16_t(codes) - uint8_t(zero));
+    }
+    ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec sum) const {
+        return Vec(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(x)));
+    }
+};
+#endif
+
+constexpr int kPerWord = 4 / sizeof(Dot::Integer);
+
+// Of NaN and infinity this makes any integer, which does no harm: their group's scale carries them.
+ALWAYS_INLINE Ints nearest(Vec x) {
+#if defined(ROUTINES_AVX512)
+    return Ints(_mm512_cvtps_epi32(x));
+#elif defined(ROUTINES_AVX2)
+    return Ints(_mm256_cvtps_epi32(x));
+#else
+    return vcvtnq_s32_f32(x);
+#endif
+}
+
+ALWAYS_INLINE Ints wrapping_sum(Ints a, Ints b) { return Ints(Bits(a) + Bits(b)); }
 
 // Lane i of the result is `combine` over all lanes of vectors[i].
 template <class Combine>
 ALWAYS_INLINE Ints reduce_each(Ints (&vectors)[kLanes], Combine combine) {
-    const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    const auto pick = [](Ints a, Ints lanes, Ints b) {
-        return Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(lanes), __m512i(b)));
-    };
-    UNROLLED for (int count = kLanes / 2; count > 0; count /= 2) UNROLLED for (int i = 0; i < count; ++i) {
-        const Ints a = vectors[2 * i], b = vectors[2 * i + 1];
-        vectors[i] = combine(pick(a, even, b), pick(a, even + 1, b));
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    UNROLLED for (int count = kLanes / 2; count > 0; count /= 2) EACH(count) {
+        const Vec a = Vec(vectors[i]), b = Vec(vectors[i + count]);
+        vectors[i] = combine(Ints(zip<0>(a, b, lanes)), Ints(zip<kLanes / 2>(a, b, lanes)));
     }
     return vectors[0];
 }
 
-// x is quantized as q8_0 is, but with float32 scales. The instruction wants one side unsigned, so weights
-// are stored plus 128, and each sum starts from -128 times the sum of x's block.
-struct Vnni : PackedAsStored {
-    static_assert(kSlice / kQuantum == kLanes);
+const void* unpack_integers(const Panels& weights, const char* from, int64_t depth, Unpacked& to) {
+    unpack(weights, from, depth, to, [&to](Coding coding, int64_t k, int64_t, int c, Bits codes) {
+        Dot::put(&to.values[uint64_t(k) / kPerWord][c], codes, coding.zero);
+    });
+    return &to;
+}
 
-    static void prepare_row(ProductScratch& scratch, int64_t row, int64_t depth) {
-        const float* x = scratch.slices[row];
-        const int64_t blocks = depth / kQuantum;
+// x is quantized as q8_0 is, but in the weights' groups, up to Dot::kRange, and with float32 scales.
+template <int Group>
+struct Integers {
+    typedef Dot::Integer Narrow __attribute__((vector_size(kLanes * sizeof(Dot::Integer))));
+    static constexpr int kWords = Group / kPerWord, kParts = Group / kLanes;
+    const Coding coding;
+
+    explicit Integers(Storage storage) : coding(coding_of(storage)) {}
+
+    void prepare_row(const float* x, int64_t depth, Prepared& to) const {
         const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };  // as integers, so that NaN wins
-        const auto half = [&](int64_t i) { return load(x + i * kLanes); };
-        Ints each[kLanes];
-        UNROLLED for (int b = 0; b < kLanes; ++b) each[b] =
-            b < blocks ? larger(Ints(magnitude(half(2 * b))), Ints(magnitude(half(2 * b + 1)))) : Ints{};
-        const Vec largest = Vec(reduce_each(each, larger));
-        store(scratch.scales[row], largest / 127);
-        alignas(64) float inverse[kLanes];
-        store(inverse, largest > 1e-30f ? 127 / largest : Vec{});
-        UNROLLED for (int b = 0; b < kLanes; ++b) {
-            each[b] = Ints{};
-            if (b >= blocks) continue;
-            UNROLLED for (int i = 2 * b; i < 2 * b + 2; ++i) {
-                const __m512i rounded = _mm512_cvtps_epi32(half(i) * inverse[b]);
-                const __m128i bytes = _mm512_cvtsepi32_epi8(rounded);
-                store(scratch.x[row] + i * kLanes / 4, bytes);
-                each[b] += Ints(_mm512_cvtepi8_epi32(bytes));
+        for (int64_t first = 0; first < depth / Group; first += kLanes, x += kLanes * Group) {
+            const int64_t groups = depth / Group - first;
+            Ints each[kLanes];
+            UNROLLED for (int g = 0; g < kLanes; ++g) {
+                each[g] = Ints{};
+                if (g < groups)
+                    EACH(kParts) each[g] = larger(each[g], Ints(magnitude(load(x + g * Group + i * kLanes))));
             }
+            const Vec largest = Vec(reduce_each(each, larger)), scales = largest / float(Dot::kRange);
+            alignas(64) float inverse[kLanes];
+            store(inverse, largest > 1e-30f ? float(Dot::kRange) / largest : Vec{});
+            UNROLLED for (int g = 0; g < kLanes; ++g) {
+                each[g] = Ints{};
+                if (g < groups) EACH(kParts) {
+                        const Ints whole = nearest(load(x + g * Group + i * kLanes) * inverse[g]);
+                        store(&to.values[(first + g) * kWords + i * kLanes / kPerWord],
+                              __builtin_convertvector(whole, Narrow));
+                        each[g] = wrapping_sum(each[g], whole);
+                    }
+            }
+            store(&to.scales[first], scales);
+            if (!coding.mins && !Dot::kKeepsZero) continue;
+            const Ints totals = reduce_each(each, wrapping_sum);
+            store(&to.totals[first], as_floats(totals) * scales);
+            store(&to.offsets[first], Bits(totals) * uint32_t(-coding.zero));
         }
-        store(scratch.offsets[row], reduce_each(each, [](Ints a, Ints b) { return a + b; }) * -128);
     }
 
-    struct Dot {
-        ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec sum) const {
-            asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
-            return sum;
-        }
-    };
+    static constexpr auto prepare_panel = unpack_integers;
 
     template <int Vecs>
-    __attribute__((noinline)) static void multiply(const Step& step, Sums& sums) {
-        std::memset(sums, 0, sizeof sums);
-        const char *panel = step.panel, *ahead = step.ahead;
-        const ProductScratch& scratch = step.scratch;
-        const int64_t row = step.row, pace = 4 * step.pace;
-        for (int64_t b = 0, blocks = step.depth / kQuantum; b < blocks; ++b, ahead += 2 * pace) {
-            Tile<Vecs> tile;
-            tile.each([&](int r, int, Vec& sum) { sum = splat(load<float>(&scratch.offsets[row + r][b])); });
-            const auto x = [&](int r, int64_t k) { return &scratch.x[row + r][b * kQuantum / 4 + k]; };
-            accumulate<Dot>(tile, x, panel, kQuantum / 4, ahead, pace);
-            panel += kQuantum * kPanel;
-            Vec scales[Vecs];
-            UNROLLED for (int v = 0; v < Vecs; ++v) scales[v] = widen_f16(panel + 2 * v * kLanes);
-            panel += 2 * kPanel;
-            tile.each([&](int r, int v, Vec sum) {
-                const Vec scaled = __builtin_convertvector(Ints(sum), Vec) * scales[v];
-                float* to = &sums[r][v * kLanes];
-                store(to, fma(scaled, splat(scratch.scales[row + r][b]), load(to)));
-            });
+    __attribute__((noinline)) void multiply(const Step& step, Sums& sums) const {
+        const Unpacked& panel = *static_cast<const Unpacked*>(step.panel);
+        const Prepared* x = step.x;
+        constexpr int lines = (kPanel + 31) / 32;  // prefetched for each group
+        const int64_t groups = step.depth / Group, pace = step.pace(lines * groups);
+        Tile<Vecs> tile{};
+        if (coding.mins)
+            accumulate(tile, [&](int r, int64_t g) { return &x[r].totals[g]; }, panel.mins, groups);
+        tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
+        const char* ahead = step.ahead;
+        for (int64_t g = 0; g < groups; ++g) {
             asm("" ::: "memory");  // keeps `sums` in memory: the registers hold the integer sums
+            EACH(lines) __builtin_prefetch(ahead, 0, 2), ahead += pace;
+            tile.each([&](int r, int, Vec& sum) {
+                sum = Dot::kKeepsZero ? splat(load<float>(&x[r].offsets[g])) : Vec{};
+            });
+            const auto word = [&](int r, int64_t k) { return &x[r].values[g * kWords + k]; };
+            add_step<Dot::First>(tile, word, panel.values[g * kWords], 0);
+            EACH(kWords - 1) add_step<Dot>(tile, word, panel.values[g * kWords], i + 1);
+            Vec scales[Vecs];
+            EACH(Vecs) scales[i] = load(&panel.scales[g][i * kLanes]);
+            UNROLLED for (int r = 0; r < kTileRows; ++r) {
+                const Vec scale = splat(x[r].scales[g]);
+                EACH(Vecs) {
+                    float* to = &sums[r][i * kLanes];
+                    store(to, fma(as_floats(Ints(tile.at[r][i])) * scales[i], scale, load(to)));
+                }
+            }
         }
     }
 };
 
+#ifdef ROUTINES_AVX512
 // x is rounded to bf16, to nearest even, and multiplied two values at a time.
-struct Bf16 : PackedAsStored {
-    static void prepare_row(ProductScratch& scratch, int64_t row, int64_t depth) {
+struct Bf16 {
+    explicit Bf16(Storage) {}
+
+    static void prepare_row(const float* x, int64_t depth, Prepared& to) {
         for (int64_t i = 0; i < depth; i += kLanes) {
-            const Vec value = load_some(scratch.slices[row] + i, depth - i);
+            const Vec value = load_some(x + i, depth - i);
             const Bits bits = Bits(value);
             const Bits rounded = value == value ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000;
-            store(scratch.x[row] + i / 2, __builtin_convertvector(rounded >> 16, Halves));
+            store(to.values + i / 2, __builtin_convertvector(rounded >> 16, Halves));
         }
     }
 
-    struct Dot {
+    static const void* prepare_panel(const Panels&, const char* from, int64_t, Unpacked&) { return from; }
+
+    struct PairDot {
         ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec sum) const {
 #ifdef ROUTINES_EMULATE_BF16
             sum = fma(Vec(Bits(x) & 0xffff0000), Vec(Bits(weights) & 0xffff0000), sum);
@@ -115,17 +206,21 @@ struct Bf16 : PackedAsStored {
     template <int Vecs>
     __attribute__((noinline)) static void multiply(const Step& step, Sums& sums) {
         Tile<Vecs> tile{};
-        const auto x = [&](int r, int64_t k) { return &step.scratch.x[step.row + r][k]; };
-        accumulate<Dot>(tile, x, step.panel, ceil_div(step.depth, 2), step.ahead, 2 * step.pace);
+        const int64_t pairs = ceil_div(step.depth, 2);
+        const auto x = [&](int r, int64_t k) { return &step.x[r].values[k]; };
+        accumulate<PairDot>(tile, x, step.panel, pairs, step.ahead, step.pace(ceil_div(pairs, 4)));
         tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
     }
 };
+#endif
 
-template <bool HasBf16>
+template <class ForBf16>
 void product_by_dots(const Product& p, const ProductTask& task, void* scratch) {
-    if (p.weights.storage == Storage::q8_0) return product<Vnni>(p, task, scratch);
-    if (HasBf16 && p.weights.storage == Storage::bf16) return product<Bf16>(p, task, scratch);
-    product<Exact>(p, task, scratch);
+    const Storage storage = p.weights.type.storage;
+    if (storage == Storage::bf16) return product<ForBf16>(p, task, scratch);
+    if (!holds_codes(storage)) return product<Exact>(p, task, scratch);
+    if (coding_of(storage).group == 16) return product<Integers<16>>(p, task, scratch);
+    product<Integers<32>>(p, task, scratch);
 }
 
 }  // namespace

@@ -5,33 +5,49 @@
 // rounding error of deep products small.
 #pragma once
 
+#include "blocks.h"
 #include "routines.h"
 #include "tile.h"
 
 namespace engine::tuned {
 namespace {
 
-constexpr int kSlice = 512;
-constexpr int kBlockRows = 132;          // a block of x and two panels of weights stay in L2
+constexpr int kSlice = 2 * kLongestBlock;
+constexpr int kBlockRows = 192;          // a block of x and two panels of weights stay in L2
 constexpr int kRowStride = kSlice + 16;  // not a power of two, which would share cache sets
+constexpr int kMostGroups = kSlice / kShortestGroup;
+
+// A slice of one panel, as a kernel reads it.
+struct Unpacked {
+    float values[kSlice][kPanel];  // floats, or words of integers
+    float scales[kMostGroups][kPanel], mins[kMostGroups][kPanel];
+};
+
+// A slice of one row of x that has been gathered or rounded. All but `values` is for integer products.
+struct Prepared {
+    float values[kRowStride];
+    float scales[kMostGroups], totals[kMostGroups];
+    int32_t offsets[kMostGroups];
+};
 
 struct ProductScratch {
-    float x[kBlockRows][kRowStride];  // for slices that are gathered or rounded
-    float widened[kSlice][kPanel];
-    float scales[kBlockRows][kSlice / kQuantum];  // this and the next are for q8_0
-    int32_t offsets[kBlockRows][kSlice / kQuantum];
+    Prepared x[kBlockRows];
+    Unpacked panel;
     const float* slices[kBlockRows];
 };
 static_assert(sizeof(ProductScratch) <= kScratchBytes && kBlockRows % kTileRows == 0);
 
 // A slice of one panel, against one tile of rows.
 struct Step {
-    const ProductScratch& scratch;
-    int64_t row;
-    const char* panel;
+    const float* const* slices;
+    const Prepared* x;
+    const void* panel;
     int64_t depth;
-    const char* ahead;
-    int64_t pace;
+    const char* ahead;  // `ahead_bytes` from here on are prefetched meanwhile
+    int64_t ahead_bytes;
+
+    // How far apart this many prefetches lie.
+    ALWAYS_INLINE int64_t pace(uint32_t count) const { return least(64, uint32_t(ahead_bytes) / count + 1); }
 };
 
 using Sums = float[kTileRows][kPanel];
@@ -57,40 +73,61 @@ const float* slice_of(const Product& p, int64_t row, int64_t first, int64_t dept
     return to;
 }
 
+// Any other type, by the function that came with it.
+void decode_panel(const Panels& weights, const char* from, int64_t depth, Unpacked& to) {
+    const WeightType& type = weights.type;
+    alignas(64) float columns[kLanes][kLongestBlock];
+    for (int64_t first = 0; first < depth; first += type.values)
+        for (int column = 0; column < kPanel; column += kLanes) {
+            for (int i = 0; i < kLanes; ++i, from += type.bytes) type.decode(from, columns[i], type.values);
+            for (int64_t k = 0; k < type.values; k += kLanes) {
+                Vec square[kLanes];
+                UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = load(&columns[i][k]);
+                transpose(square);
+                UNROLLED for (int i = 0; i < kLanes; ++i) store(&to.values[first + k + i][column], square[i]);
+            }
+        }
+}
+
 // Products in float32. Narrower weights are widened a slice at a time, so x is never rounded.
 struct Exact {
-    static void prepare_row(ProductScratch&, int64_t, int64_t) {}
+    explicit Exact(Storage) {}
 
-    static const char* prepare_panel(const Panels& weights, const char* from, int64_t depth,
-                                     ProductScratch& scratch) {
-        if (weights.storage == Storage::f32) return from;
-        for (int64_t first = 0; first < depth; first += kQuantum, from += weights.quantum_bytes)
-            for (int column = 0; column < kPanel; column += kLanes) {
-                const auto put = [&](int k, Vec value) { store(&scratch.widened[first + k][column], value); };
-                const auto group = [&](int g) { return load<Bits>(from + 4 * (g * kPanel + column)); };
-                if (weights.storage == Storage::f16) {
-                    for (int k = 0; k < kQuantum; ++k) put(k, widen_f16(from + 2 * (k * kPanel + column)));
-                } else if (weights.storage == Storage::bf16) {
-                    for (int k = 0; k < kQuantum; k += 2)
-                        put(k, Vec(group(k / 2) << 16)), put(k + 1, Vec(group(k / 2) & 0xffff0000));
-                } else {
-                    const Vec scale = widen_f16(from + kQuantum * kPanel + 2 * column);
-                    UNROLLED for (int k = 0; k < kQuantum; ++k) {
-                        const Ints value = Ints(group(k / 4) >> (k % 4 * 8) & 0xff) - 128;
-                        put(k, __builtin_convertvector(value, Vec) * scale);
-                    }
+    static void prepare_row(const float*, int64_t, Prepared&) {}
+
+    static const void* prepare_panel(const Panels& weights, const char* from, int64_t depth, Unpacked& to) {
+        const Storage storage = weights.type.storage;
+        if (storage == Storage::f32) return from;
+        if (storage == Storage::f16) {
+            for (int64_t k = 0; k < depth; ++k)
+                UNROLLED for (int c = 0; c < kPanel; c += kLanes)
+                    store(&to.values[k][c], widen_f16(from + 2 * (k * kPanel + c)));
+        } else if (storage == Storage::bf16) {
+            for (int64_t k = 0; k < depth; k += 2) UNROLLED for (int c = 0; c < kPanel; c += kLanes) {
+                    const Bits pair = load<Bits>(from + 2 * k * kPanel + 4 * c);
+                    store(&to.values[k][c], pair << 16), store(&to.values[k + 1][c], pair & 0xffff0000);
                 }
-            }
-        return reinterpret_cast<const char*>(scratch.widened);
+        } else if (storage == Storage::other) {
+            decode_panel(weights, from, depth, to);
+        } else {
+            unpack(weights, from, depth, to, [&](Coding coding, int64_t k, int64_t group, int c, Bits codes) {
+                const Vec scale = load(&to.scales[group][c]),
+                          min = coding.mins ? load(&to.mins[group][c]) : Vec{};
+                UNROLLED for (int i = 0; i < 4; ++i)
+                    store(&to.values[k + i][c],
+                          fma(as_floats(Ints(codes >> 8 * i & 0xff) - coding.zero), scale, min));
+            });
+        }
+        return to.values;
     }
 
     template <int Vecs>
     __attribute__((noinline)) static void multiply(const Step& step, Sums& sums) {
         Tile<Vecs> tile{};
         const float* x[kTileRows];
-        UNROLLED for (int r = 0; r < kTileRows; ++r) x[r] = step.scratch.slices[step.row + r];
-        accumulate(
-            tile, [&](int r, int64_t k) { return x[r] + k; }, step.panel, step.depth, step.ahead, step.pace);
+        EACH(kTileRows) x[i] = step.slices[i];
+        const auto value = [&](int r, int64_t k) { return x[r] + k; };
+        accumulate(tile, value, step.panel, step.depth, step.ahead, step.pace(ceil_div(step.depth, 4)));
         tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
     }
 };
@@ -105,21 +142,24 @@ void finish(const Product& p, const Sums& sums, int64_t row, int64_t rows, int64
         last && p.residual.data ? p.residual.data + row * p.residual.stride + column : nullptr;
     const int64_t residual_stride = p.residual.stride;
     float* y = p.y + row * width + column;
-    const auto put = [&](int64_t r, int64_t c, int64_t count) __attribute__((always_inline)) {
-        Vec value = load(&sums[r][c]);
-        if (!first) value += load_some(y + r * width + c, count);
-        if (bias) value += load_some(bias + c, count);
-        if (Function == Activation::relu) value = relu(value);
-        if (Function == Activation::gelu) value = gelu(value);
-        if (residual) value += load_some(residual + r * residual_stride + c, count);
-        store_some(y + r * width + c, value, count);
+    // A short tile repeats its last row, which is then stored several times.
+    const auto put = [&](int64_t c, int64_t count, int64_t last_row) __attribute__((always_inline)) {
+        Vec values[kTileRows];
+        const auto add = [&](const float* from, int64_t stride) __attribute__((always_inline)) {
+            EACH(kTileRows) values[i] += load_some(from + least(i, last_row) * stride + c, count);
+        };
+        EACH(kTileRows) values[i] = load(&sums[i][c]);
+        if (!first) add(y, width);
+        if (bias) add(bias, 0);
+        if (Function == Activation::relu) EACH(kTileRows) values[i] = relu(values[i]);
+        if (Function == Activation::gelu) gelu(values);
+        if (residual) add(residual, residual_stride);
+        EACH(kTileRows) store_some(y + least(i, last_row) * width + c, values[i], count);
     };
-    for (int64_t r = 0; r < rows; ++r) {
-        if (columns == kPanel)
-            UNROLLED for (int c = 0; c < kPanel; c += kLanes) put(r, c, kLanes);
-        else
-            for (int64_t c = 0; c < columns; c += kLanes) put(r, c, columns - c);
-    }
+    if (columns == kPanel && rows == kTileRows)
+        ROLLED for (int c = 0; c < kPanel; c += kLanes) put(c, kLanes, kTileRows - 1);
+    else
+        ROLLED for (int64_t c = 0; c < columns; c += kLanes) put(c, columns - c, rows - 1);
 }
 
 ALWAYS_INLINE void prefetch_tile(const float* first, int64_t stride, int64_t rows) {
@@ -131,26 +171,27 @@ template <class Arithmetic>
 void product(const Product& p, const ProductTask& task, void* memory) {
     auto& scratch = *static_cast<ProductScratch*>(memory);
     const Panels& w = p.weights;
-    const int64_t slice = ceil_div(ceil_div(w.depth, ceil_div(w.depth, kSlice)), kQuantum) * kQuantum;
+    const Arithmetic arithmetic(w.type.storage);
+    const int64_t slice = ceil_div(ceil_div(w.depth, ceil_div(w.depth, kSlice)), w.quantum) * w.quantum;
     const int64_t tiles = ceil_div(task.rows, kTileRows), end_panel = task.first_panel + task.panels;
     const auto panel_at = [&](int64_t panel, int64_t k) {
-        return w.data + panel * w.panel_bytes + k / kQuantum * w.quantum_bytes;
+        return w.data + panel * w.panel_bytes + k / w.quantum * w.quantum_bytes;
     };
 
     for (int64_t k = 0; k < w.depth; k += slice) {
         const int64_t depth = least(slice, w.depth - k);
         const bool first = k == 0, last = k + depth == w.depth;
         for (int64_t r = 0; r < tiles * kTileRows; ++r) {  // a last, short tile repeats its last row
-            scratch.slices[r] = slice_of(p, task.first_row + least(r, task.rows - 1), k, depth, scratch.x[r]);
-            Arithmetic::prepare_row(scratch, r, depth);
+            scratch.slices[r] =
+                slice_of(p, task.first_row + least(r, task.rows - 1), k, depth, scratch.x[r].values);
+            arithmetic.prepare_row(scratch.slices[r], depth, scratch.x[r]);
         }
         // Each tile prefetches its share of the next panel.
-        const int64_t share = ceil_div(depth, kQuantum) * int64_t(w.quantum_bytes) / tiles;
-        const int64_t pace = least(64, ceil_div(4 * share, depth));
+        const int64_t share = ceil_div(depth, w.quantum) * int64_t(w.quantum_bytes) / tiles;
         for (int64_t panel = task.first_panel; panel < end_panel; ++panel) {
             const char* next = panel + 1 < end_panel ? panel_at(panel + 1, k)
                                                      : panel_at(task.first_panel, last ? 0 : k + slice);
-            const char* weights = Arithmetic::prepare_panel(w, panel_at(panel, k), depth, scratch);
+            const void* weights = arithmetic.prepare_panel(w, panel_at(panel, k), depth, scratch.panel);
             const int64_t column = panel * kPanel;
             for (int64_t r = 0; r < task.rows; r += kTileRows, next += share) {
                 const int64_t row = task.first_row + r, rows = least(kTileRows, task.rows - r);
@@ -159,9 +200,9 @@ void product(const Product& p, const ProductTask& task, void* memory) {
                     prefetch_tile(p.residual.data + row * p.residual.stride + column, p.residual.stride,
                                   rows);
                 alignas(64) Sums sums;
-                const Step step{scratch, r, weights, depth, next, pace};
+                const Step step{&scratch.slices[r], &scratch.x[r], weights, depth, next, share};
                 with_vectors(w.width - column,
-                             [&](auto n) { Arithmetic::template multiply<n.value>(step, sums); });
+                             [&](auto n) { arithmetic.template multiply<n.value>(step, sums); });
                 if (!last || p.activation == Activation::none)
                     finish<Activation::none>(p, sums, row, rows, column, first, last);
                 else if (p.activation == Activation::relu)

@@ -16,18 +16,29 @@ namespace engine::tuned {
 
 constexpr size_t kScratchBytes = 2 << 20;  // per thread, aligned to 64
 constexpr int64_t kWidestHead = 256;
-constexpr int64_t kQuantum = 32;  // values in a q8_0 block; packed rows are padded to a multiple
+constexpr int64_t kLongestBlock = 256;  // values; the length of any block divides it
 
-// A weight matrix in panels of `Routines::panel` output columns. For each 32 values of depth, a panel holds:
-//   f32, f16   [32][panel]
-//   bf16       [16][panel][2]
-//   q8_0       [8][panel][4] bytes (value + 128), then [panel] f16 scales
-enum class Storage { f32, f16, bf16, q8_0 };
+enum class Storage { f32, f16, bf16, q8_0, q5_0, q5_1, q4_0, q4_1, q6_k, q5_k, q4_k, q3_k, q2_k, other };
 
+bool holds_codes(Storage storage);  // q8_0 to q2_k, which blocks.h reads as whole numbers
+
+// How a file stores a row of weights: as blocks of `values` in `bytes`. A float is a block of one.
+struct WeightType {
+    Storage storage;
+    int64_t values, bytes;
+    void (*decode)(const void* block, float* to, int64_t values);  // needed for `other` alone
+};
+
+// A weight matrix in panels of `Routines::panel` output columns. A panel is a series of quanta: a block of
+// each column, or 32 floats of each, padded with zeros. A quantum holds the file's bytes in this order:
+//   f32, f16      [32][panel]
+//   bf16          [16][panel][2]
+//   q8_0 to q2_k  the block without its f16 scales as [word][panel][4 bytes], and then [scale][panel]
+//   other         [panel][block]
 struct Panels {
     const char* data;
-    Storage storage;
-    int64_t width, depth;
+    WeightType type;
+    int64_t width, depth, quantum;
     size_t quantum_bytes, panel_bytes;
 };
 
@@ -80,7 +91,10 @@ struct FilterRow {
 struct Routines {
     const char* name;
     int64_t panel, tile_rows, block_rows, block_queries;
-    bool rounds_q8, rounds_bf16;  // whether products with such weights round x too, to use a dot instruction
+    // To use an integer or a bf16 instruction, a product rounds x too: with weights from q8_0 to q2_k to
+    // whole numbers up to `integer_range`, unless that is 0, and with bf16 weights to bf16.
+    int integer_range;
+    bool rounds_bf16;
 
     void (*product)(const Product&, const ProductTask&, void* scratch);
     void (*attention)(const AttentionTask&, void* scratch);
@@ -92,6 +106,6 @@ struct Routines {
     double (*spin)(int64_t rounds);
 };
 
-extern const Routines portable, avx2, avx512, avx512_vnni, avx512_bf16;
+extern const Routines portable, neon_dot, avx2, avx512, avx512_vnni, avx512_bf16;
 
 }  // namespace engine::tuned

@@ -6,18 +6,22 @@
 namespace engine::tuned {
 namespace {
 
-// 24 of 32 registers with AVX-512, and 12 of 16 otherwise.
+// 24 registers of 32, or 12 of 16.
 constexpr int kTileRows = 6;
-constexpr int kTileVecs = kLanes == 16 ? 4 : 2;
+#if defined(ROUTINES_AVX512) || defined(__aarch64__)
+constexpr int kTileVecs = 4;
+#else
+constexpr int kTileVecs = 2;
+#endif
 constexpr int kPanel = kTileVecs * kLanes;
 
-template <int Vecs>
+template <int Vecs, int Height = kTileRows>
 struct Tile {
-    Vec at[kTileRows][Vecs];
+    Vec at[Height][Vecs];
 
     template <class Visit>
     ALWAYS_INLINE void each(Visit visit) {
-        UNROLLED for (int r = 0; r < kTileRows; ++r) UNROLLED for (int v = 0; v < Vecs; ++v)
+        UNROLLED for (int r = 0; r < Height; ++r) UNROLLED for (int v = 0; v < Vecs; ++v)
             visit(r, v, at[r][v]);
     }
 };
@@ -35,27 +39,28 @@ struct MultiplyAdd {
     }
 };
 
-// tile[r] += the sum over k of value(r, k) * panel[k]. Every fourth step also prefetches a line from `ahead`
-// on, `pace` bytes apart, so that the next panel arrives from memory while this one is in use.
-template <class Operation = MultiplyAdd, int Vecs, class Value>
-ALWAYS_INLINE void accumulate(Tile<Vecs>& tile, Value value, const void* panel, int64_t depth,
+// tile[r] += value(r, k) * panel[k].
+template <class Operation, int Vecs, int Height, class Value>
+ALWAYS_INLINE void add_step(Tile<Vecs, Height>& tile, Value value, const void* panel, int64_t k) {
+    Vec columns[Vecs];
+    EACH(Vecs) columns[i] = load(static_cast<const float*>(panel) + k * kPanel + i * kLanes);
+    UNROLLED for (int r = 0; r < Height; ++r) {
+        const Vec a = splat(load<float>(value(r, k)));
+        EACH(Vecs) tile.at[r][i] = Operation()(a, columns[i], tile.at[r][i]);
+    }
+}
+
+// That for each k below `depth`. Every fourth step also prefetches a line from `ahead` on, `pace` bytes
+// apart, so that the next panel arrives from memory while this one is in use.
+template <class Operation = MultiplyAdd, int Vecs, int Height, class Value>
+ALWAYS_INLINE void accumulate(Tile<Vecs, Height>& tile, Value value, const void* panel, int64_t depth,
                               const char* ahead = nullptr, int64_t pace = 0) {
-    const char* b = static_cast<const char*>(panel);
-    const auto step = [&](int64_t k) __attribute__((always_inline)) {
-        Vec columns[Vecs];
-        UNROLLED for (int v = 0; v < Vecs; ++v) columns[v] = load(b + v * sizeof(Vec));
-        UNROLLED for (int r = 0; r < kTileRows; ++r) {
-            const Vec a = splat(load<float>(value(r, k)));
-            UNROLLED for (int v = 0; v < Vecs; ++v) tile.at[r][v] = Operation()(a, columns[v], tile.at[r][v]);
-        }
-        b += kPanel * sizeof(float);
-    };
     int64_t k = 0;
     for (; k + 4 <= depth; k += 4) {
-        if (ahead) __builtin_prefetch(ahead, 0, 2), ahead += pace;
-        step(k), step(k + 1), step(k + 2), step(k + 3);
+        if (pace) __builtin_prefetch(ahead, 0, 2), ahead += pace;
+        EACH(4) add_step<Operation>(tile, value, panel, k + i);
     }
-    for (; k < depth; ++k) step(k);
+    ROLLED for (; k < depth; ++k) add_step<Operation>(tile, value, panel, k);
 }
 
 template <int N>

@@ -63,6 +63,18 @@ std::vector<tuned::Patch> patches_of(const Convolution& shape) {
     return out;
 }
 
+tuned::WeightType weight_type(ggml_type type) {
+    using tuned::Storage;
+    static const std::map<ggml_type, Storage> storages{
+        {GGML_TYPE_F32, Storage::f32},   {GGML_TYPE_F16, Storage::f16},   {GGML_TYPE_BF16, Storage::bf16},
+        {GGML_TYPE_Q8_0, Storage::q8_0}, {GGML_TYPE_Q5_0, Storage::q5_0}, {GGML_TYPE_Q5_1, Storage::q5_1},
+        {GGML_TYPE_Q4_0, Storage::q4_0}, {GGML_TYPE_Q4_1, Storage::q4_1}, {GGML_TYPE_Q6_K, Storage::q6_k},
+        {GGML_TYPE_Q5_K, Storage::q5_k}, {GGML_TYPE_Q4_K, Storage::q4_k}, {GGML_TYPE_Q3_K, Storage::q3_k},
+        {GGML_TYPE_Q2_K, Storage::q2_k}};
+    return {storages.count(type) ? storages.at(type) : Storage::other, ggml_blck_size(type),
+            int64_t(ggml_type_size(type)), ggml_get_type_traits(type)->to_float};
+}
+
 }  // namespace
 
 TunedKernels::TunedKernels(const Device& device, bool flash, int threads)
@@ -82,17 +94,12 @@ Tensor TunedKernels::operation(Scope m, Work work, const Shape& shape, std::vect
     return y;
 }
 
-// Null for the types that are left to ggml.
-const tuned::PackedMatrix* TunedKernels::packed(Scope m, const Shape& shape) {
-    static const std::map<ggml_type, tuned::Storage> storages{{GGML_TYPE_F32, tuned::Storage::f32},
-                                                              {GGML_TYPE_F16, tuned::Storage::f16},
-                                                              {GGML_TYPE_BF16, tuned::Storage::bf16},
-                                                              {GGML_TYPE_Q8_0, tuned::Storage::q8_0}};
+const tuned::PackedMatrix& TunedKernels::packed(Scope m, const Shape& shape) {
     ModelFile& file = m.graph().weights.file();
     const Stored& stored = file.tensor(m.name("weight"), shape);
-    if (!storages.count(stored.type)) return nullptr;
-    if (stored.type == GGML_TYPE_Q8_0 && routines_.rounds_q8) rounds_to(Precision::q8);
-    if (stored.type == GGML_TYPE_BF16 && routines_.rounds_bf16) rounds_to(Precision::bf16);
+    const tuned::WeightType type = weight_type(stored.type);
+    if (tuned::holds_codes(type.storage) && routines_.integer_range) rounds_to(Precision::q8);
+    if (type.storage == tuned::Storage::bf16 && routines_.rounds_bf16) rounds_to(Precision::bf16);
 
     const int64_t width = shape[0],
                   kernel_size = shape.size() == 2   ? 1
@@ -100,7 +107,7 @@ const tuned::PackedMatrix* TunedKernels::packed(Scope m, const Shape& shape) {
                                                     : 9,
                   panel = routines_.panel;
     const auto [entry, is_new] =
-        matrices_.try_emplace(stored.name, storages.at(stored.type), width, shape[1] * kernel_size, panel);
+        matrices_.try_emplace(stored.name, type, width, shape[1] * kernel_size, panel);
     tuned::PackedMatrix& matrix = entry->second;
     if (is_new)
         m.graph().weights.on_load([&file, &stored, &matrix, width, kernel_size, panel] {
@@ -111,7 +118,7 @@ const tuned::PackedMatrix* TunedKernels::packed(Scope m, const Shape& shape) {
                 matrix.pack(first / panel, rows.data(), kernel_size);
             }
         });
-    return &matrix;
+    return matrix;
 }
 
 Tensor TunedKernels::product(Scope m, const tuned::PackedMatrix& matrix, Tensor x, const Out& out,
@@ -137,13 +144,11 @@ Tensor TunedKernels::product(Scope m, const tuned::PackedMatrix& matrix, Tensor 
 }
 
 Tensor TunedKernels::linear(Scope m, Tensor x, const Out& out) {
-    const tuned::PackedMatrix* weights = packed(m, {out.width, x->ne[0]});
-    return weights ? product(m, *weights, x, out, {}) : Kernels::linear(m, x, out);
+    return product(m, packed(m, {out.width, x->ne[0]}), x, out, {});
 }
 
 Tensor TunedKernels::convolution(Scope m, Tensor x, const Convolution& shape, const Out& out) {
-    const tuned::PackedMatrix* weights = packed(m, shape.weight_shape(x->ne[0], out.width));
-    return weights ? product(m, *weights, x, out, patches_of(shape)) : Kernels::convolution(m, x, shape, out);
+    return product(m, packed(m, shape.weight_shape(x->ne[0], out.width)), x, out, patches_of(shape));
 }
 
 Tensor TunedKernels::layer_norm(Scope m, Tensor x, float epsilon) {

@@ -25,7 +25,7 @@ private:
 
     Tensor operation(Scope m, Work work, const Shape& shape, std::vector<Tensor> inputs, int64_t tasks,
                      Task task);
-    const tuned::PackedMatrix* packed(Scope m, const Shape& shape);
+    const tuned::PackedMatrix& packed(Scope m, const Shape& shape);
     Tensor product(Scope m, const tuned::PackedMatrix& weights, Tensor x, const Out& out,
                    std::vector<tuned::Patch> patches);
 

@@ -20,7 +20,13 @@
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__
+#define UNROLLED  // a check on each unrolled load would take minutes to compile
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
+#define ROLLED _Pragma("GCC unroll 1")
+#define EACH(count) UNROLLED for (int i = 0; i < (count); ++i)
 
 namespace engine::tuned {
 namespace {
@@ -104,6 +110,8 @@ ALWAYS_INLINE Vec max(Vec a, Vec b) {
 
 ALWAYS_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
+ALWAYS_INLINE Vec as_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
 ALWAYS_INLINE double sum_of(Vec x) {
     float lanes[kLanes];
     store(lanes, x);
@@ -140,6 +148,8 @@ ALWAYS_INLINE Vec widen_f16(const void* from) {
     return _mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(ROUTINES_AVX2)
     return _mm256_cvtph_ps(load<__m128i>(from));
+#elif defined(__aarch64__)
+    return vcvt_f32_f16(load<float16x4_t>(from));
 #else
     const Bits half = __builtin_convertvector(load<Halves>(from), Bits), rest = half & 0x7fff;
     const Vec small = __builtin_convertvector(Ints(rest), Vec) * 0x1p-24f;
@@ -148,39 +158,61 @@ ALWAYS_INLINE Vec widen_f16(const void* from) {
 #endif
 }
 
-template <int N>
-ALWAYS_INLINE Vec polynomial(Vec x, const float (&highest_first)[N]) {
-    Vec y = splat(highest_first[0]);
-    UNROLLED for (int i = 1; i < N; ++i) y = fma(y, x, splat(highest_first[i]));
-    return y;
+// The functions below are long chains of steps that each wait for the last, so they take several vectors and
+// work on them side by side.
+template <int N, int Terms>
+ALWAYS_INLINE void polynomial(Vec (&x)[N], const float (&highest_first)[Terms]) {
+    Vec y[N];
+    EACH(N) y[i] = splat(highest_first[0]);
+    UNROLLED for (int term = 1; term < Terms; ++term) EACH(N) y[i] =
+        fma(y[i], x[i], splat(highest_first[term]));
+    EACH(N) x[i] = y[i];
 }
 
 // 2^x for x <= 0, within 2 ulp. Below 2^-100 it gives 0, which keeps subnormals out of later products.
-ALWAYS_INLINE Vec exp2(Vec x) {
+template <int N>
+ALWAYS_INLINE void exp2(Vec (&x)[N]) {
     // The minimax fit of 2^f on [0, 1] in relative error.
     constexpr float fit[] = {0.00186700234f, 0.0090173753f, 0.0557995848f, 0.240164578f, 0.693151295f, 1};
+    Vec fraction[N];
 #ifdef ROUTINES_AVX512
-    const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-100), _CMP_NLT_UQ), polynomial(fraction, fit),
-                                  x);
+    EACH(N) fraction[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    polynomial(fraction, fit);
+    EACH(N)
+    x[i] = _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x[i], splat(-100), _CMP_NLT_UQ), fraction[i], x[i]);
 #else
     constexpr float shift = 0x1.8p23f + 127;  // leaves floor(x) + 127 in the low bits
-    const Vec shifted = (x - 0.5f) + shift;
-    const Vec y = polynomial(x - (shifted - shift), fit) * Vec(Bits(shifted) << 23);
-    return x < -100 ? Vec{} : y;
+    EACH(N) {
+        const Vec bounded = max(splat(-101), x[i]), shifted = (bounded - 0.5f) + shift;
+        fraction[i] = bounded - (shifted - shift);
+        x[i] = x[i] < -100 ? Vec{} : Vec(Bits(shifted) << 23);
+    }
+    polynomial(fraction, fit);
+    EACH(N) x[i] *= fraction[i];
 #endif
+}
+
+ALWAYS_INLINE Vec exp2(Vec x) {
+    Vec one[] = {x};
+    exp2(one);
+    return one[0];
 }
 
 ALWAYS_INLINE Vec relu(Vec x) { return max(Vec{}, x); }
 
 // x Phi(x) = max(x, 0) - |x| Phi(-|x|), which does not cancel in the negative tail as 1 + erf does.
-ALWAYS_INLINE Vec gelu(Vec x) {
+template <int N>
+ALWAYS_INLINE void gelu(Vec (&x)[N]) {
     // The minimax fit of log2 Phi(-t) on [0, 6], weighted for an absolute error of 1e-8 in Phi.
     constexpr float fit[] = {
         2.15382059e-07f, -5.11495591e-06f, 4.83092917e-05f, -0.000201654955f, -0.00012769457f,
         0.00706847059f,  -0.0525046736f,   -0.459205031f,   -1.15110552f,     -1};
-    const Vec t = magnitude(x) < 6 ? magnitude(x) : Vec{};  // Phi(-6) is 1e-9: past it the tail is dropped
-    return fma(-t, exp2(polynomial(t, fit)), relu(x));
+    Vec t[N], tail[N];
+    // Phi(-6) is 1e-9: past it the tail is dropped.
+    EACH(N) tail[i] = t[i] = magnitude(x[i]) < 6 ? magnitude(x[i]) : Vec{};
+    polynomial(tail, fit);
+    exp2(tail);
+    EACH(N) x[i] = fma(-t[i], tail[i], relu(x[i]));
 }
 
 }  // namespace

@@ -7,8 +7,10 @@
 #include <cstdio>
 #include <cstring>
 #include <random>
+#include <set>
 #include <string>
 
+#include "block_types.h"
 #include "error.h"
 #include "tuned/dispatch.h"
 #include "tuned/packing.h"
@@ -62,29 +64,20 @@ double activated(Activation function, double x) {
 
 // Random weights as a GGUF stores them, and the values that those bytes stand for.
 struct Weights {
-    Weights(Storage storage, int64_t count) {
-        const auto put = [&](auto value) {
-            const char* from = reinterpret_cast<const char*>(&value);
-            bytes.insert(bytes.end(), from, from + sizeof value);
-        };
-        const auto put_half = [&](int fraction_bits, int bias, int lowest) {
-            const int exponent = int(between(lowest, bias)),
-                      fraction = int(between(0, (1 << fraction_bits) - 1)), sign = int(between(0, 1));
-            put(uint16_t(sign << 15 | exponent << fraction_bits | fraction));
-            const double significand = exponent ? fraction + (1 << fraction_bits) : 2 * fraction;
-            return std::ldexp(sign ? -significand : significand, exponent - bias - fraction_bits);
-        };
+    Weights(const BlockType& type, int64_t count) : bytes(count / type.values * type.bytes) {
         const int lowest_f16 = int(one_of({0, 12}));  // 0 takes in subnormals
-        double scale = 0;
-        for (int64_t i = 0; i < count; ++i) {
-            if (storage == Storage::f32) put(float(values.emplace_back(noise(1)[0])));
-            if (storage == Storage::f16) values.push_back(put_half(10, 15, lowest_f16));
-            if (storage == Storage::bf16) values.push_back(put_half(7, 127, 120));
-            if (storage != Storage::q8_0) continue;
-            if (i % kQuantum == 0) scale = put_half(10, 15, lowest_f16);
-            const auto value = int8_t(between(-128, 127));
-            put(value);
-            values.push_back(scale * value);
+        const bool extreme = between(0, 9) == 0;      // every code at one end, where a sum might overflow
+        const auto half = [](int fraction_bits, int bias, int lowest) {
+            return uint16_t(between(0, 1) << 15 | between(lowest, bias) << fraction_bits |
+                            between(0, (1 << fraction_bits) - 1));
+        };
+        for (char* block = bytes.data(); block != bytes.data() + bytes.size(); block += type.bytes) {
+            const auto put = [&](int at, auto value) { std::memcpy(block + at, &value, sizeof value); };
+            for (int i = 0; i < type.bytes; ++i) block[i] = char(extreme ? 0x80 : dice());
+            if (type.storage == Storage::f32) put(0, noise(1)[0]);
+            if (type.storage == Storage::bf16) put(0, half(7, 127, 120));
+            for (int at : type.halves) put(at, half(10, 15, lowest_f16));
+            for (int i = 0; i < type.values; ++i) values.push_back(type.weight(Block{block}, i));
         }
     }
 
@@ -93,28 +86,28 @@ struct Weights {
 };
 
 // Rounds a row of x as the routines declare that they do.
-void round_as_declared(const Routines& routines, Storage storage, std::vector<double>& x) {
-    if (storage == Storage::bf16 && routines.rounds_bf16)
+void round_as_declared(const Routines& routines, const BlockType& type, std::vector<double>& x) {
+    if (type.storage == Storage::bf16 && routines.rounds_bf16)
         for (double& value : x) {
             int exponent;
             const double fraction = std::frexp(value, &exponent);
             value = std::ldexp(std::nearbyint(fraction * 256), exponent - 8);
         }
-    if (storage == Storage::q8_0 && routines.rounds_q8)
-        for (auto block = x.begin(); block != x.end(); block += kQuantum) {
+    if (const float range = float(routines.integer_range); range > 0 && type.group > 0)
+        for (auto group = x.begin(); group != x.end(); group += type.group) {
             float largest = 0;
-            std::for_each(block, block + kQuantum,
+            std::for_each(group, group + type.group,
                           [&](double v) { largest = std::max(largest, float(std::abs(v))); });
             if (largest > 0)
-                std::for_each(block, block + kQuantum, [&](double& v) {
-                    v = std::nearbyint(float(v) * (127 / largest)) * double(largest / 127);
+                std::for_each(group, group + type.group, [&](double& v) {
+                    v = std::nearbyint(float(v) * (range / largest)) * double(largest / range);
                 });
         }
 }
 
-PackedMatrix packed(const Routines& routines, Storage storage, const char* bytes, int64_t width,
+PackedMatrix packed(const Routines& routines, const BlockType& type, const char* bytes, int64_t width,
                     int64_t depth, int64_t kernel_size) {
-    PackedMatrix matrix(storage, width, depth, routines.panel);
+    PackedMatrix matrix({type.storage, type.values, type.bytes, decode_other}, width, depth, routines.panel);
     for (int64_t first = 0; first < width; first += routines.panel)
         matrix.pack(first / routines.panel, bytes + first * matrix.row_bytes(), kernel_size);
     return matrix;
@@ -130,17 +123,19 @@ Floats multiplied(const Routines& routines, Product product, int64_t rows, int t
 }
 
 void products_match_for_any_threads(const Routines& routines) {
-    const auto storage = Storage(between(0, 3));
-    const bool blocks = storage == Storage::q8_0, tall = between(0, 4) == 0;
+    static size_t turn = 0;
+    const BlockType& type = kBlockTypes[turn++ % kBlockTypes.size()];
+    const bool blocks = type.values > 1, tall = between(0, 4) == 0;
     const int64_t kernel_size = blocks ? 1 : one_of({1, 1, 3, 9}),
-                  rows = tall ? between(125, 280) : between(1, 14), width = between(1, tall ? 20 : 140);
-    const int64_t channels = blocks ? kQuantum * between(1, 36)
+                  rows = tall ? between(185, 400) : between(1, 14), width = between(1, tall ? 20 : 140);
+    const int64_t channels = blocks ? type.values * between(1, 1280 / type.values)
                                     : one_of({1, between(1, 40), between(1, 1700 / kernel_size)}),
                   depth = channels * kernel_size;
-    const Weights weights(storage, width * depth);
-    const PackedMatrix matrix = packed(routines, storage, weights.bytes.data(), width, depth, kernel_size);
+    const Weights weights(type, width * depth);
+    const PackedMatrix matrix = packed(routines, type, weights.bytes.data(), width, depth, kernel_size);
     Matrix x(rows, channels), residual(rows, width);
-    std::fill_n(x.values.begin(), std::min(channels, one_of({0, 40})), 0);  // a whole block of zeros
+    // A whole block of zeros, or of the largest integers.
+    std::fill_n(x.values.begin(), std::min(channels, one_of({0, 40})), float(between(-1, 1)));
     std::vector<Patch> patches(rows);
     for (int64_t r = 0; r < rows; ++r)
         for (int32_t& source : patches[r].rows)
@@ -155,7 +150,7 @@ void products_match_for_any_threads(const Routines& routines) {
                           between(0, 1) ? residual.rows() : Rows{},
                           nullptr};
     const std::string what =
-        text("product ", rows, " x ", width, " x ", channels, " x ", kernel_size, ", storage ", int(storage));
+        text("product ", rows, " x ", width, " x ", channels, " x ", kernel_size, ", ", type.name);
 
     const Floats y = multiplied(routines, product, rows, 1);
     std::vector<double> row(depth);
@@ -164,26 +159,46 @@ void products_match_for_any_threads(const Routines& routines) {
             row[k] = patches[r].rows[k % kernel_size] < 0
                          ? 0
                          : x.at(patches[r].rows[k % kernel_size], k / kernel_size);
-        round_as_declared(routines, storage, row);
+        round_as_declared(routines, type, row);
         for (int64_t c = 0; c < width; ++c) {
             double sum = product.bias ? bias[c] : 0, squares = sum * sum;
+            double farthest = 0;  // a running sum rounds at its own size, wherever it ends
             for (int64_t k = 0; k < depth; ++k) {
                 const double term = row[k] * weights.values[c * depth + k];
                 sum += term;
                 squares += term * term;
+                farthest = std::max(farthest, std::abs(sum));
             }
             const double added = product.residual.data ? residual.at(r, c) : 0;
             expect(what, y[r * width + c], activated(product.activation, sum) + added,
-                   std::sqrt(squares) + std::abs(sum) + std::abs(added), 16);
+                   std::sqrt(squares) + farthest + std::abs(added), 16);
         }
     }
     if (multiplied(routines, product, rows, int(between(2, 7))) != y) fail(what, ": depends on the threads");
 }
 
+// Rounding to integers must not hide an overflow further up.
+void a_value_that_is_not_finite_spoils_its_row_alone(const Routines& routines) {
+    const BlockType& type = kBlockTypes[dice() % kBlockTypes.size()];
+    const int64_t rows = between(1, 8), width = between(1, 5), depth = 256 * between(1, 3),
+                  spoiled = between(0, rows - 1);
+    const PackedMatrix matrix =
+        packed(routines, type, Weights(type, width * depth).bytes.data(), width, depth, 1);
+    Floats x = noise(rows * depth);
+    x[spoiled * depth + between(0, depth - 1)] = Floats{NAN, INFINITY, -INFINITY}[between(0, 2)];
+    const Floats y = multiplied(
+        routines, {matrix.panels(), {x.data(), depth}, nullptr, 1, nullptr, Activation::none, {}, nullptr},
+        rows, 1);
+    for (int64_t i = 0; i < rows * width; ++i)
+        if (std::isfinite(y[i]) == (i / width == spoiled))
+            fail(type.name, ": row ", i / width, " has ", y[i], " when row ", spoiled, " is not finite");
+}
+
 // Through a 1 x 1 product by one, which is exact.
 void gelu_is_accurate_from_tail_to_tail(const Routines& routines) {
     const float one = 1;
-    const PackedMatrix matrix = packed(routines, Storage::f32, reinterpret_cast<const char*>(&one), 1, 1, 1);
+    const PackedMatrix matrix =
+        packed(routines, kBlockTypes[0], reinterpret_cast<const char*>(&one), 1, 1, 1);
     const Floats x = noise(300, float(one_of({1, 4, 9, 1 << 30})) / float(one_of({1, 1, 1000})));
     const Floats y = multiplied(
         routines, {matrix.panels(), {x.data(), 1}, nullptr, 1, nullptr, Activation::gelu, {}, nullptr}, 300,
@@ -270,26 +285,34 @@ void fsmn_matches_up_to_both_ends(const Routines& routines) {
             double sum = v.at(t, c) + (t % 2 ? residual[c] : 0);
             for (int64_t lag = 0, at = t - left; lag < kernel_size; ++lag, ++at)
                 if (at >= 0 && at < length) sum += filter[lag * width + c] * v.at(at, c);
-            expect(what, y[c], sum, 2, 3);
+            expect(what, y[c], sum, std::max(2.0, std::abs(sum)), 3);
         }
     }
 }
 
 }  // namespace
 
+// properties [CASES [INSTRUCTION_SET ...]]: those that are named must be among those that run.
 int main(int argc, char** argv) {
     const int rounds = argc > 1 ? std::stoi(argv[1]) : 200;
+    std::set<std::string> missing(argv + std::min(argc, 2), argv + argc);
+    const std::vector properties{
+        products_match_for_any_threads,     a_value_that_is_not_finite_spoils_its_row_alone,
+        gelu_is_accurate_from_tail_to_tail, attention_matches,
+        layer_norm_matches_at_any_offset,   log_softmax_matches,
+        fsmn_matches_up_to_both_ends};
     for (const Routines* routines : runnable_routines()) {
         dice.seed(0);
         try {
-            for (auto property :
-                 {products_match_for_any_threads, gelu_is_accurate_from_tail_to_tail, attention_matches,
-                  layer_norm_matches_at_any_offset, log_softmax_matches, fsmn_matches_up_to_both_ends})
+            for (auto property : properties)
                 for (int round = 0; round < rounds; ++round) property(*routines);
         } catch (const Error& error) {
             std::printf("%s: FAILED: %s\n", routines->name, error.what());
             return 1;
         }
-        std::printf("%s: 6 properties hold on %d cases each\n", routines->name, rounds);
+        std::printf("%s: %zu properties hold on %d cases each\n", routines->name, properties.size(), rounds);
+        missing.erase(routines->name);
     }
+    for (const std::string& name : missing) std::printf("%s: FAILED: it did not run\n", name.c_str());
+    return !missing.empty();
 }
