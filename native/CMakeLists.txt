@@ -19,6 +19,7 @@ endif()
 
 add_library(engine STATIC
     src/architecture.cpp
+    src/attention.cpp
     src/device.cpp
     src/encoder.cpp
     src/executor.cpp
@@ -26,6 +27,7 @@ add_library(engine STATIC
     src/frontend.cpp
     src/kernels.cpp
     src/layers.cpp
+    src/log.cpp
     src/model_file.cpp
     src/other_layouts.cpp
     src/rounding.cpp
@@ -37,6 +39,10 @@ target_include_directories(engine PUBLIC src)
 target_include_directories(engine SYSTEM PUBLIC ${GGML_INCLUDE_DIR})
 target_compile_options(engine PRIVATE ${warnings} -fopenmp-simd)
 target_link_libraries(engine PUBLIC routines)
+file(STRINGS ${GGML_INCLUDE_DIR}/ggml.h has_prec_set_acc REGEX "bool ggml_prec_set_acc")
+if(has_prec_set_acc)
+    target_compile_definitions(engine PRIVATE GGML_HAS_PREC_SET_ACC)
+endif()
 # Most of the library only builds graphs. Compiling it as one unit reads the standard headers once.
 set_target_properties(engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 

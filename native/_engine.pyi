@@ -15,7 +15,14 @@ class Encoder:
     flash: bool
     window_samples: int
     def __init__(
-        self, path: str | os.PathLike[str], device: str, threads: int, flash: bool, kernels: str, /
+        self,
+        path: str | os.PathLike[str],
+        device: str,
+        threads: int,
+        flash: bool,
+        f16_sums: bool,
+        kernels: str,
+        /,
     ) -> None: ...
     def cpu_fallbacks(self) -> dict[str, int]: ...
     def decoder_tokens(self, rows: int, /) -> int: ...

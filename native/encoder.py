@@ -37,14 +37,18 @@ def load(
     threads: int | None = None,
     *,
     flash: bool = True,
+    f16_sums: bool = True,
     kernels: str | None = None,
 ) -> "Encoder":
     """Load the encoder of a GGUF file.
 
     `device` is "cpu", "auto", "cuda", "vulkan", "metal" or a name from `devices()`. `threads` defaults to
     every usable core. `kernels` is "tuned" (the default on the CPU) or "stock" (plain ggml operations).
+    With `f16_sums` off, a GPU whose flash attention sums in f16 gets manual attention, which is slower and exact.
     """
-    return Encoder(_engine.Encoder(path, device, thread_count(threads), bool(flash), kernels or ""))
+    return Encoder(
+        _engine.Encoder(path, device, thread_count(threads), bool(flash), bool(f16_sums), kernels or "")
+    )
 
 
 class Encoder:

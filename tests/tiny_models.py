@@ -183,6 +183,13 @@ def tiny(arch, **sizes):
     return globals()[arch.replace("-", "_")](**sizes)
 
 
+def card_sized(arch, **sizes):
+    """With the published models' head widths, 64 and 128, which a card has flash attention for."""
+    heads = {"qwen3-embedding": {"head_width": 128}, "whisper": {"heads": 2}, "qwen3-asr": {"heads": 2}}
+    adaptor = {"output": 128, "output_heads": 1} if arch == "funasr-nano" else {}
+    return tiny(arch, width=128, hidden=256, **heads.get(arch, {"heads": 1}), **adaptor, **sizes)
+
+
 def input_of(arch, seconds, seed=0):
     """Keyword arguments for `run`: noise of that length, or 20 tokens a second."""
     random = np.random.default_rng(seed)

@@ -1,7 +1,7 @@
 """How honest engines round, as edits to the reference."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -26,6 +26,8 @@ from dumps.reference.ops import (
 )
 
 _Q8_BLOCK = 32
+_KEYS_AT_ONCE = 16  # that a tensor core adds up before it rounds
+_MOST_KEYS_IN_F16 = 2048  # further on an f16 sum can stop growing, which is a fault and no rounding
 _CANCELS = 8  # from this ratio of squared mean to variance on, a one-pass variance loses over three bits
 
 
@@ -95,6 +97,35 @@ def declared(
     if precision == "int8":  # such an engine quantizes the weights itself, as it loads them
         edits.append(_edit(Weighted, _int8_weights))
     return (*edits, _edit(Result, lambda op, run: other(run(op)))) if stored else tuple(edits)
+
+
+@dataclass(frozen=True, eq=False)
+class _Flash(Attention):
+    """An online softmax whose weights, and whose running sum of values, are in f16."""
+
+    def run(self) -> Tensor:
+        mask, keys = self.whole_mask, self.k.shape[-2]
+        best = self.q.new_full((*self.q.shape[:-1], 1), torch.finfo(self.q.dtype).min)
+        total, summed = torch.zeros_like(best), self.q.new_zeros((*self.q.shape[:-1], self.v.shape[-1]))
+        for first in range(0, keys, _KEYS_AT_ONCE):
+            some = slice(first, first + _KEYS_AT_ONCE)
+            scores = self.q @ self.k[..., some, :].mT * self.scale
+            if mask is not None:
+                scores += mask.expand(*mask.shape[:-1], keys)[..., some]
+            before, best = best, torch.maximum(best, scores.amax(-1, keepdim=True))
+            weights, shrink = (scores - best).exp(), (before - best).exp()
+            total = total * shrink + weights.sum(-1, keepdim=True)
+            summed = to_f16((to_f16(weights) @ self.v[..., some, :]).addcmul_(summed, shrink))
+        return summed / total.where(total > 0, 1.0)
+
+
+def _summing_in_f16(op: Attention, run: Proceed) -> Any:
+    """An attention that an allowance has given another way of summing keeps that."""
+    plain = type(op) is Attention and op.k.shape[-2] <= _MOST_KEYS_IN_F16
+    return run(_Flash(**vars(op)) if plain else op)
+
+
+F16_SUMS = _edit(Attention, _summing_in_f16)
 
 
 def _rounded_product(op: Product, rounding: Rounding) -> Product:

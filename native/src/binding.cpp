@@ -97,13 +97,13 @@ NB_MODULE(_engine, m) {
     nb::class_<Encoder>(m, "Encoder")
         .def("__init__",
              [](Encoder* self, const std::filesystem::path& path, std::string device, int threads, bool flash,
-                std::string kernels) {
+                bool f16_sums, std::string kernels) {
                  nb::gil_scoped_release release;
-                 new (self) Encoder(path, {device, threads, flash, kernels});
+                 new (self) Encoder(path, {device, threads, flash, f16_sums, kernels});
              })
         .def_prop_ro("arch", &Encoder::arch)
         .def_prop_ro("taps", &Encoder::taps)
-        .def_prop_ro("precision", [](const Encoder& e) { return precision_name(e.kernels().precision()); })
+        .def_prop_ro("precision", [](const Encoder& e) { return e.kernels().precision(); })
         .def_prop_ro("on_cpu", [](const Encoder& e) { return e.device().is_cpu(); })
         .def_prop_ro(
             "device",

@@ -1,12 +1,14 @@
 #include "device.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
-
+#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 
 #include "error.h"
+#include "log.h"
 
 namespace engine {
 namespace {
@@ -17,12 +19,20 @@ std::string lower(std::string word) {
 }
 
 void start_ggml() {
-    // Failures reach the caller as exceptions, so ggml's log would only repeat them.
-    if (!std::getenv("GGML_PARITY_LOG")) ggml_log_set([](ggml_log_level, const char*, void*) {}, nullptr);
+    capture_ggml_log();
     if (ggml_backend_dev_count() == 0) ggml_backend_load_all();  // a ggml built with GGML_BACKEND_DL
+    // Before ggml 0.16 this gives cuBLAS f16 inputs with f32 sums. Kernels measures whether it does.
+    if (ggml_backend_reg_by_name("CUDA") && !std::getenv("GGML_CUDA_FORCE_CUBLAS_COMPUTE_16F"))
+        setenv("GGML_CUDA_FORCE_CUBLAS_COMPUTE_32F", "1", /*overwrite=*/0);
 }
 
 }  // namespace
+
+bool ggml_is_before(int major, int minor, int patch) {
+    std::array<int, 3> loaded{};
+    std::sscanf(ggml_version(), "%d.%d.%d", &loaded[0], &loaded[1], &loaded[2]);
+    return loaded < std::array<int, 3>{major, minor, patch};
+}
 
 std::vector<Device> Device::all() {
     static std::once_flag once;
@@ -52,7 +62,7 @@ Device Device::find(const std::string& wanted) {
     }
     for (const char* backend : {"cuda", "vulkan", "metal"})
         if (key.rfind(backend, 0) == 0)
-            fail("there is no device '", wanted, "': ggml sees only ", listed(names),
+            fail("there is no device '", wanted, "': ggml sees only ", listed(names), ggml_errors(),
                  ". Check the driver, and build ggml for it with `make run BACKEND=", backend,
                  "` or `scripts/install-ggml ", backend, "`.");
     fail("unknown device '", wanted, "'. Choose cpu, auto, cuda, vulkan, metal, or one of: ", listed(names),
@@ -76,7 +86,8 @@ std::string Device::description() const {
 
 ggml_backend_ptr Device::start(int threads) const {
     ggml_backend_ptr backend(ggml_backend_dev_init(handle_, nullptr));
-    if (!backend) fail("ggml could not start ", name(), ". Set GGML_PARITY_LOG=1 to see why.");
+    if (!backend)
+        fail("ggml could not start ", name(), ggml_errors(), ". Set GGML_PARITY_LOG=1 to see its whole log.");
     void* set_threads = ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(handle_),
                                                           "ggml_backend_set_n_threads");
     if (set_threads) reinterpret_cast<ggml_backend_set_n_threads_t>(set_threads)(backend.get(), threads);

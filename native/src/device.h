@@ -30,4 +30,7 @@ private:
     ggml_backend_dev_t handle_;
 };
 
+// Of the ggml library that is loaded.
+bool ggml_is_before(int major, int minor, int patch);
+
 }  // namespace engine

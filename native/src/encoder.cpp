@@ -18,7 +18,7 @@ std::unique_ptr<Kernels> choose_kernels(const Device& device, const Settings& se
     if (settings.kernels == "tuned" && !device.is_cpu())
         fail("the tuned kernels run on the CPU only, not on ", device.name(), ". Choose stock kernels.");
     if (settings.kernels == "stock" || !device.is_cpu())
-        return std::make_unique<Kernels>(device, settings.flash);
+        return std::make_unique<Kernels>(device, settings.flash, settings.f16_sums);
     return std::make_unique<TunedKernels>(device, settings.flash, settings.threads);
 }
 

@@ -15,7 +15,8 @@ struct Settings {
     std::string device = "cpu";
     int threads = 1;
     bool flash = true;
-    std::string kernels;  // "tuned", "stock", or empty for the device's best
+    bool f16_sums = true;  // whether flash attention is used where it sums in f16
+    std::string kernels;   // "tuned", "stock", or empty for the device's best
 };
 
 // One utterance: `rows` float samples, rows of `width` float features, or int64 token ids.

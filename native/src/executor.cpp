@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "log.h"
+
 namespace engine {
 namespace {
 
@@ -75,10 +77,15 @@ void Executor::place(Plan& plan) {
         ggml_backend_sched_set_tensor_backend(scheduler_.get(), x, backend());
     };
     on_device(plan.input);
+    const bool indexes_with_int = device_.kind() == "cuda";
     for (const auto& constant : plan.graph.constants) on_device(constant.first);
     for (int i = 0; i < ggml_graph_n_nodes(plan.nodes); ++i) {
         Tensor node = ggml_graph_node(plan.nodes, i);
         if (computes(node) && device_.supports(node)) on_device(node);
+        if (indexes_with_int && ggml_nelements(node) > INT32_MAX)
+            fail("this input needs a tensor of ", ggml_nelements(node),
+                 " values, and ggml's CUDA kernels take at most ", INT32_MAX,
+                 ". Use shorter inputs or a smaller batch.");
     }
 }
 
@@ -96,8 +103,8 @@ void Executor::prepare(const std::function<std::unique_ptr<Plan>()>& build) {
     if (!fits) {
         scheduler_.reset();
         fail(device_.name(),
-             " is out of memory for this input. Use shorter audio, a smaller batch, fewer taps, or flash "
-             "attention.");
+             " is out of memory for this input. Use shorter audio, a smaller batch or fewer taps",
+             device_.is_cpu() && !plan->graph.kernels.flash() ? ", or flash attention." : ".");
     }
     plan_ = std::move(plan);
 }
@@ -114,7 +121,7 @@ void Executor::run(const void* input, std::vector<Timing>* profile) {
     ggml_backend_sched_set_eval_callback(scheduler_.get(), profile ? Stopwatch::on_node : nullptr, &watch);
     const ggml_status status = ggml_backend_sched_graph_compute(scheduler_.get(), plan_->nodes);
     if (status != GGML_STATUS_SUCCESS)
-        fail(device_.name(), " could not run the graph: ", ggml_status_to_string(status), ".");
+        fail(device_.name(), " could not run the graph: ", ggml_status_to_string(status), ggml_errors(), ".");
 }
 
 std::map<std::string, int> Executor::cpu_fallbacks() const {

@@ -63,12 +63,15 @@ public:
         return graph_->weights.floats(name(leaf), shape);
     }
 
-    // Values computed on the host, as rows of `width`.
+    // Values computed on the host, as rows of `width`. Layers that ask for the same ones share them.
     template <class T>
     Tensor constant(ggml_type type, const std::vector<T>& values, int64_t width) const {
+        const char* first = reinterpret_cast<const char*>(values.data());
+        std::vector<char> bytes(first, first + values.size() * sizeof(T));
+        for (const auto& [known, held] : graph_->constants)
+            if (known->type == type && known->ne[0] == width && held == bytes) return known;
         Tensor tensor = ggml_new_tensor_2d(*this, type, width, int64_t(values.size()) / width);
-        const char* bytes = reinterpret_cast<const char*>(values.data());
-        graph_->constants.emplace_back(tensor, std::vector<char>(bytes, bytes + ggml_nbytes(tensor)));
+        graph_->constants.emplace_back(tensor, std::move(bytes));
         ggml_set_input(tensor);
         return tensor;
     }

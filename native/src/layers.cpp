@@ -20,6 +20,10 @@ Segments Convolution::out_widths() const {
 
 Tensor linear(Scope m, Tensor x, const Out& out) { return m.graph().kernels.linear(m, x, out); }
 
+std::vector<Tensor> linears(Scope m, Tensor x, const std::vector<Projection>& projections) {
+    return m.graph().kernels.linears(m, x, projections);
+}
+
 Tensor convolution(Scope m, Tensor x, const Convolution& shape, const Out& out) {
     return m.graph().kernels.convolution(m, x, shape, out);
 }
@@ -44,6 +48,12 @@ Tensor log_softmax(Scope m, Tensor x) { return m.graph().kernels.log_softmax(m, 
 // ggml_relu turns NaN into 0, which would hide an overflow upstream of it.
 Tensor relu(Scope m, Tensor x) { return ggml_mul(m, ggml_step(m, x), x); }
 
+// Pooling is ggml's only maximum of a row.
+Tensor less_row_maxima(Scope m, Tensor x) {
+    const int width = int(x->ne[0]);
+    return ggml_sub(m, x, ggml_pool_2d(m, x, GGML_OP_POOL_MAX, width, 1, width, 1, 0, 0));
+}
+
 Tensor feed_forward(Scope m, Tensor x, int64_t hidden, Activation activation, Tensor residual) {
     return linear(m["fc2"], linear(m["fc1"], x, Out(hidden).then(activation)), Out(x->ne[0]).plus(residual));
 }
@@ -51,16 +61,17 @@ Tensor feed_forward(Scope m, Tensor x, int64_t hidden, Activation activation, Te
 Tensor transformer_block(Scope m, Tensor x, const Block& shape) {
     const Out same(x->ne[0]);
     Tensor h = layer_norm(m["norm_attn"], x, shape.epsilon);
-    Tensor q = linear(m["attn.q"], h, same);
-    Tensor k = linear(m["attn.k"], h, shape.key_bias ? same : same.no_bias());
-    Tensor v = linear(m["attn.v"], h, same);
-    x = linear(m["attn.out"], attention(m, q, k, v, shape.attention), same.plus(x));
+    const auto qkv =
+        linears(m["attn"], h, {{"q", same}, {"k", shape.key_bias ? same : same.no_bias()}, {"v", same}});
+    x = linear(m["attn.out"], attention(m, qkv[0], qkv[1], qkv[2], shape.attention), same.plus(x));
     return feed_forward(m["ffn"], layer_norm(m["norm_ffn"], x, shape.epsilon), shape.hidden, shape.activation,
                         x);
 }
 
 Tensor gather(Scope m, Tensor x, const std::vector<int32_t>& indices) {
-    if (*std::max_element(indices.begin(), indices.end()) == x->ne[1]) x = ggml_pad(m, x, 0, 1, 0, 0);
+    // Not by ggml_pad, which on CUDA takes at most 65,535 rows.
+    if (*std::max_element(indices.begin(), indices.end()) == x->ne[1])
+        x = join_rows(m, {x, m.constant(GGML_TYPE_F32, std::vector<float>(x->ne[0]), x->ne[0])});
     return ggml_get_rows(m, x, m.constant(GGML_TYPE_I32, indices, int64_t(indices.size())));
 }
 
@@ -72,11 +83,11 @@ Tensor rows(Scope m, Tensor x, int64_t first, int64_t count) {
     return ggml_view_2d(m, x, x->ne[0], count, x->nb[1], first * x->nb[1]);
 }
 
-Tensor join_rows(Scope m, std::vector<Tensor> parts) {
+Tensor join_rows(Scope m, std::vector<Tensor> parts, int axis) {
     // In pairs, so that a row is copied log n times and not n times.
     for (size_t step = 1; step < parts.size(); step *= 2)
         for (size_t i = 0; i + step < parts.size(); i += 2 * step)
-            parts[i] = ggml_concat(m, parts[i], parts[i + step], 1);
+            parts[i] = ggml_concat(m, parts[i], parts[i + step], axis);
     return parts[0];
 }
 

@@ -59,7 +59,14 @@ struct Memory {
     int64_t left;
 };
 
+// One of several products of the same input, such as the queries. It has no activation or residual.
+struct Projection {
+    const char* name;
+    Out out;
+};
+
 Tensor linear(Scope m, Tensor x, const Out& out);
+std::vector<Tensor> linears(Scope m, Tensor x, const std::vector<Projection>& projections);
 Tensor convolution(Scope m, Tensor x, const Convolution& shape, const Out& out);
 Tensor layer_norm(Scope m, Tensor x, float epsilon = 1e-5f);
 Tensor rms_norm(Scope m, Tensor x, float epsilon);
@@ -79,12 +86,13 @@ Tensor transformer_block(Scope m, Tensor x, const Block& shape);
 Tensor feed_forward(Scope m, Tensor x, int64_t hidden, Activation activation, Tensor residual);
 
 Tensor relu(Scope m, Tensor x);
+Tensor less_row_maxima(Scope m, Tensor x);
 
 // Row `indices[i]` of x; the index one past the last row gives zeros.
 Tensor gather(Scope m, Tensor x, const std::vector<int32_t>& indices);
 Tensor columns(Scope m, Tensor x, int64_t first, int64_t count);
 Tensor rows(Scope m, Tensor x, int64_t first, int64_t count);
-Tensor join_rows(Scope m, std::vector<Tensor> parts);
+Tensor join_rows(Scope m, std::vector<Tensor> parts, int axis = 1);
 
 // first, first + 1, ... starting again in each segment.
 std::vector<int32_t> positions(const Segments& segments, int32_t first = 0);

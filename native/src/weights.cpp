@@ -23,6 +23,43 @@ Tensor Weights::floats(const std::string& name, const Shape& shape) {
     return declare(file_.tensor(name, shape), GGML_TYPE_F32);
 }
 
+Tensor Weights::joined_matrix(const std::vector<Part>& parts, int64_t width) {
+    std::vector<const Stored*> all;
+    int64_t rows = 0;
+    for (const Part& part : parts) {
+        all.push_back(&file_.tensor(part.name, {part.rows, width}));
+        if (all.back()->type != all[0]->type) return nullptr;
+        rows += part.rows;
+    }
+    Tensor& tensor = declared_[parts[0].name + " joined"];
+    if (tensor) return tensor;
+    tensor = ggml_new_tensor_2d(context_with_room(contexts_), all[0]->type, width, rows);
+    on_load([this, all, tensor] {
+        size_t offset = 0;
+        for (const Stored* stored : all) {
+            upload(*stored, tensor, offset);
+            offset += stored->bytes;
+        }
+    });
+    return tensor;
+}
+
+Tensor Weights::joined_floats(const std::vector<Part>& parts) {
+    std::string name;
+    for (const Part& part : parts) name += part.name + " ";
+    Tensor& tensor = declared_[name];
+    if (tensor) return tensor;
+    std::vector<float> values;
+    for (const Part& part : parts) {
+        const auto more = part.name.empty() ? std::vector<float>(part.rows)
+                                            : file_.floats(file_.tensor(part.name, {part.rows}));
+        values.insert(values.end(), more.begin(), more.end());
+    }
+    tensor = ggml_new_tensor_1d(context_with_room(contexts_), GGML_TYPE_F32, int64_t(values.size()));
+    on_load([values, tensor] { ggml_backend_tensor_set(tensor, values.data(), 0, ggml_nbytes(tensor)); });
+    return tensor;
+}
+
 Tensor Weights::declare(const Stored& stored, ggml_type type) {
     Tensor& tensor = declared_[stored.name];
     if (tensor) return tensor;
@@ -31,17 +68,18 @@ Tensor Weights::declare(const Stored& stored, ggml_type type) {
     const int64_t elements = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
     tensor = ggml_new_tensor_2d(context_with_room(contexts_), type, elements / rows, rows);
     ggml_set_name(tensor, stored.name.c_str());
-    on_load([this, &stored, tensor] { upload(stored, tensor); });
+    on_load([this, &stored, tensor] { upload(stored, tensor, 0); });
     return tensor;
 }
 
-void Weights::upload(const Stored& stored, Tensor tensor) {
+void Weights::upload(const Stored& stored, Tensor tensor, size_t offset) {
     if (tensor->type != stored.type)
         return ggml_backend_tensor_set(tensor, file_.floats(stored).data(), 0, ggml_nbytes(tensor));
-    if (ggml_backend_buffer_is_host(tensor->buffer)) return file_.read(stored, 0, stored.bytes, tensor->data);
+    if (ggml_backend_buffer_is_host(tensor->buffer))
+        return file_.read(stored, 0, stored.bytes, static_cast<char*>(tensor->data) + offset);
     std::vector<char> staged(stored.bytes);
     file_.read(stored, 0, stored.bytes, staged.data());
-    ggml_backend_tensor_set(tensor, staged.data(), 0, stored.bytes);
+    ggml_backend_tensor_set(tensor, staged.data(), offset, stored.bytes);
 }
 
 void Weights::load(ggml_backend_t backend) {

@@ -23,6 +23,15 @@ public:
     Tensor matrix(const std::string& name, const Shape& shape);
     // Widened to float32, as a vector or as a matrix of shape[0] rows.
     Tensor floats(const std::string& name, const Shape& shape);
+
+    // Several tensors end to end, kept in place of each one. A part with no name is zeros.
+    struct Part {
+        std::string name;
+        int64_t rows;
+    };
+    Tensor joined_matrix(const std::vector<Part>& parts, int64_t width);  // null if their types differ
+    Tensor joined_floats(const std::vector<Part>& parts);
+
     // For kernels that keep weights in a layout of their own: `read` runs during `load`.
     void on_load(std::function<void()> read) { readers_.push_back(std::move(read)); }
 
@@ -30,7 +39,7 @@ public:
 
 private:
     Tensor declare(const Stored& stored, ggml_type type);
-    void upload(const Stored& stored, Tensor tensor);
+    void upload(const Stored& stored, Tensor tensor, size_t offset);
 
     ModelFile& file_;
     std::vector<ggml_context_ptr> contexts_;

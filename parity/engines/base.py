@@ -50,6 +50,7 @@ class Task:
     file: ModelFile | None = None
     folder: Path = Path()  # relative paths start here
     text_only: bool = False  # it will be asked for transcripts, and for no tensors
+    f16_sums: bool = False  # its judge has limits for attention that sums in f16
 
     @property
     def path(self) -> Path:

@@ -64,7 +64,8 @@ class Native(Engine):
     def open(self) -> EngineInfo:
         assert self.task.file
         path = self.task.file.format.encoder_file(self.task.path)
-        self._child = Child(_Host, path, self.task.architecture.name, self.settings, timeout=self.timeout())
+        settings = {**self.settings, "f16_sums": self.task.f16_sums}
+        self._child = Child(_Host, path, self.task.architecture.name, settings, timeout=self.timeout())
         info: EngineInfo = self._child.call("info")
         return info
 

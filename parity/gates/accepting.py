@@ -23,7 +23,7 @@ from parity.runs.session import Session
 from parity.verdict.align import align
 from parity.verdict.blocks import work
 from parity.verdict.describe import unusable
-from parity.verdict.precision import allowed
+from parity.verdict.precision import allowed, with_f16_sums
 from parity.verdict.result import Case
 from parity.verdict.sketch import sketch, work_sketch
 
@@ -97,7 +97,9 @@ def own_output(parts: Parts, pairs: Sequence[Pair], weights: str, store: Cache, 
         )
     spans: dict[str, list[str]] = {}  # each deviating step, with the absent taps that it covers
     inputs, advice = [], list[str]()
-    with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
+    with parts.engine.started(
+        task_of(parts.reference, parts.file, with_f16_sums(job["precision"]))
+    ) as engine:
         precision, _ = allowed(job["precision"], engine.info.declared, weights, frozen=True)
         scrutiny = Scrutiny(job.allow, details=False, every_span=True)
         judge = ReplayJudge(parts.reference, parts.file, precision, store, scrutiny)

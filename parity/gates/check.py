@@ -115,7 +115,8 @@ def run_engine(
         for clip, frozen in pairs
         for window, taps in zip(clip.windows(job.architecture), frozen.windows, strict=True)
     }
-    with parts.engine.started(task_of(parts.reference, parts.file)) as engine:
+    f16_sums = all(frozen.has_f16_sums for _, frozen in pairs)
+    with parts.engine.started(task_of(parts.reference, parts.file, f16_sums)) as engine:
         precision, why = allowed(
             golden.origin["precision"], engine.info.declared, golden.allowed, frozen=True
         )

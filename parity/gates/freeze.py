@@ -194,11 +194,12 @@ def _with_truth(
     from parity.replay.baseline import Baseline
 
     job, reference, file = parts.entry.job, parts.reference, parts.file
-    model, precisions = (
-        reference.hooked(file),
-        to_store(job["precision"], weight_types(file), any_device=True),
+    precisions = to_store(
+        job["precision"], weight_types(file), any_device=True, f16_sums=job["device"] != "cpu"
     )
-    known = replace(golden, inputs=[frozen for each in alike for frozen in each.inputs])
+    model, f16_sums = reference.hooked(file), any(each.f16_sums for each in precisions)
+    shared = [frozen for each in alike for frozen in each.inputs if frozen.has_f16_sums == f16_sums]
+    known = replace(golden, inputs=shared)
     pairs, others = staleness.paired(parts, known, clips)
     for clip in others:
         log(f"running the reference on {clip.name}")

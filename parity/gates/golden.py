@@ -20,6 +20,7 @@ from dumps.traced.table import TracedTable
 from parity.errors import ParityError
 from parity.verdict.blocks import Change
 from parity.verdict.limits import Floor
+from parity.verdict.precision import with_f16_sums
 from parity.verdict.sketch import WORK_SKETCH, Sketch, sketch_shapes
 
 VERSION = 2
@@ -67,6 +68,11 @@ class FrozenInput:
     @property
     def source(self) -> Array:
         return np.array(self.tokens or [], np.int64) if self.arguments is None else self.arguments
+
+    @property
+    def has_f16_sums(self) -> bool:
+        """Whether it holds limits for attention that sums in f16."""
+        return any(with_f16_sums(name) for tap in self.windows[0].values() for name in tap.floors)
 
 
 def input_key(settings: Mapping[str, Any], file: Path | None = None) -> str:

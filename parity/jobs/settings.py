@@ -12,9 +12,9 @@ from parity.flags import Flag, by_name
 from parity.inputs.kinds import SIGNAL
 from parity.inputs.registry import KINDS
 from parity.runs.live import CAUSE_BUDGET
-from parity.verdict.precision import PRECISIONS
+from parity.verdict.precision import NAMES
 
-PRECISION = Flag("precision", "rounding allowed in activations (default: as declared)", choices=PRECISIONS)
+PRECISION = Flag("precision", "rounding allowed in activations (default: as declared)", choices=NAMES)
 ALLOW = Flag(
     "allow",
     "a known departure, by the id beside its cause; the reference is changed alike",

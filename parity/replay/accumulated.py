@@ -25,7 +25,7 @@ class Accumulated:
 def accumulated(windows: Sequence[Baseline], precisions: Sequence[Precision]) -> Accumulated:
     """Several windows are joined in time."""
     asked = next((each for each in precisions if each.stored), precisions[0])
-    precisions = [each for each in precisions if each is asked or not windows[0].model.no_floor(each.name)]
+    precisions = [each for each in precisions if each is asked or not windows[0].model.no_floor(each.inputs)]
     truth, table = _joined([window.truth for window in windows]), windows[0].model.architecture.taps
     blocks = {
         block: before

@@ -85,9 +85,10 @@ class Baseline:
         self, precision: Precision, vary: Callable[[rounding.Rounding], rounding.Rounding] = lambda same: same
     ) -> tuple[Edit, ...]:
         """What an honest engine rounds."""
-        if why := self.model.no_floor(precision.name):
+        if why := self.model.no_floor(precision.inputs):
             raise ParityError(why)
-        return rounding.declared(precision.name, precision.stored, vary, self.model.rounds_weights)
+        edits = rounding.declared(precision.inputs, precision.stored, vary, self.model.rounds_weights)
+        return (*edits, rounding.F16_SUMS) if precision.f16_sums else edits
 
     def honest(self, request: Pass, precision: Precision, way: Iterable[Edit] | None = None) -> Spool:
         """The same pass in float32, with activations rounded as the engine declares."""

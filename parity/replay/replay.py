@@ -13,7 +13,7 @@ from parity.verdict.align import Aligned
 from parity.verdict.blocks import Change
 from parity.verdict.describe import unusable
 from parity.verdict.limits import Floor, distance, floors_of, limit_of
-from parity.verdict.precision import PRECISIONS, Precision
+from parity.verdict.precision import Precision
 from parity.verdict.result import Row
 from parity.verdict.rows import measured, tabulate
 
@@ -124,14 +124,12 @@ class Replay:
         steps = self.request.given.keys() - self.model.architecture.taps.constants - {self.model.taps[0]}
         if not confirmed and len(failing) < _NEARLY_ALL * len(steps):
             return None
-        for name in PRECISIONS[PRECISIONS.index(self.precision.name) + self.precision.stored :]:
-            if name != "f32" and self._passes(Precision(name, stored=True), failing[-1], _OF_ITS_LIMIT):
-                return name
-        return None
+        coarser = self.precision.coarser()
+        return next((each.name for each in coarser if self._passes(each, failing[-1], _OF_ITS_LIMIT)), None)
 
     def _passes(self, precision: Precision, first: str, least: float = 0.0) -> bool:
         """The tap `first` is tried alone before the others."""
-        if self.model.no_floor(precision.name):
+        if self.model.no_floor(precision.inputs):
             return False
 
         def share(name: str, floors: Mapping[str, Floor]) -> float:

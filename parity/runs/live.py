@@ -15,7 +15,7 @@ from parity.progress import waiting
 from parity.runs.replay_judge import ReplayJudge, Scrutiny
 from parity.runs.session import Repeat, Session
 from parity.runs.sweep import sweep
-from parity.verdict.precision import Precision, allowed, called_for
+from parity.verdict.precision import Precision, allowed, called_for, with_f16_sums
 from parity.verdict.result import Judgement, crashed
 
 CAUSE_BUDGET = 60.0  # seconds
@@ -34,8 +34,8 @@ class Wishes:
     decoder: bool = False
 
 
-def task_of(reference: Reference, file: ModelFile | None) -> Task:
-    return Task(reference.architecture, reference.options, file, reference.folder)
+def task_of(reference: Reference, file: ModelFile | None, f16_sums: bool = False) -> Task:
+    return Task(reference.architecture, reference.options, file, reference.folder, f16_sums=f16_sums)
 
 
 def run(
@@ -52,7 +52,9 @@ def run(
         [], model_facts(reference, file), model_notes(reference, file), model_provenance(reference, file)
     )
     try:
-        with engine.started(task_of(reference, file)):
+        with engine.started(
+            task_of(reference, file, not wishes.precision or with_f16_sums(wishes.precision))
+        ):
             precision, why = allowed(wishes.precision, engine.info.declared, called_for(weight_types(file)))
             found.facts |= engine_facts(engine.info, engine.task, precision, why)
             found.provenance |= engine.info.versions | {f"{clip.name} sha256": clip.digest for clip in clips}

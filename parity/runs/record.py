@@ -18,7 +18,7 @@ from parity.progress import waiting
 from parity.runs.guide import guide_to
 from parity.runs.live import task_of
 from parity.verdict.align import our_names
-from parity.verdict.precision import to_store
+from parity.verdict.precision import to_store, with_f16_sums
 
 
 def record_reference(
@@ -47,7 +47,7 @@ def record_engine(
     reference: Reference, file: ModelFile | None, engine: Engine, clip: Clip, precision: str | None
 ) -> Dump:
     table, engine.guide = reference.architecture.taps, guide_to(reference, file)
-    with waiting("running the engine"), engine.started(task_of(reference, file)):
+    with waiting("running the engine"), engine.started(task_of(reference, file, with_f16_sums(precision))):
         engine.begin(clip)
         dumps = [engine.run([window.source])[0] for window in clip.windows(reference.architecture)]
     info = engine.info

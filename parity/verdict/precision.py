@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 PRECISIONS = ("f32", "f16", "bf16", "q8", "int8")  # finest first
+SUMS = "+sums"  # after a name: attention also keeps its running sums in f16, as flash attention does on a GPU
+NAMES = (*PRECISIONS, *(name + SUMS for name in ("f16", "bf16", "q8")))
 _ON_A_GPU = "f16"  # what a GPU rounds even f32 products to
 
 
@@ -14,8 +16,23 @@ class Precision:
     name: str = "f32"
     stored: bool = False
 
+    @property
+    def inputs(self) -> str:
+        return self.name.removesuffix(SUMS)
+
+    @property
+    def f16_sums(self) -> bool:
+        return self.name.endswith(SUMS)
+
     def finer(self) -> list["Precision"]:
-        return [Precision(name, self.stored) for name in PRECISIONS[: PRECISIONS.index(self.name)]]
+        last = PRECISIONS.index(self.inputs) + self.f16_sums
+        return [Precision(name, self.stored) for name in PRECISIONS[:last]]
+
+    def coarser(self) -> list["Precision"]:
+        """Those that allow more, as they would be asked for."""
+        first = max(1, PRECISIONS.index(self.inputs) + self.stored)
+        names = (name + SUMS * self.f16_sums for name in PRECISIONS[first:])
+        return [Precision(name, stored=True) for name in names if name in NAMES]
 
 
 @dataclass(frozen=True)
@@ -28,7 +45,14 @@ class Declared:
 
 
 def coarsest(names: Iterable[str]) -> str:
-    return max(names, key=PRECISIONS.index, default="f32")
+    """The finest that allows all that any of them does."""
+    found = [Precision(name) for name in names]
+    inputs = max((each.inputs for each in found), key=PRECISIONS.index, default="f32")
+    return inputs + SUMS * any(each.f16_sums for each in found)
+
+
+def with_f16_sums(asked: str | None) -> bool:
+    return Precision(asked or "f32").f16_sums
 
 
 def called_for(weight_types: Iterable[str]) -> str:
@@ -52,22 +76,26 @@ def allowed(asked: str | None, engine: Declared, weights: str, frozen: bool = Fa
             )
     elif asked:
         return Precision(asked, stored=True), "as asked"
-    most = weights if engine.on_cpu else coarsest([weights, _ON_A_GPU])
+    most = weights if engine.on_cpu else coarsest([weights, _ON_A_GPU + SUMS * with_f16_sums(declared)])
     if frozen and coarsest([declared, most]) != most:
         return Precision(most), f"the most that the frozen weights allow; the engine declares {declared}"
     return Precision(declared), "as asked" if asked else why
 
 
-def to_store(asked: str | None, weight_types: Iterable[str], any_device: bool = False) -> list[Precision]:
+def to_store(
+    asked: str | None, weight_types: Iterable[str], any_device: bool = False, f16_sums: bool = False
+) -> list[Precision]:
     """The precisions that stored floors must cover, for `allowed` to find its own among them later.
 
-    With `any_device`, they cover all that an engine may declare on another processor or on a GPU.
+    With `any_device`, they cover all that an engine may declare on another processor, or on a GPU in its exact mode.
+    With `f16_sums` too, they cover its default mode.
     """
     names = {"f32", *(called_for([each]) for each in weight_types)}
     if any_device:
         last = PRECISIONS.index(coarsest([*names, _ON_A_GPU]))
         names = {"f32"} if asked else set(PRECISIONS[: last + 1])
-    found = {name: Precision(name) for name in PRECISIONS if name in names}
+    names |= {name + SUMS for name in names if f16_sums}
+    found = {name: Precision(name) for name in NAMES if name in names}
     if asked:
         found[asked] = allowed(asked, Declared(), "f32")[0]
     return list(found.values())

@@ -52,9 +52,10 @@ private:
         const Out queries = Out(heads_ * head_width_).no_bias(),
                   keys = Out(key_heads_ * head_width_).no_bias();
         Tensor h = rms_norm(m["attn_norm"], x, epsilon_);
-        Tensor q = norm_and_rotate(m["attn_q_norm"], linear(m["attn_q"], h, queries), rotation);
-        Tensor k = norm_and_rotate(m["attn_k_norm"], linear(m["attn_k"], h, keys), rotation);
-        h = attention(m, q, k, linear(m["attn_v"], h, keys), {rows, heads_, key_heads_, /*causal=*/true});
+        const auto qkv = linears(m, h, {{"attn_q", queries}, {"attn_k", keys}, {"attn_v", keys}});
+        Tensor q = norm_and_rotate(m["attn_q_norm"], qkv[0], rotation);
+        Tensor k = norm_and_rotate(m["attn_k_norm"], qkv[1], rotation);
+        h = attention(m, q, k, qkv[2], {rows, heads_, key_heads_, /*causal=*/true});
         x = linear(m["attn_output"], h, Out(width_).no_bias().plus(x));
 
         h = rms_norm(m["ffn_norm"], x, epsilon_);
@@ -83,8 +84,11 @@ private:
 
     // Channel i of a head turns with channel i + head width / 2.
     Tensor norm_and_rotate(Scope m, Tensor x, const Rotation& rotation) const {
+        if (x->view_src) x = ggml_cont(m, x);
+        // As a matrix, since CUDA's norm takes at most 65,535 along a third axis.
         Tensor heads =
-            rms_norm(m, ggml_reshape_3d(m, x, head_width_, x->ne[0] / head_width_, x->ne[1]), epsilon_);
+            rms_norm(m, ggml_reshape_2d(m, x, head_width_, ggml_nelements(x) / head_width_), epsilon_);
+        heads = ggml_reshape_3d(m, heads, head_width_, x->ne[0] / head_width_, x->ne[1]);
         Tensor swapped = ggml_roll(m, heads, int(head_width_ / 2), 0, 0, 0);
         Tensor turned = ggml_add(m, ggml_mul(m, swapped, rotation.sin), ggml_mul(m, heads, rotation.cos));
         return ggml_reshape_2d(m, turned, x->ne[0], x->ne[1]);
