@@ -1,7 +1,8 @@
-"""The model as an ONNX file, for the peers that read one."""
+"""The model in the files that peers read."""
 
 import importlib.util
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,6 @@ from parity.engines.child import Child
 from parity.errors import ParityError
 from parity.models.file import ConvertedFile
 
-_NAME = "encoder.onnx"
-
 
 def require(package: str) -> None:
     if importlib.util.find_spec(package.replace("-", "_")) is None:
@@ -25,19 +24,22 @@ def exported(work: Work, store: cache.Cache) -> Path:
     """Our own conversion where there is one, and else an export of upstream's model at this input's shape."""
     if (format := Onnx()).holds(work.reference.architecture.name):
         return ConvertedFile(format, replace(work.reference), "f32", store).path
+    return made_once(_Export, "encoder.onnx", work, store)
+
+
+def made_once(maker: Callable[[Work, Path], object], name: str, work: Work, store: cache.Cache) -> Path:
+    """`maker` runs in a child process, so that its memory and its failures stay there."""
     key = cache.key(
-        ("dumps", "parity"), work.file.digest, work.start.shape, work.batch, work.reference.options
+        ("dumps", "parity"), name, work.file.digest, work.start.shape, work.batch, work.reference.options
     )
 
     def fill(folder: Path) -> None:
-        Child(_Export, work, folder / _NAME).close()
+        Child(maker, work, folder / name).close()
 
-    return store.folder(key, fill, lambda folder: (folder / _NAME).is_file()) / _NAME
+    return store.folder(key, fill, lambda folder: (folder / name).is_file()) / name
 
 
 class _Export:
-    """Runs in a child process, so that the exporter's memory and its failures stay there."""
-
     def __init__(self, work: Work, out: Path) -> None:
         require("onnx")
         import torch

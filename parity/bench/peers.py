@@ -1,18 +1,16 @@
-"""The runtimes that are timed. Each lives in a process of its own, and starts from the same features."""
+"""Our engine, the peers that run any of our models, and the list of all peers."""
 
 import contextlib
-import importlib.metadata
-import importlib.util
-import re
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dumps.format import Array
-from parity.bench.export import exported, require
+from parity.bench.export import exported
+from parity.bench.peer import Peer, first_of, memory
+from parity.bench.whisper_peers import CTranslate2, WhisperCpp
 from parity.bench.work import Work
 from parity.cache import Cache
 from parity.engines import transcribe
@@ -21,53 +19,6 @@ from parity.errors import ParityError
 from parity.runs.live import task_of
 from parity.verdict.align import our_names
 from parity.verdict.precision import called_for
-
-
-def _memory(field: str) -> int | None:
-    with contextlib.suppress(OSError):
-        if match := re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(match[1]) * 1024
-    return None
-
-
-class Peer:
-    """Built in its own process, from the work and what `prepare` gives."""
-
-    name: str
-    package: str
-    _baseline: int | None = None
-
-    @classmethod
-    def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
-        """A ParityError says why it cannot do this work."""
-        if not work.on_cpu:
-            raise ParityError("it is timed on the CPU only")
-        require(cls.package)
-        return ()
-
-    @classmethod
-    def result(cls, work: Work, running: Child) -> Array:
-        return np.asarray(running.call("output"))
-
-    def output(self) -> Array | None:
-        """Run once, and give the first utterance's output."""
-        raise NotImplementedError
-
-    def time(self) -> float:
-        started = time.perf_counter()
-        self.output()
-        return time.perf_counter() - started
-
-    def version(self) -> str:
-        return importlib.metadata.version(self.package)
-
-    def count_memory_from_here(self) -> None:
-        self._baseline = _memory("VmRSS")
-
-    def peak_bytes(self) -> int | None:
-        """The most that the process has held, beyond what its imports took."""
-        peak = _memory("VmHWM")
-        return peak - self._baseline if peak and self._baseline else None
 
 
 class Ours(Peer):
@@ -129,7 +80,7 @@ class PyTorch(Peer):
         # Loading imports a great deal and reads the whole checkpoint, so count from the weights alone.
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
-            self._baseline = (_memory("VmRSS") or 0) - (weights if self._device == "cpu" else 0)
+            self._baseline = (memory("VmRSS") or 0) - (weights if self._device == "cpu" else 0)
 
     def move(self, device: str, dtype: Any) -> None:
         """funasr mixes float32 masks into its activations, so it runs in half precision only under autocast."""
@@ -148,11 +99,6 @@ class PyTorch(Peer):
             x = torch.from_numpy(self._work.batched).to(self._device, self._dtype)
             y = self._upstream.forward(self._upstream.model, x, self._work.reference.options).float().cpu()
         return first_of(y.numpy(), self._work.batch)
-
-
-def first_of(output: Array, batch: int) -> Array:
-    """Some models give a batch axis, and some join the utterances' rows."""
-    return np.asarray(output.reshape(batch, -1, output.shape[-1])[0])
 
 
 class _OnnxPeer(Peer):
@@ -231,4 +177,4 @@ class TranscribeCpp(Peer):
         return self._host.run(*self._arguments)
 
 
-PEERS = {peer.name: peer for peer in (PyTorch, OnnxRuntime, OpenVino, TranscribeCpp)}
+PEERS = {peer.name: peer for peer in (PyTorch, OnnxRuntime, OpenVino, TranscribeCpp, CTranslate2, WhisperCpp)}

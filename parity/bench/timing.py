@@ -6,8 +6,10 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from convert.errors import ConvertError
 from dumps.taps import conform
-from parity.bench.peers import Ours, Peer
+from parity.bench.peer import Peer
+from parity.bench.peers import Ours
 from parity.bench.work import Work
 from parity.cache import Cache
 from parity.engines.child import Child
@@ -65,7 +67,7 @@ def benchmark(
             """A peer that fails, however late, becomes a note and loses no other result."""
             try:
                 yield
-            except (ParityError, EngineCrash) as error:
+            except (ParityError, ConvertError, EngineCrash) as error:
                 if peer is Ours:
                     raise
                 result.notes.append(f"{peer.name} did not run: {' '.join(str(error).split())}")
@@ -80,8 +82,11 @@ def benchmark(
         for peer, child in list(children.items()):  # this also warms each one up
             with optional(peer):
                 timings[peer] = Timing(peer.name, child.call("version"))
-                value = conform(peer.result(work, child), truth.shape)[0]
-                timings[peer].error = distance(value, truth).tensor if value.shape == truth.shape else None
+                if (output := peer.result(work, child)) is not None:
+                    value = conform(output, truth.shape)[0]
+                    timings[peer].error = (
+                        distance(value, truth).tensor if value.shape == truth.shape else None
+                    )
         for turn in range(repeats):
             log(f"round {turn + 1} of {repeats}")
             for peer, child in list(children.items()):

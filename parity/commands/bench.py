@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_flags(parser, [BATCH, REPEATS])
     parser.add_argument(
-        "--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all that are installed"
+        "--peers", nargs="*", choices=PEERS, help="default: all that are installed and run the model"
     )
     parser.add_argument("--profile", action="store_true", help="also show our time by operation")
     parser.add_argument("--json", type=Path, metavar="F", help="also write the result as JSON")
@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
         if more:
             raise ParityError("bench times one input, and several were given.\nUse --batch to time a batch.")
         work = Work.of(reference, file, job.engine().settings, clip, batch)
-        result = benchmark(reference, file, work, [PEERS[name] for name in arguments.peers], repeats, store)
+        able = [name for name, peer in PEERS.items() if peer.runs(job.architecture.name)]
+        peers = [PEERS[name] for name in (able if arguments.peers is None else arguments.peers)]
+        result = benchmark(reference, file, work, peers, repeats, store)
     if arguments.json:
         save(arguments.json, report.as_json(result))
     print(report.as_text(result, arguments.profile), end="")

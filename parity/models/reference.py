@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import convert
 from convert.checkpoint import Checkpoint
 from convert.formats.stored import Verification
 from convert.sources import local_path, open_from
@@ -78,6 +79,10 @@ class Reference:
     def code_files(self) -> list[Path]:
         """The user's own files that build it."""
         return []
+
+    def require_usual_decoder(self) -> None:
+        """Upstream's decoder is built with its head tied to its embedding, and a whole plan refuses any other."""
+        convert.plan(self.architecture.name, self.checkpoint)
 
     def verify(self, file: ModelFile) -> Verification:
         if file not in self._verified:

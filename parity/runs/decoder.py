@@ -30,7 +30,6 @@ from parity.replay.replay import Replay
 from parity.runs.invariance import TAPS
 from parity.runs.replay_judge import Scrutiny
 from parity.runs.session import Session, Single
-from parity.transcripts.upstream import require_usual_decoder
 from parity.verdict.align import Aligned, our_names
 from parity.verdict.doubt import settle
 from parity.verdict.precision import Declared, allowed, called_for, coarsest
@@ -68,7 +67,7 @@ class DecoderJudge:
         self.needed: set[str] = set()  # of the allowed departures
         name, file = reference.architecture.name, engine.task.file
         with waiting("loading upstream's decoder"):
-            require_usual_decoder(reference)
+            reference.require_usual_decoder()
             weights = reference.weights(file)
             self._decoder = decoders.load(name, weights)
             self._model = forced.hooked(name, self._decoder, weights)

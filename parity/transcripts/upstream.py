@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-import convert
 from dumps.decoders.speech import Asked, Said
 from dumps.format import Array
 from parity import cache
@@ -46,11 +45,6 @@ def digest(samples: Array) -> str:
     return hashlib.sha256(np.ascontiguousarray(samples).data).hexdigest()
 
 
-def require_usual_decoder(reference: Reference) -> None:
-    """Upstream's decoder is built with its head tied to its embedding, and a whole plan refuses any other."""
-    convert.plan(reference.architecture.name, reference.checkpoint)
-
-
 class UpstreamTexts:
     def __init__(self, reference: Reference, asked: Asked, store: cache.Cache) -> None:
         self.reference, self.asked, self._store = reference, asked, store
@@ -60,7 +54,7 @@ class UpstreamTexts:
         with waiting("loading upstream's model"):
             from dumps.decoders.recogniser import Recogniser
 
-            require_usual_decoder(self.reference)
+            self.reference.require_usual_decoder()
             options = dict(self.reference.options)
             told = {"language": self.asked.language, "itn": self.asked.itn}
             options |= {name: value for name, value in told.items() if value and name in options}

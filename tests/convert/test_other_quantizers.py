@@ -2,13 +2,13 @@
 
 import ctypes
 
+import ggml
 import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 
 import convert
-import ggml
 from convert.formats import weight_types
 from convert.formats.weight_check import compare_stored
 

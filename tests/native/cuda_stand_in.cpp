@@ -41,8 +41,8 @@ cudaError_t give(T* out, Value value) {
 }  // namespace
 
 // These need no arguments, so they are defined under other names than their declarations have.
-#define DEFINE(name, body)                     \
-    int stand_in_##name() __asm__(#name);      \
+#define DEFINE(name, body)                \
+    int stand_in_##name() __asm__(#name); \
     int stand_in_##name() { return body, 0; }
 #define SUCCEEDS(name) DEFINE(name, (void)0)
 #define IS_PRINTED(name) DEFINE(name, std::puts("launch " #name))
@@ -90,7 +90,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) { return give
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* instance, cudaGraph_t, unsigned long long) {
     return give(instance, &pushed);
 }
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) {
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t,
+                                                                   unsigned) {
     return give(blocks, 2);
 }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
@@ -115,7 +116,9 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
     *memory = mmap(nullptr, bytes + 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     return give(&by_address<size_t>(*memory), bytes + 1);
 }
-cudaError_t cudaFree(void* memory) { return cudaError_t(memory && munmap(memory, by_address<size_t>(memory))); }
+cudaError_t cudaFree(void* memory) {
+    return cudaError_t(memory && munmap(memory, by_address<size_t>(memory)));
+}
 cudaError_t cudaMemcpyAsync(void* to, const void*, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
     if (kind == cudaMemcpyDeviceToHost) std::memset(to, 0, bytes);
     return cudaSuccess;
@@ -125,7 +128,9 @@ cudaError_t cudaMallocHost(void** memory, size_t bytes) {
 }
 cudaError_t cudaFreeHost(void* memory) { return std::free(memory), cudaSuccess; }
 
-void __cudaRegisterFunction(void**, const char* kernel, char*, const char* name) { by_address<std::string>(kernel) = name; }
+void __cudaRegisterFunction(void**, const char* kernel, char*, const char* name) {
+    by_address<std::string>(kernel) = name;
+}
 cudaError_t __cudaGetKernel(cudaKernel_t* kernel, const void* function) { return give(kernel, function); }
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
     pushed = {grid, block, shared, stream, nullptr, 0};
@@ -137,7 +142,8 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, 
     *shared = pushed.dynamicSmemBytes;
     return give(stream, pushed.stream);
 }
-cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void**, size_t shared, cudaStream_t) {
+cudaError_t __cudaLaunchKernel(cudaKernel_t kernel, dim3 grid, dim3 block, void**, size_t shared,
+                               cudaStream_t) {
     return launch(kernel, grid, block, shared);
 }
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void**) {

@@ -3,9 +3,8 @@
 import ctypes
 import sys
 
-import numpy as np
-
 import ggml
+import numpy as np
 
 VALUES = np.linspace(-1, 1, 10 * 16, dtype=np.float32).reshape(10, 16)
 

@@ -31,17 +31,27 @@ def test_bench_runs_every_peer_on_the_same_work(arch):
     flags = ("--signal", "speech:20000", "--repeats", 2, "--threads", 1, "--profile")
     outcome = reported("bench", "--arch", arch, "--model", "seeded", *flags)
     runtimes = {runtime["name"]: runtime for runtime in outcome.report["runtimes"]}
-    assert list(runtimes) == ["ggml-parity", "pytorch", "onnxruntime", "openvino", "transcribe-cpp"], (
-        outcome.out
-    )
+    general = ["ggml-parity", "pytorch", "onnxruntime", "openvino", "transcribe-cpp"]
+    assert list(runtimes) == general + ["ctranslate2", "whisper-cpp"] * (arch == "whisper"), outcome.out
     for name, runtime in runtimes.items():
         departs = (arch, name) == ("sensevoice", "transcribe-cpp")
-        assert 0 < runtime["error"] < (1e-2 if departs else 2e-5)
+        if name == "whisper-cpp":
+            assert runtime["error"] is None
+        else:
+            assert 0 < runtime["error"] < (1e-2 if departs else 2e-5)
         assert len(runtime["seconds"]) == 2 and runtime["peak_bytes"] > 0
     if arch == "whisper":  # 4 blocks of width 128 over 1,500 rows, after two convolutions
         blocks = 4 * (2 * 1500 * 12 * 128**2 + 4 * 1500**2 * 128)
         assert outcome.report["flops"] == pytest.approx(blocks + 6 * 128 * (3000 * 80 + 1500 * 128), rel=0.01)
     assert "FMA peak" in outcome.out and "attention" in outcome.out
+
+
+def test_whispers_own_runtimes_are_timed_on_quantized_weights_when_ours_is():
+    flags = ("--type", "q8_0", "--repeats", 1, "--threads", 1, "--peers", "ctranslate2", "whisper-cpp")
+    outcome = reported("bench", "--arch", "whisper", "--model", "seeded", *flags)
+    _, ctranslate2, whisper_cpp = outcome.report["runtimes"]
+    assert ctranslate2["version"].endswith("(int8)") and 1e-3 < ctranslate2["error"] < 0.1
+    assert whisper_cpp["version"].endswith("(q8_0)")
 
 
 def test_a_benchmark_gives_our_best_time_over_each_peers():
