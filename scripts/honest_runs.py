@@ -45,7 +45,7 @@ INPUTS = {
 TYPES = {"f32": "f32", "f16": "f16", "bf16": "bf16", "q8": "q8_0", "int8": "f32"}
 SANM = ("mel-triangles=Hz", "norm-epsilon=1e-12")
 TRANSCRIBE_DEPARTS = {
-    "qwen3-asr": ("convolution-input-rounded=f16",),
+    "qwen3-asr": ("convolution-input-rounded=f16", "audio-not-padded"),
     "sensevoice": SANM,
     "funasr-nano": SANM,
 }
@@ -129,7 +129,7 @@ def main():
                     counts[label][way, case.verdict] += 1
                     nearest[label] = max(nearest[label], *(row.share or 0 for row in case.rows))
                     if case.failed or (case.doubt and way != WAYS[-1]):
-                        where = case.first_bad and f"{case.first_bad.name} at {case.first_bad.share:.2f}x"
+                        where = case.first_bad and case.first_bad.name
                         print(
                             f"{case.verdict}: {label}, {arch}, {name}, {clip}, {way}: {where}: {case.description}",
                             file=sys.stderr,

@@ -19,6 +19,7 @@ from parity.verdict.rows import measured, tabulate
 
 _NEARLY_ALL = 0.8
 _OF_ITS_LIMIT = 0.02  # an error under this share of a precision's limit is not that precision's rounding
+_WITH_ROOM = 0.5  # bf16's rounding can just fit under f16's limit, and would not on another input
 
 
 class Replay:
@@ -124,10 +125,12 @@ class Replay:
         steps = self.request.given.keys() - self.model.architecture.taps.constants - {self.model.taps[0]}
         if not confirmed and len(failing) < _NEARLY_ALL * len(steps):
             return None
-        coarser = self.precision.coarser()
-        return next((each.name for each in coarser if self._passes(each, failing[-1], _OF_ITS_LIMIT)), None)
+        trials = ((each, most) for most in (_WITH_ROOM, 1) for each in self.precision.coarser())
+        return next(
+            (each.name for each, most in trials if self._passes(each, failing[-1], _OF_ITS_LIMIT, most)), None
+        )
 
-    def _passes(self, precision: Precision, first: str, least: float = 0.0) -> bool:
+    def _passes(self, precision: Precision, first: str, least: float = 0.0, most: float = 1) -> bool:
         """The tap `first` is tried alone before the others."""
         if self.model.no_floor(precision.inputs):
             return False
@@ -140,7 +143,7 @@ class Replay:
             )
 
         alone = self.baseline.honest(replace(self.request, only=first), precision)
-        if not least <= share(first, floors_of([alone], {first: self.expected[first]})) <= 1:
+        if not least <= share(first, floors_of([alone], {first: self.expected[first]})) <= most:
             return False
         floors = floors_of(self._honest_runs(precision), self.expected)
         return all(share(name, floors) <= 1 for name in self.request.given)

@@ -117,7 +117,7 @@ def test_operations_that_the_device_lacks_are_named_as_left_on_the_cpu(tmp_path)
     assert (
         distance(*encoder.run(**given).values(), *native.load(path, threads=1).run(**given).values()) < 2e-2
     )
-    assert encoder.cpu_fallbacks == {"GET_ROWS": 1, "MUL_MAT": 5}
+    assert encoder.cpu_fallbacks == {"GET_ROWS": 1, "MUL_MAT": 3}  # Q, K and V are one
 
 
 OVERSIZED = """

@@ -27,9 +27,10 @@ class Frail(Ours):
 
 
 @pytest.mark.parametrize("arch", ["whisper", "sensevoice"])
-def test_bench_runs_every_peer_on_the_same_work(arch):
+def test_bench_runs_every_peer_on_the_same_work(arch, small_whisper):
+    model = small_whisper if arch == "whisper" else "seeded"
     flags = ("--signal", "speech:20000", "--repeats", 2, "--threads", 1, "--profile")
-    outcome = reported("bench", "--arch", arch, "--model", "seeded", *flags)
+    outcome = reported("bench", "--arch", arch, "--model", model, *flags)
     runtimes = {runtime["name"]: runtime for runtime in outcome.report["runtimes"]}
     general = ["ggml-parity", "pytorch", "onnxruntime", "openvino", "transcribe-cpp"]
     assert list(runtimes) == general + ["ctranslate2", "whisper-cpp"] * (arch == "whisper"), outcome.out
@@ -46,9 +47,9 @@ def test_bench_runs_every_peer_on_the_same_work(arch):
     assert "FMA peak" in outcome.out and "attention" in outcome.out
 
 
-def test_whispers_own_runtimes_are_timed_on_quantized_weights_when_ours_is():
+def test_whispers_own_runtimes_are_timed_on_quantized_weights_when_ours_is(small_whisper):
     flags = ("--type", "q8_0", "--repeats", 1, "--threads", 1, "--peers", "ctranslate2", "whisper-cpp")
-    outcome = reported("bench", "--arch", "whisper", "--model", "seeded", *flags)
+    outcome = reported("bench", "--arch", "whisper", "--model", small_whisper, *flags)
     _, ctranslate2, whisper_cpp = outcome.report["runtimes"]
     assert ctranslate2["version"].endswith("(int8)") and 1e-3 < ctranslate2["error"] < 0.1
     assert whisper_cpp["version"].endswith("(q8_0)")

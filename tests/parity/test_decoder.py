@@ -78,7 +78,7 @@ def test_a_fault_that_shows_only_without_taps_fails(judged, gguf_of, tmp_path, m
         return launch
 
     monkeypatch.setattr(TranscribeCpp, "decoding", decoding)
-    outcome = judged("--file", good)
+    outcome = judged("--file", good, "--allow", "convolution-input-rounded=f16")
     assert outcome.status == 1 and [each["verdict"] for each in outcome.report["cases"]] == [
         "fail",
         "pass",
