@@ -52,6 +52,16 @@ def test_each_encoder_passes_singly_and_in_a_batch_with_nothing_left_on_the_cpu(
     assert ("software Vulkan" in device) == ("llvmpipe" in device)
 
 
+def test_the_exact_mode_never_sums_in_f16_and_the_default_says_when_it_does(tmp_path):
+    path, given = tiny("qwen3-asr").write(tmp_path / "model.gguf"), input_of("qwen3-asr", 2)
+    default, exact = (native.load(path, DEVICE, f16_sums=each) for each in (True, False))
+    (expected,) = native.load(path, threads=1).run(**given).values()
+    for encoder in (default, exact):
+        assert distance(*encoder.run(**given).values(), expected) < 3e-3
+    assert exact.precision == "f16" and default.flash
+    assert default.precision == ("f16" if exact.flash else "f16+sums")
+
+
 @pytest.mark.parametrize("flags", [["--type", "f16"], ["--type", "bf16"], ["--type", "q8_0"]], ids=" ".join)
 def test_narrow_weights_pass(flags):
     outcome = on_device("funasr-nano", *flags)
