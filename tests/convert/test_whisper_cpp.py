@@ -48,12 +48,19 @@ def tuned(source, folder, edit, **settings):
     ("model", "type"),
     [
         (TINY, "q8_0"),
-        *(pytest.param("openai/whisper-base", type, marks=pytest.mark.slow) for type in FILE_TYPES),
+        *(
+            pytest.param("openai/whisper-base", type, marks=pytest.mark.slow)
+            for type in FILE_TYPES
+            if type != "f32"
+        ),
+        pytest.param(TINY, "f32", marks=[pytest.mark.slow, needs("whisper-cli")]),
     ],
 )
 def test_whisper_cpp_transcribes_from_our_file(model, type, speech, tmp_path):
     convert.convert("whisper", model, path := tmp_path / "m.bin", type=type, format="whisper-cpp")
     command = [sys.executable, "-c", TRANSCRIBE, path, wav(tmp_path / "a.wav", speech)]
+    if type == "f32":  # the newer whisper.cpp inside pywhispercpp aborts on any such file
+        command = ["whisper-cli", "-nt", "-t", "1", "-m", path, "-f", command[-1]]
     heard = words(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
     said = words((resources.files("parity") / "data" / "speech.txt").read_text())
     assert problems(model, path) == {}
