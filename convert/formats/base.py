@@ -33,6 +33,7 @@ class Format:
     kind: str  # what people call such a file
     suffix: str
     chosen_by_suffix = False  # an output with this suffix needs no --format
+    default_type: str | None = None  # where its runtime cannot be trusted with the usual default
     flag: str | None = None  # a flag of `parity`, beside --file, that names such a file
     writes: tuple[str, ...] = weight_types.TYPES  # what --type may be
 

@@ -52,6 +52,7 @@ _INSTEAD = "Write a GGUF, with no --format."
 class WhisperCpp(Format):
     name, kind, suffix = "whisper-cpp", "whisper.cpp's format", ".bin"
     writes = tuple(FILE_TYPES)
+    default_type: str = "f16"  # whisper.cpp 1.8 loads an f32 file, and aborts on its convolutions
 
     def holds(self, arch: str) -> bool:
         return arch == "whisper"
@@ -68,7 +69,7 @@ class WhisperCpp(Format):
         return plan
 
     def types(self, plan: Plan, type: str | None, keep: Sequence[tuple[str, str]]) -> dict[str, str]:
-        type = type or weight_types.main_type(plan, super().types(plan, None, ()))
+        type = type or self.default_type
         if other := next((kept for _, kept in keep if kept != type), None):
             raise ConvertError(
                 f"whisper.cpp's format has one type for all matrices, so it cannot mix {other} with {type}. "

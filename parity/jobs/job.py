@@ -107,7 +107,9 @@ class Job:
         )
 
     def needed_file(self, reference: Reference, store: Cache) -> ModelFile:
-        return self.given_file or ConvertedFile(self.format, reference, self["type"] or "f32", store)
+        return self.given_file or ConvertedFile(
+            self.format, reference, self["type"] or self.format.default_type or "f32", store
+        )
 
     @property
     def given_file(self) -> ModelFile | None:

@@ -20,6 +20,8 @@ import convert
 import native
 from convert.formats.whisper_cpp_reader import FILE_TYPES, WhisperCppFile
 from convert.verify import verify
+from parity.cache import Cache
+from parity.jobs.job import Job
 
 FC1 = "encoder.blocks.2.mlp.0.weight"
 HEADER = b"lmgg" + struct.pack("<10i", 51865, 1500, 384, 6, 4, 448, 384, 6, 4, 80)
@@ -53,19 +55,24 @@ def tuned(source, folder, edit, **settings):
             for type in FILE_TYPES
             if type != "f32"
         ),
-        pytest.param(TINY, "f32", marks=[pytest.mark.slow, needs("whisper-cli")]),
     ],
 )
 def test_whisper_cpp_transcribes_from_our_file(model, type, speech, tmp_path):
     convert.convert("whisper", model, path := tmp_path / "m.bin", type=type, format="whisper-cpp")
     command = [sys.executable, "-c", TRANSCRIBE, path, wav(tmp_path / "a.wav", speech)]
-    if type == "f32":  # the newer whisper.cpp inside pywhispercpp aborts on any such file
-        command = ["whisper-cli", "-nt", "-t", "1", "-m", path, "-f", command[-1]]
     heard = words(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
     said = words((resources.files("parity") / "data" / "speech.txt").read_text())
     assert problems(model, path) == {}
     if type != "q2_k":  # which it loads, but which leaves too little of a model this small
         assert sum(word in heard for word in said) >= 0.85 * len(said)
+
+
+def test_the_default_type_is_one_that_it_can_run(small_whisper, tmp_path):
+    done = convert.convert("whisper", small_whisper, tmp_path / "m.bin", format="whisper-cpp")
+    assert done.types[FC1] == done.types["encoder.conv1.weight"] == "f16"
+    with Cache() as store:
+        job = Job.of({"model": str(small_whisper), "engine": "whisper-cpp"})
+        assert "f16" in job.needed_file(job.reference(), store).encoder_types
 
 
 @needs("whisper-quantize")
@@ -103,7 +110,9 @@ def test_an_adapter_and_openais_names_give_the_same_bytes(small_whisper, whisper
     factors = {f"base_model.model.{module}.lora_{k}.weight": x for k, x in zip("AB", (a, b), strict=True)}
     save_file(factors, adapter / "adapter_model.safetensors")
     (adapter / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 8}))
-    convert.convert("whisper", adapter, tmp_path / "lora.bin", base=small_whisper, format="whisper-cpp")
+    convert.convert(
+        "whisper", adapter, tmp_path / "lora.bin", base=small_whisper, type="f32", format="whisper-cpp"
+    )
     base = load_file(small_whisper / "model.safetensors")[f"{module}.weight"]
     np.testing.assert_allclose(WhisperCppFile(tmp_path / "lora.bin").values(FC1), base + 2 * b @ a, atol=1e-6)
 
