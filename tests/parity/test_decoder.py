@@ -157,7 +157,8 @@ def test_whisper_cpp_passes_and_a_beam_search_says_what_it_hides(checkpoint, spe
     file, clip = tmp_path / "tiny.bin", wav(tmp_path / "long.wav", speech, 3)
     convert("whisper", checkpoint("whisper", TINY), file, format="whisper-cpp", type="q8_0")
     flags = ("--file", file, "--model", TINY, "--audio", clip)
-    greedy = reported("run", *QUICK, *flags, "--engine", "whisper-cpp")
-    beams = reported("run", *QUICK, *flags, "--capture", "whisper-cli -m {file} -f {audio} -t 1 -bs 3")
+    # Its flash attention departs from upstream by about as much as q8's limits allow.
+    greedy = reported("run", *QUICK, *flags, "--engine", "whisper-cpp", "--no-flash")
+    beams = reported("run", *QUICK, *flags, "--capture", "whisper-cli -m {file} -f {audio} -t 1 -bs 3 -nfa")
     assert [each.report["cases"][-1]["verdict"] for each in (greedy, beams)] == ["pass", "pass"]
     assert "cache of keys" in beams.out and "cache of keys" not in greedy.out
