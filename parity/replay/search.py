@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from itertools import groupby
+from itertools import combinations, groupby
 
 import numpy as np
 
@@ -164,7 +164,12 @@ class Search:
             )
         # A fitted value can imitate another fault, but then more than the engine's own noise remains.
         only_noise = trial.error.tensor <= _NOISE_MARGIN * self._noise * floor.tensor
-        return (share <= 0.4 and gain >= 3 and only_noise) or (share <= 1 and gain >= _ALL_BUT_NOISE)
+        if share <= 0.4 and gain >= 3 and only_noise:
+            return True
+        # Each of several faults must earn that fall itself, or one could ride on another's.
+        others = combinations(trial.hypotheses, len(trial.hypotheses) - 1)
+        falls = (self._trial(rest).share >= _ALL_BUT_NOISE * trial.share for rest in others)
+        return share <= 1 and gain >= _ALL_BUT_NOISE and all(falls)
 
     def _improvements(self, start: Trial, advance: Callable[[], None] = lambda: None) -> list[Trial]:
         """Every further hypothesis that lowers the error, best first."""

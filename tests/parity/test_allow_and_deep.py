@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from command_line import SPEECH_ARCHITECTURES, TINY, edited, parity, reported
 from port import MISTAKES, Mistake, Port
+from port.mistakes.formulas import activation
 
 import parity as api
 from parity.inputs import signals
@@ -113,6 +114,14 @@ def test_a_model_run_wholly_in_bf16_is_told_its_precision_and_a_small_fault_is_n
     faulty = taps() | {"proj_out": np.float32(taps()["proj_out"] * noise)}
     assert api.run(**MODEL, dump=faulty, precision="bf16").passed
     assert "--precision" not in str(api.run(**MODEL, dump=faulty))
+
+
+def test_a_changed_gelu_constant_is_not_blamed_on_an_epsilon_as_well(taps):
+    def gelu(x):
+        return x / 2 * (1 + np.tanh(0.7978845608 * (x + 0.0447 * x**3)))
+
+    report = api.run(**MODEL, dump=taps(Mistake(activation(gelu), at="block_1_out")))
+    assert report.first_bad == "block_1_out" and "epsilon" not in (report.cause or "")
 
 
 def test_deep_finds_a_fault_that_the_limits_pass_and_none_in_an_honest_engine(gguf_of, speech):
