@@ -17,6 +17,7 @@ import convert
 import native
 from native import measure
 from parity.inputs import signals
+from parity.verdict.limits import distance
 
 ROUNDS, THREADS = 7, 2
 
@@ -38,9 +39,7 @@ def main(model: str, *asked: str) -> None:
     for type in convert.TYPES:
         cells = []
         for isa in sets:
-            error = np.linalg.norm(outputs[isa, type] - outputs[isa, "f32"]) / np.linalg.norm(
-                outputs[isa, "f32"]
-            )
+            error = distance(outputs[isa, type], outputs[isa, "f32"]).tensor
             cells += [
                 f"{best[isa, type] * 1e3:.0f} ({best[isa, type] / best[isa, 'f32']:.2f})",
                 f"{error:.2g}",

@@ -87,7 +87,7 @@ class WhisperCpp(_WhisperPeer):
         if work.batch > 1:
             raise ParityError("it is timed on one recording only")
         types = work.file.encoder_types
-        type, *others = types - {"f32", "f16"} or {"f16"}  # whisper.cpp 1.8 aborts on an f32 file
+        type, *others = types - {"f32", "f16"} or {_FORMAT.default_type}
         if others:
             raise ParityError("its files cannot mix types")
         return ConvertedFile(_FORMAT, replace(work.reference), type, store).path, type
