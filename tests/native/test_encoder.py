@@ -112,7 +112,7 @@ def assert_tuned_kernels_agree_with_ggml(model, given, type, isa, folder):
     error = max(
         distance(actual, expected[name]) for name, actual in tuned.run(**given, taps=tuned.taps).items()
     )
-    integers = (2e-6, 1.2e-4) if isa == "avx2" else (2e-4, 3e-2)  # of 16 bits, or of 8
+    integers = (2e-5, 1.5e-3) if isa == "avx2" else (2e-4, 3e-2)  # of 16 bits, or of 8
     least, most = {"f32": (0, 2e-6), "bf16": (5e-4, 1e-2), "q8": integers}[tuned.precision]
     assert least < error < most
     assert tuned.kernels == f"tuned ({isa})"

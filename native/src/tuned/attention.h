@@ -28,6 +28,11 @@ struct AttentionScratch {
 };
 static_assert(sizeof(AttentionScratch) <= kScratchBytes && kBlockKeys % kTileRows == 0);
 
+// A head's part of a row. Rows lie too far apart for the processor to foresee them.
+ALWAYS_INLINE void prefetch_head(Rows rows, int64_t row, int64_t width) {
+    for (int64_t c = 0; c < width; c += 16) __builtin_prefetch(rows.data + row * rows.stride + c, 0, 2);
+}
+
 // Prefetches the next block's keys and values, a row at a time: a burst would stall the products.
 struct Lookahead {
     const AttentionTask& task;
@@ -35,10 +40,7 @@ struct Lookahead {
 
     void operator()() {
         if (row >= end) return;
-        for (int64_t c = 0; c < task.width; c += 16) {
-            __builtin_prefetch(task.k.data + row * task.k.stride + c, 0, 2);
-            __builtin_prefetch(task.v.data + row * task.v.stride + c, 0, 2);
-        }
+        prefetch_head(task.k, row, task.width), prefetch_head(task.v, row, task.width);
         ++row;
     }
 };
@@ -118,6 +120,7 @@ void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t ke
 // A head's part of `count` rows, with zeros wherever a partial tile reads past it: stale subnormals are slow.
 void copy_head(float (*to)[kHeadStride], Rows from, int64_t first, int64_t count, int64_t width) {
     for (int64_t r = 0; r < count; ++r) {
+        prefetch_head(from, first + least(r + 8, count - 1), width);
         for (int64_t c = 0; c < width; c += kLanes)
             store(&to[r][c], load_some(from.data + (first + r) * from.stride + c, width - c));
         std::memset(&to[r][width], 0, 8 * sizeof(float));
@@ -129,6 +132,7 @@ void copy_head(float (*to)[kHeadStride], Rows from, int64_t first, int64_t count
 void begin_queries(const AttentionTask& t, int64_t first, Queries& panel) {
     const int64_t lane = first % kPanel;
     const float scale = float(kLog2E / __builtin_sqrt(double(t.width)));
+    EACH(kLanes) prefetch_head(t.q, t.first_query + least(first + kLanes + i, t.queries - 1), t.width);
     for (int64_t c = 0; c < t.width; c += kLanes) {
         Vec square[kLanes];
         UNROLLED for (int i = 0; i < kLanes; ++i) {
@@ -145,6 +149,8 @@ void begin_queries(const AttentionTask& t, int64_t first, Queries& panel) {
 
 void end_queries(const AttentionTask& t, int64_t first, const Queries& panel) {
     const int64_t lane = first % kPanel;
+    const Rows y{t.y, t.y_stride};
+    EACH(kLanes) prefetch_head(y, t.first_query + least(first + kLanes + i, t.queries - 1), t.width);
     const Vec inverse = 1 / load(&panel.total[lane]);
     for (int64_t c = 0; c < t.width; c += kLanes) {
         Vec square[kLanes];

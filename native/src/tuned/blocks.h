@@ -14,7 +14,7 @@ namespace {
 constexpr int kShortestGroup = 16;
 
 struct Coding {
-    int group, zero;
+    int bits, group, zero;
     bool mins;
 };
 
@@ -37,7 +37,7 @@ struct Blocks {
 
 struct Q8 : Blocks {
     static constexpr int kWords = 8;
-    static constexpr Coding kCoding{32, 128, false};
+    static constexpr Coding kCoding{8, 32, 128, false};
     ALWAYS_INLINE Bits codes(int, int quad) const { return word(quad) ^ 0x80808080; }
     ALWAYS_INLINE Vec scale(int) const { return half(0); }
 };
@@ -46,7 +46,7 @@ struct Q8 : Blocks {
 template <int Width, bool Mins>
 struct Nibbles : Blocks {
     static constexpr int kWords = Width;
-    static constexpr Coding kCoding{32, Mins ? 0 : 1 << (Width - 1), Mins};
+    static constexpr Coding kCoding{Width, 32, Mins ? 0 : 1 << (Width - 1), Mins};
     ALWAYS_INLINE Bits codes(int, int quad) const {
         const Bits low = fields(kWords - 4 + quad % 4, quad / 4 * 4, 4);
         // The product moves each of four bits to a byte of its own.
@@ -60,7 +60,7 @@ struct Nibbles : Blocks {
 template <int Width>
 struct NibblesK : Blocks {
     static constexpr int kWords = 3 + 8 * Width;
-    static constexpr Coding kCoding{32, 0, true};
+    static constexpr Coding kCoding{Width, 32, 0, true};
     ALWAYS_INLINE Bits codes(int run, int quad) const {
         const Bits low = fields(kWords - 32 + run / 2 * 8 + quad, run % 2 * 4, 4);
         return Width == 4 ? low : low | fields(3 + quad, run, 1) << 4;
@@ -76,7 +76,7 @@ struct NibblesK : Blocks {
 // 128 bytes of low bits, 64 of high bits, and 16 signed scales.
 struct Q6K : Blocks {
     static constexpr int kWords = 52;
-    static constexpr Coding kCoding{16, 32, false};
+    static constexpr Coding kCoding{6, 16, 32, false};
     ALWAYS_INLINE Bits codes(int run, int quad) const {
         return fields(run / 4 * 16 + run % 2 * 8 + quad, run % 4 / 2 * 4, 4) |
                fields(32 + run / 4 * 8 + quad, run % 4 * 2, 2) << 4;
@@ -89,7 +89,7 @@ struct Q6K : Blocks {
 // 32 bytes of high bits, 64 of low bits, and 12 of 6-bit scales.
 struct Q3K : Blocks {
     static constexpr int kWords = 27;
-    static constexpr Coding kCoding{16, 4, false};
+    static constexpr Coding kCoding{3, 16, 4, false};
     ALWAYS_INLINE Bits codes(int run, int quad) const {
         return fields(8 + run / 4 * 8 + quad, run % 4 * 2, 2) | fields(quad, run, 1) << 2;
     }
@@ -103,7 +103,7 @@ struct Q3K : Blocks {
 // 16 bytes of 4-bit scales and mins, then 64.
 struct Q2K : Blocks {
     static constexpr int kWords = 20;
-    static constexpr Coding kCoding{16, 0, true};
+    static constexpr Coding kCoding{2, 16, 0, true};
     ALWAYS_INLINE Bits codes(int run, int quad) const {
         return fields(4 + run / 4 * 8 + quad, run % 4 * 2, 2);
     }

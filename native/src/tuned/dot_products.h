@@ -7,18 +7,13 @@
 namespace engine::tuned {
 namespace {
 
-typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-
-// `Dot` adds to each lane of a sum the products of the integers in a word of x and in a word of weights.
-// `put` stores four codes of each column as such words, and `First` is the step that begins a sum.
-#if defined(ROUTINES_AVX512)
+// `Dot` adds to each lane of a sum the products of the bytes in a word of x and in a word of weights.
+// `put` stores four codes of each column as such words.
+#ifdef ROUTINES_AVX512
 struct Dot {
-    using Integer = int8_t;
-    static constexpr int kRange = 127;
     // The weights' side must be unsigned, so codes keep their zero, and a sum starts from -zero times the sum
     // of x.
     static constexpr bool kKeepsZero = true;
-    using First = Dot;
 
     static ALWAYS_INLINE void put(float* to, Bits codes, int) { store(to, codes); }
     ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec sum) const {
@@ -26,38 +21,9 @@ struct Dot {
         return sum;
     }
 };
-#elif defined(ROUTINES_AVX2)
-// AVX2's product of bytes saturates, and with the steps that avoid that it is no faster than this one of 16
-// bits.
-struct Dot {
-    using Integer = int16_t;
-    static constexpr int kRange = 32767;
-    static constexpr bool kKeepsZero = false;
-    struct First {
-        ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec) const {
-            return Vec(_mm256_madd_epi16(__m256i(x), __m256i(weights)));
-        }
-    };
-
-    static ALWAYS_INLINE void put(float* to, Bits codes, int zero) {
-        const Bits first_two = Bits{0, 4, 8, 12, 0, 4, 8, 12} * 0x10001 + 0x80018000;  // 0x80 picks a zero
-        EACH(2) {
-            const __m256i pair = _mm256_shuffle_epi8(__m256i(codes), __m256i(first_two + i * 0x20002));
-            store(to + i * kPanel, Shorts(pair) - int16_t(zero));
-        }
-    }
-    ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec sum) const {
-        Vec pairs;
-        asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(x));
-        return sum;
-    }
-};
 #else
 struct Dot {
-    using Integer = int8_t;
-    static constexpr int kRange = 127;
     static constexpr bool kKeepsZero = false;
-    using First = Dot;
 
     static ALWAYS_INLINE void put(float* to, Bits codes, int zero) {
         store(to, uint8x16_t(codes) - uint8_t(zero));
@@ -68,14 +34,13 @@ struct Dot {
 };
 #endif
 
-constexpr int kPerWord = 4 / sizeof(Dot::Integer);
+constexpr int kPerWord = 4;
+constexpr float kLargestByte = 127;
 
 // Of NaN and infinity this makes any integer, which does no harm: their group's scale carries them.
 ALWAYS_INLINE Ints nearest(Vec x) {
-#if defined(ROUTINES_AVX512)
+#ifdef ROUTINES_AVX512
     return Ints(_mm512_cvtps_epi32(x));
-#elif defined(ROUTINES_AVX2)
-    return Ints(_mm256_cvtps_epi32(x));
 #else
     return vcvtnq_s32_f32(x);
 #endif
@@ -101,10 +66,10 @@ const void* unpack_integers(const Panels& weights, const char* from, int64_t dep
     return &to;
 }
 
-// x is quantized as q8_0 is, but in the weights' groups, up to Dot::kRange, and with float32 scales.
+// x is quantized as q8_0 is, but in the weights' groups, and with float32 scales.
 template <int Group>
 struct Integers {
-    typedef Dot::Integer Narrow __attribute__((vector_size(kLanes * sizeof(Dot::Integer))));
+    typedef int8_t Narrow __attribute__((vector_size(kLanes)));
     static constexpr int kWords = Group / kPerWord, kParts = Group / kLanes;
     const Coding coding;
 
@@ -120,9 +85,9 @@ struct Integers {
                 if (g < groups)
                     EACH(kParts) each[g] = larger(each[g], Ints(magnitude(load(x + g * Group + i * kLanes))));
             }
-            const Vec largest = Vec(reduce_each(each, larger)), scales = largest / float(Dot::kRange);
+            const Vec largest = Vec(reduce_each(each, larger)), scales = largest / kLargestByte;
             alignas(64) float inverse[kLanes];
-            store(inverse, largest > 1e-30f ? float(Dot::kRange) / largest : Vec{});
+            store(inverse, largest > 1e-30f ? kLargestByte / largest : Vec{});
             UNROLLED for (int g = 0; g < kLanes; ++g) {
                 each[g] = Ints{};
                 if (g < groups) EACH(kParts) {
@@ -160,8 +125,7 @@ struct Integers {
                 sum = Dot::kKeepsZero ? splat(load<float>(&x[r].offsets[g])) : Vec{};
             });
             const auto word = [&](int r, int64_t k) { return &x[r].values[g * kWords + k]; };
-            add_step<Dot::First>(tile, word, panel.values[g * kWords], 0);
-            EACH(kWords - 1) add_step<Dot>(tile, word, panel.values[g * kWords], i + 1);
+            EACH(kWords) add_step<Dot>(tile, word, panel.values[g * kWords], i);
             Vec scales[Vecs];
             EACH(Vecs) scales[i] = load(&panel.scales[g][i * kLanes]);
             UNROLLED for (int r = 0; r < kTileRows; ++r) {
@@ -208,7 +172,7 @@ struct Bf16 {
         Tile<Vecs> tile{};
         const int64_t pairs = ceil_div(step.depth, 2);
         const auto x = [&](int r, int64_t k) { return &step.x[r].values[k]; };
-        accumulate<PairDot>(tile, x, step.panel, pairs, step.ahead, step.pace(ceil_div(pairs, 4)));
+        accumulate<PairDot>(tile, x, step.panel, pairs, step.ahead, step.pace(ceil_div(pairs, kStepsAtOnce)));
         tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
     }
 };

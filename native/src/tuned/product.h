@@ -1,8 +1,7 @@
 // Matrix products and convolutions on packed weights.
 //
 // A task takes a slice of its rows of x (for a convolution, gathering it is the im2col) and runs each panel
-// of weights over it. Slices are a few hundred values deep and are summed apart, which also keeps the
-// rounding error of deep products small.
+// of weights over it. Slices are a few hundred values deep.
 #pragma once
 
 #include "blocks.h"
@@ -12,7 +11,8 @@
 namespace engine::tuned {
 namespace {
 
-constexpr int kSlice = 2 * kLongestBlock;
+constexpr int kSlice = (kPanel > 16 ? 2 : 3) * kLongestBlock;
+constexpr int kLongestSum = 512;         // of floats; longer ones are cut in two, to keep rounding small
 constexpr int kBlockRows = 192;          // a block of x and two panels of weights stay in L2
 constexpr int kRowStride = kSlice + 16;  // not a power of two, which would share cache sets
 constexpr int kMostGroups = kSlice / kShortestGroup;
@@ -123,12 +123,18 @@ struct Exact {
 
     template <int Vecs>
     __attribute__((noinline)) static void multiply(const Step& step, Sums& sums) {
-        Tile<Vecs> tile{};
-        const float* x[kTileRows];
-        EACH(kTileRows) x[i] = step.slices[i];
-        const auto value = [&](int r, int64_t k) { return x[r] + k; };
-        accumulate(tile, value, step.panel, step.depth, step.ahead, step.pace(ceil_div(step.depth, 4)));
-        tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
+        const int64_t pace = step.pace(ceil_div(step.depth, kStepsAtOnce));
+        const int64_t run = step.depth > kLongestSum ? ceil_div(step.depth, 32) * 16 : step.depth;
+        for (int64_t first = 0; first < step.depth; first += run) {
+            Tile<Vecs> tile{};
+            const float* x[kTileRows];
+            EACH(kTileRows) x[i] = step.slices[i] + first;
+            const auto value = [&](int r, int64_t k) { return x[r] + k; };
+            accumulate(tile, value, static_cast<const float*>(step.panel) + first * kPanel,
+                       least(run, step.depth - first), step.ahead + first / kStepsAtOnce * pace, pace);
+            if (first) tile.each([&](int r, int v, Vec& sum) { sum += load(&sums[r][v * kLanes]); });
+            tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
+        }
     }
 };
 

@@ -3,8 +3,10 @@
 #include "attention.h"
 #include "product.h"
 #include "rows.h"
-#if defined(ROUTINES_AVX512) || defined(ROUTINES_AVX2) || defined(ROUTINES_NEON_DOT)
+#if defined(ROUTINES_AVX512) || defined(ROUTINES_NEON_DOT)
 #include "dot_products.h"
+#elif defined(ROUTINES_AVX2)
+#include "short_products.h"
 #endif
 
 namespace engine::tuned {
@@ -20,9 +22,9 @@ double spin(int64_t rounds) {
     return 2.0 * kTileRows * kPanel * double(rounds);
 }
 
-constexpr Routines table(const char* name, decltype(Routines::product) multiply, int integer_range = 0,
+constexpr Routines table(const char* name, decltype(Routines::product) multiply, Whole whole = Whole::none,
                          bool bf16 = false) {
-    return {name,     kPanel,    kTileRows,  kBlockRows,  kBlockQueries, integer_range, bf16,
+    return {name,     kPanel,    kTileRows,  kBlockRows,  kBlockQueries, whole, bf16,
             multiply, attention, layer_norm, log_softmax, fsmn,          spin};
 }
 
@@ -30,12 +32,12 @@ constexpr Routines table(const char* name, decltype(Routines::product) multiply,
 
 #if defined(ROUTINES_AVX512)
 const Routines avx512 = table("avx512", product<Exact>);
-const Routines avx512_vnni = table("avx512-vnni", product_by_dots<Exact>, Dot::kRange);
-const Routines avx512_bf16 = table("avx512-bf16", product_by_dots<Bf16>, Dot::kRange, true);
+const Routines avx512_vnni = table("avx512-vnni", product_by_dots<Exact>, Whole::bytes);
+const Routines avx512_bf16 = table("avx512-bf16", product_by_dots<Bf16>, Whole::bytes, true);
 #elif defined(ROUTINES_AVX2)
-const Routines avx2 = table("avx2", product_by_dots<Exact>, Dot::kRange);
+const Routines avx2 = table("avx2", product_by_shorts, Whole::shorts);
 #elif defined(ROUTINES_NEON_DOT)
-const Routines neon_dot = table("neon-dot", product_by_dots<Exact>, Dot::kRange);
+const Routines neon_dot = table("neon-dot", product_by_dots<Exact>, Whole::bytes);
 #else
 const Routines portable = table("portable", product<Exact>);
 #endif

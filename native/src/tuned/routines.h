@@ -88,13 +88,15 @@ struct FilterRow {
     int64_t width, kernel_size, left, before, after;
 };
 
+// The whole numbers that a product rounds to: dot_products.h and short_products.h say how.
+enum class Whole { none, bytes, shorts };
+
 struct Routines {
     const char* name;
     int64_t panel, tile_rows, block_rows, block_queries;
-    // To use an integer or a bf16 instruction, a product rounds x too: with weights from q8_0 to q2_k to
-    // whole numbers up to `integer_range`, unless that is 0, and with bf16 weights to bf16.
-    int integer_range;
-    bool rounds_bf16;
+    // To use an integer or a bf16 instruction, a product rounds x too.
+    Whole whole;       // with weights from q8_0 to q2_k
+    bool rounds_bf16;  // with bf16 weights
 
     void (*product)(const Product&, const ProductTask&, void* scratch);
     void (*attention)(const AttentionTask&, void* scratch);

@@ -14,6 +14,7 @@ constexpr int kTileVecs = 4;
 constexpr int kTileVecs = 2;
 #endif
 constexpr int kPanel = kTileVecs * kLanes;
+constexpr int kStepsAtOnce = 16 / kTileVecs;  // in one turn of a loop
 
 template <int Vecs, int Height = kTileRows>
 struct Tile {
@@ -50,15 +51,15 @@ ALWAYS_INLINE void add_step(Tile<Vecs, Height>& tile, Value value, const void* p
     }
 }
 
-// That for each k below `depth`. Every fourth step also prefetches a line from `ahead` on, `pace` bytes
+// That for each k below `depth`. Each turn also prefetches a line from `ahead` on, `pace` bytes
 // apart, so that the next panel arrives from memory while this one is in use.
 template <class Operation = MultiplyAdd, int Vecs, int Height, class Value>
 ALWAYS_INLINE void accumulate(Tile<Vecs, Height>& tile, Value value, const void* panel, int64_t depth,
                               const char* ahead = nullptr, int64_t pace = 0) {
     int64_t k = 0;
-    for (; k + 4 <= depth; k += 4) {
+    for (; k + kStepsAtOnce <= depth; k += kStepsAtOnce) {
         if (pace) __builtin_prefetch(ahead, 0, 2), ahead += pace;
-        EACH(4) add_step<Operation>(tile, value, panel, k + i);
+        EACH(kStepsAtOnce) add_step<Operation>(tile, value, panel, k + i);
     }
     ROLLED for (; k < depth; ++k) add_step<Operation>(tile, value, panel, k);
 }

@@ -98,7 +98,7 @@ const tuned::PackedMatrix& TunedKernels::packed(Scope m, const Shape& shape) {
     ModelFile& file = m.graph().weights.file();
     const Stored& stored = file.tensor(m.name("weight"), shape);
     const tuned::WeightType type = weight_type(stored.type);
-    if (tuned::holds_codes(type.storage) && routines_.integer_range) rounds_to(Precision::q8);
+    if (tuned::holds_codes(type.storage) && routines_.whole != tuned::Whole::none) rounds_to(Precision::q8);
     if (type.storage == tuned::Storage::bf16 && routines_.rounds_bf16) rounds_to(Precision::bf16);
 
     const int64_t width = shape[0],

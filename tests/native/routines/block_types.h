@@ -44,8 +44,9 @@ struct BlockType {
     const char* name;
     Storage storage;
     int values, bytes;
-    int group;                // how many values of x an integer product rounds together; 0 if it has none
-    std::vector<int> halves;  // where its f16 numbers lie
+    int group;                  // how many values of x an integer product rounds together; 0 if it has none
+    std::vector<int> halves;    // where its f16 numbers lie
+    std::pair<int, int> codes;  // and the bytes from and before which its codes do
     double (*weight)(Block, int i);
 };
 
@@ -57,31 +58,32 @@ inline void decode_other(const void* block, float* to, int64_t values) {
 
 // clang-format off
 const std::vector<BlockType> kBlockTypes{
-    {"f32", Storage::f32, 1, 4, 0, {}, [](Block b, int) { return b.top_of_f32(4); }},
-    {"f16", Storage::f16, 1, 2, 0, {0}, [](Block b, int) { return b.f16(0); }},
-    {"bf16", Storage::bf16, 1, 2, 0, {}, [](Block b, int) { return b.top_of_f32(2); }},
-    {"q8_0", Storage::q8_0, 32, 34, 32, {0}, [](Block b, int i) { return b.f16(0) * b.signed_byte(2 + i); }},
-    {"q5_0", Storage::q5_0, 32, 22, 32, {0}, [](Block b, int i) {
+    {"f32", Storage::f32, 1, 4, 0, {}, {}, [](Block b, int) { return b.top_of_f32(4); }},
+    {"f16", Storage::f16, 1, 2, 0, {0}, {}, [](Block b, int) { return b.f16(0); }},
+    {"bf16", Storage::bf16, 1, 2, 0, {}, {}, [](Block b, int) { return b.top_of_f32(2); }},
+    {"q8_0", Storage::q8_0, 32, 34, 32, {0}, {2, 34}, [](Block b, int i) {
+        return b.f16(0) * b.signed_byte(2 + i); }},
+    {"q5_0", Storage::q5_0, 32, 22, 32, {0}, {2, 22}, [](Block b, int i) {
         return b.f16(0) * (b.field(6, 16, 4, i) + 16 * b.field(2, 1, 1, i) - 16); }},
-    {"q5_1", Storage::q5_1, 32, 24, 32, {0, 2}, [](Block b, int i) {
+    {"q5_1", Storage::q5_1, 32, 24, 32, {0, 2}, {4, 24}, [](Block b, int i) {
         return b.f16(0) * (b.field(8, 16, 4, i) + 16 * b.field(4, 1, 1, i)) + b.f16(2); }},
-    {"q4_0", Storage::q4_0, 32, 18, 32, {0}, [](Block b, int i) {
+    {"q4_0", Storage::q4_0, 32, 18, 32, {0}, {2, 18}, [](Block b, int i) {
         return b.f16(0) * (b.field(2, 16, 4, i) - 8); }},
-    {"q4_1", Storage::q4_1, 32, 20, 32, {0, 2}, [](Block b, int i) {
+    {"q4_1", Storage::q4_1, 32, 20, 32, {0, 2}, {4, 20}, [](Block b, int i) {
         return b.f16(0) * b.field(4, 16, 4, i) + b.f16(2); }},
-    {"q6_k", Storage::q6_k, 256, 210, 16, {208}, [](Block b, int i) {
+    {"q6_k", Storage::q6_k, 256, 210, 16, {208}, {0, 192}, [](Block b, int i) {
         const int code = b.field(0, 64, 4, i) + 16 * b.field(128, 32, 2, i);
         return b.f16(208) * b.signed_byte(192 + i / 16) * (code - 32); }},
-    {"q5_k", Storage::q5_k, 256, 176, 32, {0, 2}, [](Block b, int i) {
+    {"q5_k", Storage::q5_k, 256, 176, 32, {0, 2}, {16, 176}, [](Block b, int i) {
         return b.k_weight(b.field(48, 32, 4, i) + 16 * b.field(16, 32, 1, i), i); }},
-    {"q4_k", Storage::q4_k, 256, 144, 32, {0, 2}, [](Block b, int i) {
+    {"q4_k", Storage::q4_k, 256, 144, 32, {0, 2}, {16, 144}, [](Block b, int i) {
         return b.k_weight(b.field(16, 32, 4, i), i); }},
-    {"q3_k", Storage::q3_k, 256, 110, 16, {108}, [](Block b, int i) {
+    {"q3_k", Storage::q3_k, 256, 110, 16, {108}, {0, 96}, [](Block b, int i) {
         const int scale = b.field(96, 8, 4, i / 16) + 16 * b.field(104, 4, 2, i / 16);
         return b.f16(108) * (scale - 32) * (b.field(32, 32, 2, i) + 4 * b.field(0, 32, 1, i) - 4); }},
-    {"q2_k", Storage::q2_k, 256, 84, 16, {80, 82}, [](Block b, int i) {
+    {"q2_k", Storage::q2_k, 256, 84, 16, {80, 82}, {16, 80}, [](Block b, int i) {
         return b.f16(80) * b.bits(i / 16, 0, 4) * b.field(16, 32, 2, i) - b.f16(82) * b.bits(i / 16, 4, 4); }},
-    {"other", Storage::other, 64, 65, 0, {}, other_weight},
+    {"other", Storage::other, 64, 65, 0, {}, {}, other_weight},
 };
 // clang-format on
 

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstring>
+#include <numeric>
 #include <random>
 #include <set>
 #include <string>
@@ -62,27 +63,41 @@ double activated(Activation function, double x) {
     return function == Activation::relu ? std::max(x, 0.0) : x;
 }
 
+const std::vector<int64_t> kEnds{0x00, 0x80, 0xff};  // bytes whose codes are at an end of their range
+
 // Random weights as a GGUF stores them, and the values that those bytes stand for.
 struct Weights {
-    Weights(const BlockType& type, int64_t count) : bytes(count / type.values * type.bytes) {
+    // If `extreme`, every code is at one end, where a sum might overflow.
+    Weights(const BlockType& type, int64_t count, bool extreme = between(0, 9) == 0)
+        : bytes(count / type.values * type.bytes) {
         const int lowest_f16 = int(one_of({0, 12}));  // 0 takes in subnormals
-        const bool extreme = between(0, 9) == 0;      // every code at one end, where a sum might overflow
+        const int64_t end = one_of(kEnds);
         const auto half = [](int fraction_bits, int bias, int lowest) {
             return uint16_t(between(0, 1) << 15 | between(lowest, bias) << fraction_bits |
                             between(0, (1 << fraction_bits) - 1));
         };
         for (char* block = bytes.data(); block != bytes.data() + bytes.size(); block += type.bytes) {
             const auto put = [&](int at, auto value) { std::memcpy(block + at, &value, sizeof value); };
-            for (int i = 0; i < type.bytes; ++i) block[i] = char(extreme ? 0x80 : dice());
+            for (int i = 0; i < type.bytes; ++i) block[i] = char(dice());
+            if (extreme) std::fill(block + type.codes.first, block + type.codes.second, end);
             if (type.storage == Storage::f32) put(0, noise(1)[0]);
             if (type.storage == Storage::bf16) put(0, half(7, 127, 120));
             for (int at : type.halves) put(at, half(10, 15, lowest_f16));
             for (int i = 0; i < type.values; ++i) values.push_back(type.weight(Block{block}, i));
+
+            std::vector<char> other(block, block + type.bytes);
+            largest.resize(values.size());
+            double* most = &largest[values.size() - type.values];
+            for (int64_t each : kEnds) {
+                std::fill(other.begin() + type.codes.first, other.begin() + type.codes.second, each);
+                for (int i = 0; i < type.values; ++i)
+                    most[i] = std::max(most[i], std::abs(type.weight(Block{other.data()}, i)));
+            }
         }
     }
 
     std::vector<char> bytes;
-    std::vector<double> values;
+    std::vector<double> values, largest;  // `largest` is the most that any code could make of each
 };
 
 // Rounds a row of x as the routines declare that they do.
@@ -93,7 +108,7 @@ void round_as_declared(const Routines& routines, const BlockType& type, std::vec
             const double fraction = std::frexp(value, &exponent);
             value = std::ldexp(std::nearbyint(fraction * 256), exponent - 8);
         }
-    if (const float range = float(routines.integer_range); range > 0 && type.group > 0)
+    if (const float range = 127; routines.whole == Whole::bytes && type.group > 0)
         for (auto group = x.begin(); group != x.end(); group += type.group) {
             float largest = 0;
             std::for_each(group, group + type.group,
@@ -103,6 +118,27 @@ void round_as_declared(const Routines& routines, const BlockType& type, std::vec
                     v = std::nearbyint(float(v) * (range / largest)) * double(largest / range);
                 });
         }
+}
+
+// The standard deviation of what `Whole::shorts` adds to a dot product. The step of x is its length over
+// 2^15, and that of the weights is their largest length over 2^16; a weight is rounded three times. Equal
+// values round alike, so the errors of a group may also add up.
+double spread_of_shorts(const Routines& routines, const BlockType& type, const std::vector<double>& x,
+                        const Weights& weights, int64_t column) {
+    if (routines.whole != Whole::shorts || type.group == 0) return 0;
+    const double *w = &weights.values[column * x.size()], *largest = &weights.largest[column * x.size()];
+    double x_length = 0, x_groups = 0, w_length = 0, w_groups = 0, w_largest = 0;  // all squared
+    for (size_t first = 0; first < x.size(); first += type.group) {
+        double x_sum = 0, w_sum = 0;
+        for (size_t k = first; k < first + type.group; ++k) {
+            x_sum += x[k], w_sum += w[k];
+            x_length += x[k] * x[k], w_length += w[k] * w[k], w_largest += largest[k] * largest[k];
+        }
+        x_groups += x_sum * x_sum, w_groups += w_sum * w_sum;
+    }
+    const double from_x = x_length / 0x1p30 * (w_length + w_groups);
+    const double from_weights = 3 * w_largest / 0x1p32 * (x_length + x_groups);
+    return std::sqrt((from_x + from_weights) / 12);
 }
 
 PackedMatrix packed(const Routines& routines, const BlockType& type, const char* bytes, int64_t width,
@@ -170,11 +206,29 @@ void products_match_for_any_threads(const Routines& routines) {
                 farthest = std::max(farthest, std::abs(sum));
             }
             const double added = product.residual.data ? residual.at(r, c) : 0;
+            const double size = std::sqrt(squares) + farthest + std::abs(added);
+            const double spread = spread_of_shorts(routines, type, row, weights, c);
             expect(what, y[r * width + c], activated(product.activation, sum) + added,
-                   std::sqrt(squares) + farthest + std::abs(added), 16);
+                   size + 6 * spread / (16 * FLT_EPSILON), 16);
         }
     }
     if (multiplied(routines, product, rows, int(between(2, 7))) != y) fail(what, ": depends on the threads");
+}
+
+// A row of x that points the way of its weights has the largest sum that their lengths allow.
+void the_largest_sum_does_not_overflow(const Routines& routines) {
+    const BlockType& type = kBlockTypes[dice() % kBlockTypes.size()];
+    const int64_t depth = 256 * between(1, 6);
+    const Weights weights(type, depth, true);
+    const PackedMatrix matrix = packed(routines, type, weights.bytes.data(), 1, depth, 1);
+    const Floats x(weights.values.begin(), weights.values.end());
+    const Floats y = multiplied(
+        routines, {matrix.panels(), {x.data(), depth}, nullptr, 1, nullptr, Activation::none, {}, nullptr}, 1,
+        1);
+    const double squares = std::inner_product(x.begin(), x.end(), weights.values.begin(), 0.0);
+    const double spread = spread_of_shorts(routines, type, weights.values, weights, 0);
+    expect(text("the largest sum of ", type.name), y[0], squares, 0.01 * squares + 6 * spread,
+           1 / FLT_EPSILON);
 }
 
 // Rounding to integers must not hide an overflow further up.
@@ -300,7 +354,7 @@ int main(int argc, char** argv) {
         products_match_for_any_threads,     a_value_that_is_not_finite_spoils_its_row_alone,
         gelu_is_accurate_from_tail_to_tail, attention_matches,
         layer_norm_matches_at_any_offset,   log_softmax_matches,
-        fsmn_matches_up_to_both_ends};
+        fsmn_matches_up_to_both_ends,       the_largest_sum_does_not_overflow};
     for (const Routines* routines : runnable_routines()) {
         dice.seed(0);
         try {
