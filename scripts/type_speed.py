@@ -19,7 +19,7 @@ from native import measure
 from parity.inputs import signals
 from parity.verdict.limits import distance
 
-ROUNDS, THREADS = 7, 2
+ROUNDS, THREADS = 15, 2
 
 
 def main(model: str, *asked: str) -> None:
@@ -32,16 +32,23 @@ def main(model: str, *asked: str) -> None:
                 encoders[isa, type] = native.load(path, threads=THREADS)
         mel = encoders[sets[0], "f32"].run(signals.make("speech:480000", None), taps=["mel_in"])["mel_in"]
         outputs = {key: encoder.run(features=mel)["final_out"] for key, encoder in encoders.items()}
-        best = dict.fromkeys(encoders, np.inf)
-        for _, (key, encoder) in itertools.product(range(ROUNDS), encoders.items()):
-            best[key] = min(best[key], timeit.timeit(partial(encoder.run, features=mel), number=1))
+        seconds: dict[tuple[str, str], list[float]] = {key: [] for key in encoders}
+        ratios: dict[tuple[str, str], list[float]] = {key: [] for key in encoders}
+        for _, (isa, type) in itertools.product(range(ROUNDS), encoders):
+            # Back to back, so that a slow spell of the machine slows both.
+            ours, full = (
+                timeit.timeit(partial(encoders[isa, each].run, features=mel), number=1)
+                for each in (type, "f32")
+            )
+            seconds[isa, type].append(ours)
+            ratios[isa, type].append(ours / full)
     print(f"| type | {' | '.join(f'`{isa}` | error' for isa in sets)} |\n|{' --- |' * (1 + 2 * len(sets))}")
     for type in convert.TYPES:
         cells = []
         for isa in sets:
             error = distance(outputs[isa, type], outputs[isa, "f32"]).tensor
             cells += [
-                f"{best[isa, type] * 1e3:.0f} ({best[isa, type] / best[isa, 'f32']:.2f})",
+                f"{min(seconds[isa, type]) * 1e3:.0f} ({np.median(ratios[isa, type]):.2f})",
                 f"{error:.2g}",
             ]
         print(f"| {type} | {' | '.join(cells)} |")
