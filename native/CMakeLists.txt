@@ -9,6 +9,11 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(warnings -Wall -Wextra $<$<BOOL:${ENGINE_WERROR}>:-Werror>)
 
+# A CMAKE_PREFIX_PATH in CMAKE_ARGS, as for Vulkan's SDK, takes the place of the one that leads to Python's packages.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -P -c "import sys; print(*sys.path, sep=';', end='')" OUTPUT_VARIABLE packages)
+list(APPEND CMAKE_PREFIX_PATH ${packages})
+
 # By default this finds the ggml-python package. For a build of your own, pass -Dggml_DIR=PREFIX/lib/cmake/ggml.
 find_package(ggml REQUIRED)
 
@@ -56,7 +61,6 @@ else()
     set(run_path ${GGML_LIB_DIR})
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_engine NB_STATIC NB_SUPPRESS_WARNINGS src/binding.cpp)
 target_compile_options(_engine PRIVATE ${warnings})

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PACKAGE, GGML = "llama-cpp-python==0.3.38", "1.0.0"
+AN_SDK = "-DCMAKE_PREFIX_PATH=/an/sdk"  # which must not hide nanobind from the engine's build
 TESTS = ("tests/native/test_encoder.py", "tests/native/test_bad_input.py")
 
 
@@ -24,7 +25,7 @@ def test_the_engine_holds_on_the_ggml_that_llama_cpp_python_ships(tmp_path):
     )
 
     def python(*words):
-        environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts"), "CMAKE_ARGS": ""}
+        environment = os.environ | {"PYTHONPATH": str(ROOT / "scripts"), "CMAKE_ARGS": AN_SDK}
         command = [tmp_path / "env/bin/python", "-P", *words]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr
