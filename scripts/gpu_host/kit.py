@@ -11,7 +11,7 @@ from gpu_host import ROOT
 _WHEELS = """
     transformers huggingface-hub httpx2 httpcore2 truststore
     gguf platformdirs soundfile cffi pycparser soxr
-    funasr kaldi-native-fbank kaldiio librosa omegaconf>=2.4
+    funasr kaldi-native-fbank kaldiio librosa omegaconf>=2.4 rapidfuzz
     nanobind scikit-build-core
 """.split()  # noqa: SIM905
 
