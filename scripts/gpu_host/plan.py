@@ -11,8 +11,7 @@ from gpu_host import ROOT, kit
 from gpu_host.runner import Step
 
 _ARCHS = "whisper qwen3-asr sensevoice funasr-nano qwen3-embedding"
-_PYTHON = (sys.executable, "-P")
-_CHECKS = (*_PYTHON, "-m", "gpu_host.checks")
+_CHECKS = (sys.executable, "-m", "gpu_host.checks")
 
 
 def _listed(variable: str, default: str) -> list[str]:
@@ -21,6 +20,7 @@ def _listed(variable: str, default: str) -> list[str]:
 
 def environment(backend: str, folder: Path, from_kit: bool) -> dict[str, str]:
     found = {"GGML_PARITY_TEST_DEVICE": backend, "PYTHONUNBUFFERED": "1"}
+    found["PYTHONSAFEPATH"] = "1"  # or a step's child imports the checkout's `native`, which has no engine
     found["PATH"] = os.pathsep.join(
         [str(Path(sys.executable).parent), os.environ["PATH"], "/usr/local/cuda/bin"]
     )
@@ -41,7 +41,7 @@ def sources(kit_folder: Path | None) -> str:
 
 
 def building(backend: str, kit_folder: Path, folder: Path) -> list[Step]:
-    build, ggml = (*_PYTHON, "-m", "gpu_host.build"), kit.ggml_package(kit_folder)
+    build, ggml = (sys.executable, "-m", "gpu_host.build"), kit.ggml_package(kit_folder)
     assert ggml
     steps = {"packages": ("wheels", *sorted(kit_folder.glob("packages/*.whl")), folder)}
     if ggml.suffix != ".whl":
@@ -63,7 +63,7 @@ def _checks(backend: str, folder: Path) -> Iterator[Step]:
 
     def parity(command: str, arch: str, type: str, *flags: str) -> tuple[str, ...]:
         subject = ("--arch", arch, "--model", whisper if arch == "whisper" else model, "--type", type)
-        return *_PYTHON, "-m", "parity", command, *subject, "--device", backend, *flags
+        return sys.executable, "-m", "parity", command, *subject, "--device", backend, *flags
 
     def run(arch: str, type: str, name: str = "run", *flags: str) -> Step:
         signals = (
@@ -87,7 +87,9 @@ def _checks(backend: str, folder: Path) -> Iterator[Step]:
             tool,
             "--error-exitcode=1",
         )
-        return Step(tool, (*sanitizer, *_PYTHON, ROOT / "tests/native/gpu_shapes.py", backend), shares=True)
+        return Step(
+            tool, (*sanitizer, sys.executable, ROOT / "tests/native/gpu_shapes.py", backend), shares=True
+        )
 
     first, *other_types = types
     yield Step("device", (*_CHECKS, "device", backend), vital=True)
@@ -104,7 +106,7 @@ def _checks(backend: str, folder: Path) -> Iterator[Step]:
         yield from map(sanitized, ("memcheck", "racecheck"))
     yield from (run(arch, type) for type in other_types for arch in archs)
     tests = ("-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/native/test_gpu.py")
-    yield Step("tests", (*_PYTHON, *tests), shares=True)
+    yield Step("tests", (sys.executable, *tests), shares=True)
     if "whisper" in archs:
         yield from benches("whisper", first, "exact-bench", "--no-flash")
     for type in types:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -82,6 +83,19 @@ def test_a_benchmark_needs_its_report_and_its_peer(report, code, line):
 def test_a_step_that_never_ends_is_a_failure_and_a_build_is_only_unfinished(report):
     assert report(("a", "signal.pause()", {}), seconds=6)[::2] == (1, ["FAILED (too slow for one command) a"])
     assert report(("a", "signal.pause()", {"resumes": True}), seconds=1)[::2] == (3, ["not run a"])
+
+
+def test_python_on_the_host_imports_what_was_built_and_not_the_checkout_it_runs_in(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    monkeypatch.setenv("PYTHONPATH", str(SCRIPTS))
+    (tmp_path / "site").mkdir()
+    for place in (tmp_path, tmp_path / "site"):
+        (place / "engine.py").write_text(f"print({place.name!r})")
+    environment = os.environ | importlib.import_module("gpu_host.plan").environment("cuda", tmp_path, True)
+    assert (
+        subprocess.check_output([sys.executable, "-c", "import engine"], cwd=tmp_path, env=environment)
+        == b"site\n"
+    )
 
 
 @pytest.mark.parametrize(
