@@ -82,13 +82,29 @@ void Weights::upload(const Stored& stored, Tensor tensor, size_t offset) {
     ggml_backend_tensor_set(tensor, staged.data(), offset, stored.bytes);
 }
 
+void Weights::keep(ggml_backend_buffer_t buffer, const char* device) {
+    if (!buffer)
+        fail(file_.name(), ": ", device,
+             " is out of memory for the weights. Free some, or convert the model to a smaller --type.");
+    buffers_.emplace_back(buffer);
+    ggml_backend_buffer_set_usage(buffer, GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+}
+
 void Weights::load(ggml_backend_t backend) {
     for (const auto& context : contexts_) {
-        buffers_.emplace_back(ggml_backend_alloc_ctx_tensors(context.get(), backend));
-        if (!buffers_.back())
-            fail(file_.name(), ": ", ggml_backend_name(backend),
-                 " is out of memory for the weights. Free some, or convert the model to a smaller --type.");
-        ggml_backend_buffer_set_usage(buffers_.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        bool any_left = false;
+        for (Tensor x = ggml_get_first_tensor(context.get()); x; x = ggml_get_next_tensor(context.get(), x)) {
+            if (ggml_backend_supports_op(backend, x)) {
+                any_left = true;
+                continue;
+            }
+            // Too large for the device to address, say. There, ggml's scheduler would abort on it.
+            keep(ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), ggml_nbytes(x)), "CPU");
+            ggml_backend_tensor_alloc(buffers_.back().get(), x,
+                                      ggml_backend_buffer_get_base(buffers_.back().get()));
+        }
+        if (any_left)
+            keep(ggml_backend_alloc_ctx_tensors(context.get(), backend), ggml_backend_name(backend));
     }
     for (const auto& read : readers_) read();
     readers_.clear();

@@ -35,11 +35,14 @@ public:
     // For kernels that keep weights in a layout of their own: `read` runs during `load`.
     void on_load(std::function<void()> read) { readers_.push_back(std::move(read)); }
 
+    // Onto the backend, except a tensor that it cannot take: that stays on the CPU, and so does its
+    // operation.
     void load(ggml_backend_t backend);
 
 private:
     Tensor declare(const Stored& stored, ggml_type type);
     void upload(const Stored& stored, Tensor tensor, size_t offset);
+    void keep(ggml_backend_buffer_t buffer, const char* device);
 
     ModelFile& file_;
     std::vector<ggml_context_ptr> contexts_;

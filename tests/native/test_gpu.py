@@ -130,6 +130,26 @@ def test_operations_that_the_device_lacks_are_named_as_left_on_the_cpu(tmp_path)
     assert encoder.cpu_fallbacks == {"GET_ROWS": 1, "MUL_MAT": 3}  # Q, K and V are one
 
 
+@pytest.mark.parametrize(
+    ("arch", "sizes", "seconds"),
+    [
+        ("qwen3-embedding", {"vocabulary": 360_000}, 1),
+        ("sensevoice", {"classes": 360_000}, 1),
+        ("sensevoice", {"classes": 25_055, "blocks": 1, "tp_blocks": 1}, 90),
+    ],
+)
+def test_a_weight_or_result_too_large_for_the_device_to_address_stays_on_the_cpu(
+    arch, sizes, seconds, tmp_path
+):
+    """Each is over 128 MiB, the least that a Vulkan driver may offer, and all that the software one does."""
+    path, given = tiny(arch, **sizes).write(tmp_path / "large.gguf"), input_of(arch, seconds)
+    encoder = native.load(path, DEVICE)
+    assert (
+        distance(*encoder.run(**given).values(), *native.load(path, threads=1).run(**given).values()) < 3e-3
+    )
+    assert encoder.cpu_fallbacks.get("MUL_MAT", 0) <= 1  # the head's, and none of the blocks'
+
+
 OVERSIZED = """
 import sys, numpy, native
 encoder = native.load(sys.argv[1], "vulkan")
