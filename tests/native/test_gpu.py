@@ -33,6 +33,10 @@ def precision(request, monkeypatch):
     return request.param
 
 
+def distance_from_cpu(encoder, path, given):
+    return distance(*encoder.run(**given).values(), *native.load(path, threads=1).run(**given).values())
+
+
 def on_device(arch, *flags, inputs=1):
     signals = ["tokens:19", "tokens:45"] if arch == "qwen3-embedding" else ["speech:16000", "noise:36800"]
     return seeded(arch, "--device", DEVICE, *flags, *(f"--signal={each}" for each in signals[:inputs]))
@@ -110,9 +114,7 @@ def test_a_head_width_that_flash_attention_lacks_gets_manual_attention(tmp_path,
     monkeypatch.setenv("GGML_PARITY_FORCE_FLASH", "1")
     path, given = tiny("funasr-nano", heads=8).write(tmp_path / "narrow.gguf"), input_of("funasr-nano", 2)
     encoder = native.load(path, DEVICE)
-    assert (
-        distance(*encoder.run(**given).values(), *native.load(path, threads=1).run(**given).values()) < 3e-3
-    )
+    assert distance_from_cpu(encoder, path, given) < 3e-3
     assert (encoder.flash, encoder.cpu_fallbacks) == (False, {})
 
 
@@ -124,9 +126,7 @@ def test_the_tuned_kernels_are_refused_off_the_cpu(tmp_path):
 def test_operations_that_the_device_lacks_are_named_as_left_on_the_cpu(tmp_path):
     path = tiny("qwen3-embedding", width=256, layers=1).write(tmp_path / "ternary.gguf", "tq2_0")
     encoder, given = native.load(path, DEVICE, threads=1), input_of("qwen3-embedding", 1)
-    assert (
-        distance(*encoder.run(**given).values(), *native.load(path, threads=1).run(**given).values()) < 2e-2
-    )
+    assert distance_from_cpu(encoder, path, given) < 2e-2
     assert encoder.cpu_fallbacks == {"GET_ROWS": 1, "MUL_MAT": 3}  # Q, K and V are one
 
 
@@ -144,9 +144,7 @@ def test_a_weight_or_result_too_large_for_the_device_to_address_stays_on_the_cpu
     """Each is over 128 MiB, the least that a Vulkan driver may offer, and all that the software one does."""
     path, given = tiny(arch, **sizes).write(tmp_path / "large.gguf"), input_of(arch, seconds)
     encoder = native.load(path, DEVICE)
-    assert (
-        distance(*encoder.run(**given).values(), *native.load(path, threads=1).run(**given).values()) < 3e-3
-    )
+    assert distance_from_cpu(encoder, path, given) < 3e-3
     assert encoder.cpu_fallbacks.get("MUL_MAT", 0) <= 1  # the head's, and none of the blocks'
 
 
