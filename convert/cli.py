@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
             keep=args.keep,
             base=args.base,
             recipe=args.recipe,
-            format=getattr(args, "format", None),  # a caller's own namespace may have none
+            format=args.format,
         )
     except ConvertError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,7 +1,10 @@
 """One conversion, from a source to a finished file."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 
 from convert.checkpoint import Checkpoint
@@ -64,16 +67,22 @@ def convert(
     types, files = chosen.types(planned, type, rules), chosen.outputs(planned, out)
     refuse_overwrite(files, [*source.files, *inputs])
     chosen.save(planned, types, files)
-    notes = (*source.notes, *_fallback_notes(planned, type, types))
+    notes = (*source.notes, *_fallback_notes(planned, type, rules, types))
     return Conversion(planned.arch, tuple(files), types, notes)
 
 
-def _fallback_notes(planned: Plan, wanted: str | None, types: dict[str, str]) -> list[str]:
-    if wanted is None:
-        return []
-    block = weight_types.block_size(wanted)
-    others = [types[t.name] for t in planned.tensors if t.kind == "matrix" and t.shape[-1] % block]
-    return [
-        f"stored as {other}, since {wanted} needs rows that divide by {block}: {others.count(other)} of the matrices"
-        for other in sorted(set(others))
-    ]
+def _fallback_notes(
+    plan: Plan, type: str | None, keep: Sequence[tuple[str, str]], types: dict[str, str]
+) -> list[str]:
+    """Where a matrix, or a tensor that `keep` names, is stored in another type than was asked for it."""
+    counts = Counter[tuple[str, str]]()
+    for tensor in plan.tensors:
+        kept = [each for pattern, each in keep if fnmatch(tensor.name, pattern)]
+        wanted, got = kept[-1] if kept else type, types[tensor.name]
+        if wanted in (None, got):
+            continue
+        if tensor.kind == "matrix" and tensor.shape[-1] % (block := weight_types.block_size(wanted)):
+            counts[f"stored as {got}, since {wanted} needs rows that divide by {block}", "matrices"] += 1
+        elif kept:
+            counts[f"stored as {got}, since {wanted} is for matrices alone", "tensors that --keep names"] += 1
+    return [f"{why}: {count} of the {what}" for (why, what), count in sorted(counts.items())]

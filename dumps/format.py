@@ -15,7 +15,7 @@ from dumps.errors import DumpError
 Array = NDArray[Any]
 
 MANIFEST_KEY = "ggml_parity"
-VERSION = 2
+VERSION = 3
 _TEXT_FIELDS = ("arch", "engine", "device", "precision", "input_hash", "model_hash", "gguf_hash")
 
 
@@ -33,7 +33,10 @@ class Dump:
 
     def to_bytes(self) -> bytes:
         manifest = {**self.manifest, "version": VERSION, "order": list(self.tensors)}
-        tensors = {name: np.ascontiguousarray(value, np.float32) for name, value in self.tensors.items()}
+        tensors = {
+            name: np.ascontiguousarray(value, np.int64 if value.dtype.kind in "iub" else np.float32)
+            for name, value in self.tensors.items()
+        }
         return safetensors.numpy.save(tensors, {MANIFEST_KEY: json.dumps(manifest, allow_nan=False)})
 
 
@@ -63,7 +66,7 @@ def _well_formed(manifest: dict[str, Any]) -> bool:
         and all(isinstance(manifest.get(key), str | None) for key in _TEXT_FIELDS)
         and all(
             isinstance(manifest.get(key, {}), dict)
-            for key in ("options", "versions", "floors", "work_floors", "skips")
+            for key in ("options", "versions", "floors", "work_floors", "skips", "ties")
         )
         and isinstance(manifest.get("allow", []), list)
     )

@@ -39,19 +39,15 @@ def from_arrays(arrays: Mapping[str, Any], label: str) -> Dump:
     """A dump of NumPy arrays or torch tensors in memory."""
     if not arrays or not all(isinstance(name, str) for name in arrays):
         raise DumpError(f"{label} holds no named tensors.\nPass a mapping from each tap's name to its array.")
-    return Dump(
-        {
-            name: _real(as_array(value, f"{label}: {name}"), f"{label}: {name}")
-            for name, value in arrays.items()
-        }
-    )
+    found = {name: as_array(value, f"{label}: {name}") for name, value in arrays.items()}
+    return Dump({name: _real(value, f"{label}: {name}") for name, value in found.items()})
 
 
 def as_array(value: Any, what: str) -> Array:
     """A torch tensor of any type and device, or whatever NumPy takes."""
     try:
         if hasattr(value, "detach"):
-            value = value.detach().cpu()
+            value = value.detach().cpu().resolve_conj()
             value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -61,24 +57,34 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def _real(value: Array, what: str) -> Array:
+    """Integers become float64, which holds them exactly. A complex number becomes its two parts, side by side."""
+    if value.dtype.kind == "c":
+        return np.ascontiguousarray(value).view(value.real.dtype)
     if value.dtype.kind not in "fiub" and value.dtype.name != "bfloat16":
-        raise DumpError(f"{what} holds {value.dtype}, not real numbers.\nWrite it as float32.")
-    return value.astype(np.float64 if value.itemsize == 8 else np.float32, copy=False)
+        raise DumpError(f"{what} holds {value.dtype}, not numbers.\nWrite it as float32.")
+    return value.astype(
+        np.float64 if value.itemsize == 8 or value.dtype.kind in "iu" else np.float32, copy=False
+    )
 
 
 def _natural(name: str) -> list[str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]
 
 
-def is_dump_file(path: Path) -> bool:
+def _start(path: Path) -> bytes:
+    if path.exists() and not path.is_file():  # reading a pipe might never end
+        raise DumpError(f"{path} is a pipe or a device, and no file.\nPass {_FORMATS}.")
     with path.open("rb") as file:
-        start = file.read(9)
+        return file.read(9)
+
+
+def is_dump_file(path: Path) -> bool:
+    start = _start(path) if path.is_file() else b""
     return start.startswith((b"\x93NUMPY", b"PK\x03\x04")) or start[5:] == b"\0\0\0{"
 
 
 def _file(path: Path) -> Dump:
-    with path.open("rb") as file:
-        start = file.read(9)
+    start = _start(path)
     if start.startswith(b"\x93NUMPY"):
         return Dump({path.stem: _npy(path)})
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
@@ -121,6 +127,8 @@ def _folder(path: Path) -> Dump:
     files = sorted(
         (file for file in path.iterdir() if file.suffix in readers), key=lambda f: _natural(f.name)
     )
+    for file in (*files, *path.glob("*.json")):
+        _start(file)
     tensors = {file.stem: readers[file.suffix](file) for file in files}
     if len(tensors) < len(files):
         raise DumpError(f"{path} holds the same tensor as both .npy and .f32.\nKeep one dump per folder.")

@@ -1,7 +1,8 @@
 """Tap tables: the names of an architecture's tensors, their order, and the other names that they go by."""
 
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -34,12 +35,16 @@ def _block(pattern: str, name: str) -> int | None:
 class TapTable:
     one_stream = True  # each step reads the tap before it, and each block adds to that
     passes_around = False  # some tap is read by several steps
-    same_as_output: tuple[str, ...] = ()  # names that hold the output itself, and may stand in for it
+    exact: Collection[str] = ()  # results that no limit applies to, such as integers
+    keys: Mapping[str, str] = {}  # the name under which the model itself returns a result
+    lists_results = True  # a table of release e19b10f has only those that are finite floats
 
     def __init__(self, *taps: Tap) -> None:
         self._taps = taps
         self.first = taps[0].name
         self.output = taps[-1].name
+        # All that the model returns, each with other names that hold the same and may stand in for it.
+        self.results: Mapping[str, Sequence[str]] = {self.output: ()}
         self.constants = frozenset(tap.name for tap in taps if tap.constant)
 
     def _place(self, name: str) -> tuple[int, int] | None:
@@ -66,11 +71,21 @@ class TapTable:
             if self.ends_block(block) and shapes[block] == shapes[before]
         }
 
-    def supply_output(self, tensors: dict[str, Array], others: dict[str, Array] | None = None) -> None:
-        """If the output is there under its module's name alone, add it under its own. It may be one of `others`."""
-        for name in self.same_as_output:
-            if self.output not in tensors and name in {*tensors, *(others or ())}:
-                tensors[self.output] = others.pop(name) if others and name in others else tensors[name]
+    def supply_results(self, tensors: dict[str, Array], others: dict[str, Array]) -> None:
+        """Add each result that is there under its key or its module's name alone, also if it is among `others`."""
+        for result, same in self.results.items():
+            for name in (self.keys.get(result, result), *same):
+                if result not in tensors and name in others:
+                    tensors[result] = others.pop(name)
+                elif result not in tensors and name in tensors:
+                    tensors[result] = tensors[name] if name in same else tensors.pop(name)
+
+    def holds_every_block(self, names: Collection[str]) -> bool:
+        """As far as their numbers tell."""
+        stacks = (
+            {_block(tap.name, name) for name in names} - {None} for tap in self._taps if "{n}" in tap.name
+        )
+        return all(numbers and numbers == set(range(len(numbers))) for numbers in stacks)
 
     def feeds(self, tap: str, later: str) -> bool:
         """Whether `later`, which does not come before `tap`, is computed from it."""
@@ -125,6 +140,8 @@ def conform(value: Array, shape: tuple[int, ...]) -> tuple[Array, bool]:
 
     if core(value.shape) == core(shape):
         return value.reshape(shape), False
+    if value.shape[-1:] == (2,) and core((*value.shape[:-2], math.prod(value.shape[-2:]))) == core(shape):
+        return value.reshape(shape), False  # complex numbers, with an axis for their two parts
     if len(core(shape)) <= 2 <= min(len(shape), value.ndim):
         swapped = value.swapaxes(-1, -2)
         if core(swapped.shape) == core(shape):

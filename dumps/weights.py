@@ -22,15 +22,20 @@ if TYPE_CHECKING:
 class Unread:
     shape: tuple[int, ...]
     read: Callable[[], Array]
-    name: str = ""  # in the checkpoint; if it joins several tensors, that of the first
+    names: tuple[str, ...] = ()  # in the checkpoint; it may join several tensors
 
     def __len__(self) -> int:
         return self.shape[0]
 
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
     @staticmethod
     def joined(parts: Sequence[Unread]) -> Unread:
         shape = (sum(map(len, parts)), *parts[0].shape[1:])
-        return Unread(shape, lambda: np.concatenate([part.read() for part in parts]), parts[0].name)
+        names = tuple(name for part in parts for name in part.names)
+        return Unread(shape, lambda: np.concatenate([part.read() for part in parts]), names)
 
     def tensor(self, rows: Any = slice(None)) -> Tensor:
         import torch
@@ -67,7 +72,7 @@ class Weights(dict[str, Unread]):
     def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
         found = ((re.fullmatch(f"(?:{prefix})(.+)", name), lazy) for name, lazy in checkpoint.tensors.items())
         super().__init__(
-            {match[1]: Unread(lazy.shape, lazy.read, match[0]) for match, lazy in found if match}
+            {match[1]: Unread(lazy.shape, lazy.read, (match[0],)) for match, lazy in found if match}
         )
         self.label = checkpoint.label
 

@@ -19,8 +19,6 @@ _INPUTS = {
     "features": (2, "f", np.float32, "a [time, channels] matrix of floats"),
     "tokens": (1, "iu", np.int64, "a vector of integer ids"),
 }
-# Any architecture takes these values, and an option that is off, as saying nothing.
-_DEFAULTS = {"attention": "full", "language": "auto"}
 
 
 class Operation(NamedTuple):
@@ -191,6 +189,5 @@ def _array(kind: str, value: ArrayLike) -> NDArray[Any]:
 
 
 def _options(options: Mapping[str, object]) -> dict[str, str]:
-    """The options that differ from their defaults, as the engine spells them."""
-    chosen = {name: value for name, value in options.items() if value and value != _DEFAULTS.get(name)}
-    return {name: "true" if value == 1 else str(value) for name, value in chosen.items()}
+    """As the engine spells them. One that is off says nothing."""
+    return {name: "true" if value == 1 else str(value) for name, value in options.items() if value}

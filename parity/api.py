@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import html
 import os
+import threading
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,9 +14,12 @@ from parity.shadowing import require_ours
 
 if TYPE_CHECKING:
     from dumps import Dump
+    from parity.reports.files import ReportFiles
     from parity.verdict.result import Case, Judgement
 
     Tensors = str | os.PathLike[str] | Mapping[str, Any] | Dump
+
+_ONE_AT_A_TIME = threading.RLock()  # a pass of the reference changes torch's settings for the whole process
 
 
 class Report:
@@ -74,51 +78,48 @@ def run(**flags: Any) -> Report:
 
     `dump` may be a mapping of NumPy arrays or torch tensors, and `audio` arrays of 16 kHz mono samples.
     """
-    with _guarded():
-        from parity.jobs import work
-        from parity.jobs.job import Job
-        from parity.reports.files import ReportFiles
+    with _guarded(flags) as files:
+        from parity.runs.run import run
+        from parity.settings.job import Job
 
-        files, flags = ReportFiles.split(flags, str)
         job = Job.of(flags, spell=str)
         files.check(job.input_files())
-        return _concluded(files.write(work.run(job, files.draws)))
+        with _ONE_AT_A_TIME:
+            return _concluded(files.write(run(job, None, files.draws)))
 
 
 def compare(expected: Tensors, actual: Tensors, limit: float | None = None, **flags: Any) -> Report:
     """`parity compare`, on paths or on mappings of arrays."""
-    with _guarded():
-        from parity.jobs import work
-        from parity.reports.files import ReportFiles
+    with _guarded(flags) as files:
+        from parity.runs.compare import compare
 
-        files, flags = ReportFiles.split(flags, str)
         files.check(side for side in (expected, actual) if isinstance(side, str | os.PathLike))
-        return _concluded(files.write(work.compare(expected, actual, {"limit": limit, **flags}, str)))
+        return _concluded(files.write(compare(expected, actual, {"limit": limit, **flags}, str)))
 
 
 def judge(module: Any, inputs: Any, actual: Tensors, precision: str = "f32", **flags: Any) -> Report:
     """Judge what an engine made of `inputs` against any `torch.nn.Module`, which is left as it was found.
 
-    `inputs` is a tensor, a tuple of arguments or a mapping of keywords. The names in `actual` are module paths, and
-    `output` for the result; tensors under other names are matched by value.
+    `inputs` is a tensor, a tuple of arguments or a mapping of keywords. The names in `actual` are module paths,
+    `output` or the model's own keys for its results; tensors under other names are matched by value.
     """
-    with _guarded():
-        from parity.jobs import work
-        from parity.reports.files import ReportFiles
+    with _guarded(flags) as files, _ONE_AT_A_TIME:
+        from parity.runs.run import run
+        from parity.settings.job import in_memory
 
-        files, flags = ReportFiles.split(flags, str)
         files.check([actual] if isinstance(actual, str | os.PathLike) else [])
-        flags = {"precision": precision, **flags}
-        return _concluded(files.write(work.judge(module, inputs, actual, flags, files.draws)))
+        return _concluded(
+            files.write(
+                run(*in_memory(module, inputs, actual, {"precision": precision, **flags}), files.draws)
+            )
+        )
 
 
 def gate(file: str | os.PathLike[str] = "parity.toml", **flags: Any) -> Report:
     """`parity gate`. `case` is a name, or a list of them."""
-    with _guarded():
+    with _guarded(flags) as files:
         from parity.gates import check, config
-        from parity.reports.files import ReportFiles
 
-        files, flags = ReportFiles.split(flags, str)
         selection = config.select(file, flags, str)
         files.check(selection.input_files())
         return _concluded(files.write(check.gate(selection)))
@@ -134,9 +135,11 @@ def _concluded(judgement: Judgement) -> Report:
 
 
 @contextlib.contextmanager
-def _guarded() -> Iterator[None]:
+def _guarded(flags: dict[str, Any]) -> Iterator[ReportFiles]:
+    """It takes the reports' files out of `flags`."""
     require_ours("convert", "dumps")
     from parity.refusals import as_parity_error
+    from parity.reports.files import REPORT_FLAGS, ReportFiles
 
     with as_parity_error():
-        yield
+        yield ReportFiles.begin({name: flags.pop(name, None) for name in REPORT_FLAGS}, str)

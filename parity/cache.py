@@ -16,6 +16,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from convert.system.cache_folder import cache_dir
 from convert.system.files import file_digest
@@ -140,6 +141,18 @@ class Cache(contextlib.ExitStack):
         with _locked(self._root, fcntl.LOCK_EX):
             # Another run may have finished first, or still hold a damaged entry; ours serves this run.
             return partial if entry.exists() else partial.rename(entry)
+
+    def recall(self, name: str) -> Any:
+        """What `keep` has stored, or None."""
+
+        def absent() -> str:
+            raise KeyError(name)
+
+        with contextlib.suppress(KeyError):
+            return json.loads(self.text(name, absent))
+
+    def keep(self, name: str, value: object) -> None:
+        self.text(name, lambda: json.dumps(value))
 
     def text(self, name: str, compute: Callable[[], str]) -> str:
         """A small entry, stored under its own checksum."""

@@ -66,9 +66,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str]) -> int:
     from parity.refusals import as_parity_error
+    from parity.reports.files import ReportFiles
 
     with as_parity_error(), progress.on_stderr():
         arguments = _parser(argv).parse_args(argv)
+        arguments.reports = ReportFiles.begin(vars(arguments))
         return int(arguments.handler(arguments))
 
 

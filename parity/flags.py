@@ -13,6 +13,7 @@ from typing import Any
 from parity.errors import ParityError
 
 Spelling = Callable[[str], str]  # a setting's name as the user wrote it
+FILE_SPELLINGS = ("gguf", "onnx")  # other names for the setting `file`
 
 _WANTED = {
     str: "text in quotes",
@@ -88,6 +89,10 @@ def by_name(flags: Iterable[Flag]) -> dict[str, Flag]:
 
 def checked(flags: Mapping[str, Flag], given: Mapping[str, Any], spell: Spelling = as_flag) -> dict[str, Any]:
     """The settings that differ from their defaults, in the order of `flags`. None means not given."""
+    if len(files := [name for name in ("file", *FILE_SPELLINGS) if given.get(name) is not None]) > 1:
+        raise ParityError(f"{' and '.join(map(spell, files))} each name a model file.\nPass one of them.")
+    own = {"file": given[files[0]]} if files else {}
+    given = {name: value for name, value in given.items() if name not in FILE_SPELLINGS} | own
     for name in given:
         if name not in flags:
             raise unknown_key(name, flags)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import tempfile
 import threading
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Self
@@ -15,6 +16,10 @@ from typing import IO, Self
 from parity.errors import LESS_MEMORY, EngineCrash, ParityError
 
 _GRACE = 2.0  # seconds between SIGTERM and SIGKILL
+_KEPT = 1 << 18  # bytes at each end of a program's output
+# Its input ends when we close it, or die with no chance to. It then kills the group, and whatever has the mark.
+_KEEPER = """read line; kill -s KILL -- -$1
+for file in $(grep -ls "$2" /proc/[0-9]*/environ); do file=${file#/proc/}; kill -s KILL "${file%/*}"; done"""
 _TAIL = 4096  # bytes of output that a message draws on
 _NO_MEMORY = re.compile(
     rb"MemoryError|bad_alloc|[Oo]ut of memory|(Cannot|can't|failed to) allocate|insufficient memory"
@@ -24,7 +29,7 @@ _LEAST_ROOM = 1 << 16  # with fewer bytes free, a program may not even have been
 
 
 class Process:
-    """A running program. Its output goes to a file, so nothing that it leaves behind can hold us up.
+    """A running program. Only both ends of its output are kept, and nothing that it leaves behind can hold us up.
 
     With `piped`, stdin and stdout are pipes and the log is stderr alone. `environment` adds to ours.
     """
@@ -37,33 +42,40 @@ class Process:
         piped: bool = False,
     ) -> None:
         self._overdue: float | None = None
+        # All that it starts inherits this mark, also what leaves its process group.
+        mark, self._log = f"GGML_PARITY_STARTED_{uuid.uuid4().hex}", bytearray()
         with contextlib.ExitStack() as stack:
-            self._log = stack.enter_context(tempfile.TemporaryFile())
+            log, into_log = os.pipe()
+            self._reader = threading.Thread(target=self._read, args=[log], daemon=True)
+            self._reader.start()
             try:
                 self._popen = subprocess.Popen(
                     words,
                     cwd=cwd,
-                    env={**os.environ, **(environment or {})},
+                    env={**os.environ, **(environment or {}), mark: "1"},
                     stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
-                    stdout=subprocess.PIPE if piped else self._log,
-                    stderr=self._log,
+                    stdout=subprocess.PIPE if piped else into_log,
+                    stderr=into_log,
                     process_group=0,
                 )
             except OSError as error:
                 raise ParityError(f"cannot start {words[0]}: {error.strerror}.\nCheck its path.") from error
+            finally:
+                os.close(into_log)
             stack.callback(self._release)
-            # Should we die with no chance to clean up, this shell's input ends, and it ends the group.
-            keeper = subprocess.Popen(
-                ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self._popen.pid}"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                process_group=0,
+            keeper = ["/bin/sh", "-c", _KEEPER, "sh", str(self._popen.pid), mark]
+            quiet = subprocess.DEVNULL
+            self._keeper = subprocess.Popen(
+                keeper, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
             )
-            stack.enter_context(keeper)
-            stack.callback(keeper.kill)
             stack.callback(self.stop)
             self._resources = stack.pop_all()
+
+    def _read(self, log: int) -> None:
+        with os.fdopen(log, "rb", buffering=0) as pipe:
+            while data := pipe.read(_KEPT):
+                self._log += data
+                del self._log[_KEPT:-_KEPT]
 
     def __enter__(self) -> Self:
         return self
@@ -83,10 +95,10 @@ class Process:
         return self._popen.poll()
 
     def output(self, last: int | None = None) -> bytes:
-        """What it has printed, or the `last` bytes of that."""
-        size = os.fstat(self._log.fileno()).st_size
-        start = 0 if last is None else max(0, size - last)
-        return os.pread(self._log.fileno(), size - start, start)
+        """What it has printed, or the `last` bytes of that. It is ended first."""
+        self.stop()
+        self._reader.join(_GRACE)
+        return bytes(self._log[-last if last else 0 :])
 
     @contextlib.contextmanager
     def within(self, seconds: float | None) -> Iterator[None]:
@@ -139,20 +151,19 @@ class Process:
         return crash(ending, status in (-signal.SIGXFSZ, 128 + signal.SIGXFSZ) or bool(_NO_ROOM.search(log)))
 
     def stop(self) -> None:
-        """End the whole group. SIGTERM comes first, which a wrapper such as `docker run` passes on."""
+        """End it, and all that it started. SIGTERM comes first, which a wrapper such as `docker run` passes on."""
+        assert self._keeper.stdin
         try:
-            self._signal(signal.SIGTERM)
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._popen.wait(_GRACE)
+            with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                if self._keeper.returncode is None:
+                    os.killpg(self._popen.pid, signal.SIGTERM)
+                    self._popen.wait(_GRACE)
         finally:
-            self._signal(signal.SIGKILL)
+            self._keeper.stdin.close()
+            self._keeper.wait()
 
     def close(self) -> None:
         self._resources.close()
-
-    def _signal(self, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._popen.pid, number)
 
     def _release(self) -> None:
         self._popen.kill()

@@ -24,14 +24,12 @@ LOG_SECONDS = 15  # between lines in a log
 class _Wait:
     doing: str
     total: int | None
-    deadline: float
     done: int = 0
     started: float = field(default_factory=time.monotonic)
 
     def __str__(self) -> str:
         now = time.monotonic()
         left = (now - self.started) * (self.total / self.done - 1) if self.total and self.done else math.inf
-        left = max(min(left, self.deadline - now), 0)
         count = f"{self.done} of {self.total}, " if self.total else ""
         estimate = f", about {tqdm.format_interval(left)} left" if left < math.inf else ""
         return f"{self.doing}: {count}{tqdm.format_interval(now - self.started)} so far{estimate}"
@@ -45,9 +43,9 @@ def log(message: str) -> None:
 
 
 @contextlib.contextmanager
-def waiting(doing: str, total: int | None = None, deadline: float = math.inf) -> Iterator[Callable[[], None]]:
+def waiting(doing: str, total: int | None = None) -> Iterator[Callable[[], None]]:
     """Work that may take long. Call what this gives after each of its `total` parts."""
-    wait = _Wait(doing, total, deadline)
+    wait = _Wait(doing, total)
 
     def advance() -> None:
         wait.done += 1

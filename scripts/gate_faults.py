@@ -8,12 +8,14 @@ from pathlib import Path
 from dumps import Dump
 from parity.cache import Cache
 from parity.gates import golden
+from parity.gates.against_golden import AgainstGolden
 from parity.gates.config import Entry
 from parity.gates.freeze import freeze
-from parity.gates.golden_judge import GoldenJudge
-from parity.jobs.job import Job
-from parity.selftest import Selftest
-from parity.verdict.align import Reading
+from parity.match.outputs import Matched
+from parity.settings.job import Job
+from parity.studies.selftest.planting import Selftest
+from parity.verdict.align import TapNames
+from parity.verdict.judge import Untapped
 
 SPEECH_ENCODERS = ["whisper", "qwen3-asr", "sensevoice", "funasr-nano"]
 
@@ -22,16 +24,16 @@ def measure(job: Job, layers: int) -> None:
     with Cache() as store, tempfile.TemporaryDirectory() as folder:
         reference = job.reference()
         job = job.or_signal(reference.inputs.typical)
-        selftest = Selftest(reference, job.needed_file(reference, store), job.clips(reference)[0])
+        selftest = Selftest(reference, job.prepare_file(reference, store), job.clips(reference)[0])
         entry = Entry(Path(folder, "parity.toml"), "case", job, None)
         freeze([entry])
         (window,) = golden.read(entry.golden).inputs[0].windows
-        judge = GoldenJudge(
-            {selftest.clip.digest: job.architecture.taps}, {selftest.clip.digest: window}, selftest.precision
-        )
+        against = AgainstGolden({selftest.clip.digest: (job.architecture.taps, window)}, selftest.precision)
         total, located, missed = 0, 0, defaultdict(list)
         for planted in selftest.planted(layers):
-            case = judge.case(selftest.clip, Dump(planted.taps), Reading(complete=True))
+            case = against.judge(
+                selftest.clip, Matched(Dump(planted.taps)), TapNames(complete=True), Untapped()
+            )
             total += 1
             if case.first_bad:
                 located += case.first_bad.name == planted.layer

@@ -23,15 +23,16 @@ from parity.cache import Cache
 from parity.engines.ggml import Native
 from parity.engines.onnx import OnnxRuntime
 from parity.engines.transcribe import TranscribeCpp
+from parity.gates.against_golden import AgainstGolden
 from parity.gates.freeze import frozen_window
-from parity.gates.golden_judge import GoldenJudge
-from parity.models.file import ConvertedFile
-from parity.models.reference import Reference
-from parity.replay.baseline import Baseline
-from parity.runs.live import task_of
-from parity.runs.replay_judge import ReplayJudge, Scrutiny
-from parity.verdict.align import Reading, our_names
-from parity.verdict.precision import Precision
+from parity.match.outputs import Matched
+from parity.runs.against_replay import AgainstReplay
+from parity.runs.run import task_of
+from parity.subjects.reference import Reference
+from parity.verdict.account import WEIGHTS
+from parity.verdict.align import TapNames, our_names
+from parity.verdict.judge import Untapped
+from parity.verdict.precision import Declared, Precision, allowed, precision_for
 
 AUDIO = (
     "speech:23000",
@@ -55,6 +56,7 @@ WAYS = ("replay, every tap", "golden, every tap", "golden, output alone")
 def engines(reference, file, name, stack, store):
     """Each engine's name, how to run it, its precision, and its known departures."""
     arch, port = reference.architecture.name, Port(file.path)
+    weights = precision_for(file.encoder_types)
     variations = [(), VARIATIONS, *([each] for each in VARIATIONS if name == "f32")]
     for each in variations:
         for stored in (False, True) if name != "f32" else (False,):
@@ -62,7 +64,7 @@ def engines(reference, file, name, stack, store):
             yield (
                 "the NumPy port",
                 lambda source, run=run: Dump(run(source)),
-                Precision(name, name != "f32"),
+                allowed(name, Declared(), weights)[0],
                 (),
             )
     if name == "int8":
@@ -78,7 +80,7 @@ def engines(reference, file, name, stack, store):
             (
                 "ONNX Runtime",
                 OnnxRuntime(),
-                ConvertedFile(registry.named("onnx"), reference, "f32", store),
+                reference.convert(registry.named("onnx"), "f32", store),
                 (),
             )
         )
@@ -87,19 +89,22 @@ def engines(reference, file, name, stack, store):
         yield (
             label,
             lambda source, engine=engine: engine.run([source])[0],
-            Precision(engine.info.declared.name),
+            allowed(None, engine.info.declared, weights)[0],
             allow,
         )
 
 
 def study(arch, source, name, store):
     reference, table = Reference(ARCHITECTURES[arch], source), ARCHITECTURES[arch].taps
-    file = ConvertedFile(registry.holding(arch)[0], reference, TYPES[name], store)
+    file = reference.convert(registry.holding(arch)[0], TYPES[name], store)
 
     @functools.cache
     def golden(clip, precision, allow):
-        window = frozen_window(Baseline(reference.hooked(file), clip.source, {}, allow), [precision])
-        return GoldenJudge({clip.digest: table}, {clip.digest: window}, precision)
+        passes = AgainstReplay(reference, file, precision).passes(
+            reference.hooked(file), clip.source, {}, allow
+        )
+        window = frozen_window(passes, list(dict.fromkeys([Precision(), precision])))
+        return AgainstGolden({clip.digest: (table, window)}, precision)
 
     clips = reference.inputs.clips((), INPUTS.get(arch, AUDIO))
     with contextlib.ExitStack() as stack:
@@ -107,11 +112,13 @@ def study(arch, source, name, store):
             for clip in clips:
                 dump, frozen = run(clip.source), golden(clip, precision, allow)
                 output = Dump({table.output: dict(our_names(dump, table))[table.output]})
-                replay = ReplayJudge(reference, file, precision, None, Scrutiny(allow, details=False))
+                replay = AgainstReplay(reference, file, precision, None, allow, details=False)
                 cases = [
-                    judge.case(clip, each, Reading())
-                    for judge, each in ((replay, dump), (frozen, dump), (frozen, output))
+                    against.judge(clip, Matched(each), TapNames(), Untapped())
+                    for against, each in ((replay, dump), (frozen, dump), (frozen, output))
                 ]
+                for case in cases:
+                    case.account.enter(WEIGHTS, "the file is our own conversion")
                 yield label, clip.name, cases
 
 

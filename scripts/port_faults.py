@@ -12,7 +12,7 @@ import numpy as np
 
 from dumps.reference import Pass
 from parity.cache import Cache
-from parity.replay.catalogue import CATALOGUE
+from parity.faults.catalogue import CATALOGUE
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from known_faults import PLACE_OF, TYPES, Bench, mistake

@@ -8,12 +8,10 @@ import soundfile
 from port import MISTAKES, Mistake, Port
 
 from parity.api import Report
-from parity.engines.stored import StoredDump
+from parity.causes.step import new_memo
 from parity.inputs.audio import SPEECH
-from parity.jobs.job import Job
-from parity.replay.step import Memo
-from parity.runs import live
-from parity.runs.replay_judge import Scrutiny
+from parity.runs.run import run
+from parity.settings.job import Job
 
 # Most mistakes fit several models, and are made in the quickest.
 PLACES = {
@@ -96,19 +94,26 @@ class Bench:
     """What `parity.run` does with the port's taps, but the reference is loaded once, and no hypothesis is replayed twice."""
 
     def __init__(self, arch, precision, store):
-        job = Job.of({"arch": arch, "model": "seeded", "type": TYPES[precision]})
+        self.job = job = Job.of({"arch": arch, "model": "seeded", "type": TYPES[precision]})
         self.precision, self.reference = precision, job.reference()
-        self.file = job.needed_file(self.reference, store)
-        self.port, self._memo = Port(self.file.path), Memo(64 << 20)
+        self.file = job.prepare_file(self.reference, store)
+        self.port, self._memo = Port(self.file.path), new_memo(64 << 20)
 
     def clip(self, id):
         inputs = self.reference.inputs
         return inputs.clips([audio_for(id)])[0] if inputs.flag.name == "audio" else inputs.signal(TOKENS)
 
-    def judged(self, clip, *mistakes, **scrutiny):
+    def judged(self, clip, *mistakes, deep=False):
         with np.errstate(all="ignore"):
             taps = self.port.taps(clip.source, *mistakes, rounding=self.precision)
-        wishes = live.Wishes(self.precision, scrutiny=Scrutiny(details=False, **scrutiny), cause_budget=600)
-        with mock.patch("parity.replay.causes.Memo", lambda: self._memo):
-            judgement = live.run(self.reference, self.file, StoredDump(dump=taps), [clip], wishes)
+        settings = {
+            "dump": taps,
+            "precision": self.precision,
+            "deep": deep,
+            "details": False,
+            "cause_budget": 600,
+        }
+        job = Job.of({**self.job.settings, **clip.settings, **settings})
+        with mock.patch("parity.causes.naming.new_memo", lambda: self._memo):
+            judgement = run(job, self.reference)
         return Outcome(Report(judgement), taps)

@@ -68,20 +68,18 @@ def fetch(address: Address, failure: str, fix: str) -> Fetched:
         "" if str(address) == address.repository else hashlib.sha256(str(address).encode()).hexdigest()[:16]
     )
     receipt = cache_dir() / "hub" / f"{address.repository.replace('/', '--')}{suffix}.json"
-    folder, whole, revision = _cached(address), None, address.revision
+    folder, whole = _cached(address), None
     with contextlib.suppress(ConvertError):
         match read_json(receipt):
             case {"version": 2, "revision": str(commit), "files": [*names]} if (
                 folder and commit == folder.name
             ):
                 whole = bool(names) and all((folder / str(name)).is_file() for name in names)
-            case {"version": 1, "revision": str(commit)} if folder and commit == folder.name:
-                revision = commit  # fewer side files were fetched then; complete that same commit
     if folder and whole:
         return Fetched(folder / address.path, folder.name)
     try:
         try:
-            info = huggingface_hub.model_info(address.repository, revision=revision)
+            info = huggingface_hub.model_info(address.repository, revision=address.revision)
         except Exception:  # the hub client raises its HTTP library's errors as well as its own
             if folder and whole is None and _holds_weights(folder / address.path):
                 return Fetched(folder / address.path, folder.name, unchecked=True)

@@ -1,9 +1,13 @@
 """What a file format declares. A new one needs its names, `recognises`, `write` and `open`."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from convert import planning
 from convert.checkpoint import Checkpoint
@@ -34,7 +38,6 @@ class Format:
     suffix: str
     chosen_by_suffix = False  # an output with this suffix needs no --format
     default_type: str | None = None  # where its runtime cannot be trusted with the usual default
-    flag: str | None = None  # a flag of `parity`, beside --file, that names such a file
     writes: tuple[str, ...] = weight_types.TYPES  # what --type may be
 
     def holds(self, arch: str) -> bool:
@@ -94,9 +97,15 @@ class Format:
         held = list(filter(self.holds, REGISTRY))
         return held[0] if len(held) == 1 else None
 
-    def encoder_types(self, path: Path) -> set[str]:
-        """The types of the tensors that the encoder reads."""
-        return {record.type for name, record in self.open(path).tensors.items() if encoder_reads(name)}
+    def encoder_types(self, path: Path) -> Counter[str]:
+        """How many of the values that the encoder reads are of each type."""
+        counts = Counter[str]()
+        for name, record in self.open(path).tensors.items():
+            counts.update({record.type: math.prod(record.shape)} if self.in_encoder(name) else {})
+        return counts
+
+    def in_encoder(self, name: str) -> bool:
+        return encoder_reads(name)
 
     def origin(self, path: Path) -> Origin:
         return Origin()
@@ -107,9 +116,18 @@ class Format:
 
     def fingerprint(self, path: Path) -> Fingerprint:
         file = self.open(path)
+
+        def content(name: str) -> bytes | memoryview:
+            if name not in COMPUTED:
+                return file.raw(name)
+            values = file.values(name)  # whose last bits depend on the machine that computed them
+            with np.errstate(all="ignore"):
+                return (
+                    bytes((np.rint(values * 1021 / np.abs(values).max()) + 0).data) + b"%.3g" % values.max()
+                )
+
         tensors = {
-            name: (record.type, short_hash(record.shape, b"" if name in COMPUTED else file.raw(name)))
-            for name, record in file.tensors.items()
+            name: (each.type, short_hash(each.shape, content(name))) for name, each in file.tensors.items()
         }
         metadata = {
             key: short_hash([file.value_types[key], value])

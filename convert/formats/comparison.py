@@ -23,7 +23,7 @@ def compare(planned: Plan, file: StoredModel, acts_on: Callable[[str], bool]) ->
     checkpoint = planned.checkpoint
     problems: list[Mismatch] = []
     rounded: dict[str, LazyTensor] = {}
-    lossy, weighted = False, set()
+    lossy, source_types = False, {}
     for tensor in planned.tensors:
         if message := _misfit(tensor, file):
             problems.append(Mismatch(tensor.name, message))
@@ -37,8 +37,8 @@ def compare(planned: Plan, file: StoredModel, acts_on: Callable[[str], bool]) ->
             if tensor.computed:
                 message, changed = compare_computed(values, data), False
             else:
-                message, changed, loosely = compare_stored(values, data, record.type)
-                weighted |= {tensor.name} if loosely and not message else set()
+                message, changed = compare_stored(values, data, record.type)
+                source_types[source] = record.type
             if message:
                 problems.append(
                     Mismatch(tensor.name, message + (f" (from {source})" if tensor.sources else ""))
@@ -63,11 +63,9 @@ def compare(planned: Plan, file: StoredModel, acts_on: Callable[[str], bool]) ->
     problems += _metadata_problems(planned, file)
     types = {name: record.type for name, record in file.tensors.items()}
     trusted = list(filter(acts_on, _unchecked_keys(planned, file)))
-    if weighted:
-        trusted.append(
-            f"each block's own scale in {len(weighted)} tensors, made as with an importance matrix"
-        )
-    return Verification(len(types), problems, types, lossy, checkpoint.with_tensors(rounded), trusted)
+    return Verification(
+        len(types), problems, types, lossy, checkpoint.with_tensors(rounded), source_types, trusted
+    )
 
 
 def _misfit(tensor: PlannedTensor, file: StoredModel) -> str | None:

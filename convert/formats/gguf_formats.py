@@ -24,7 +24,7 @@ _MEANINGFUL = ("general.architecture", "general.languages")
 
 
 class Gguf(Format):
-    kind, suffix, flag = "GGUF", ".gguf", "gguf"
+    kind, suffix = "GGUF", ".gguf"
 
     def recognises(self, path: Path) -> bool:
         return head_of(path).startswith(b"GGUF") and not part_of(path)

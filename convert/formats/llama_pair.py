@@ -137,8 +137,8 @@ class LlamaCppPair(Gguf):
         note = f"checked with its partner {partners[0]}" if partners else _ALONE.format(path.name)
         return replace(found, problems=problems, notes=(note,))
 
-    def encoder_types(self, path: Path) -> set[str]:
-        return {record.type for record in super().open(self.encoder_file(path)).tensors.values()}
+    def in_encoder(self, name: str) -> bool:
+        return name.startswith(("a.", "mm."))
 
 
 _ALONE = "no text model beside {} is plainly its own, so only this projector was checked"

@@ -42,6 +42,8 @@ def parts(path: Path) -> dict[str, Path]:
     named = path.with_name(path.name.removeprefix(PREFIX) or "-") if other == TEXT else projector_beside(path)
     if part_of(named) == other:
         return {part: path, other: named}
+    if named != path and named.is_file():
+        GgufFile(named)  # which says what is wrong with a partner that is damaged
     beside = {each: part_of(each) for each in path.parent.glob("*.gguf")}
     # One that has a partner of its own name belongs to that.
     free = [

@@ -29,6 +29,13 @@ def write_onnx(plan: Plan, paths: list[Path]) -> None:
         raise ConvertError("writing ONNX needs the onnx package. Run: pip install onnx") from None
     from convert.formats.onnx_graph import build
 
+    table = paths[1]
+    others = [each for each in table.parent.glob("*.[oO][nN][nN][xX]") if each.name != paths[0].name]
+    if others and table.exists() and embedding_table.verify(plan.checkpoint, table):
+        raise ConvertError(
+            f"{table} holds the embedding of another model, and {others[0].name} beside it may read it. "
+            f"Write {paths[0].name} to a folder of its own."
+        )
     model = build(plan)
     origin = provenance(plan.checkpoint, plan.checkpoint.digest())
     onnx.helper.set_model_props(model, {key: str(value) for key, value in origin.items()})

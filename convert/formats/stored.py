@@ -72,7 +72,9 @@ class Verification:
     types: dict[str, str]  # the file's name for a tensor -> stored type
     lossy: bool  # whether rounding changed any weight that the encoder reads
     stored: Checkpoint  # the checkpoint's values, rounded as the file stores them
-    trusted: list[str] = field(default_factory=list)  # what a runtime acts on, and could not be checked
+    source_types: dict[str, str] = field(default_factory=dict)  # as `types`, by the checkpoint's names
+    trusted: list[str] = field(default_factory=list)  # keys that a runtime may read, and nothing settles
+    unverified: tuple[str, ...] = ()  # the checkpoint's tensors that cannot be told among the file's
     notes: tuple[str, ...] = ()  # for the report
 
 

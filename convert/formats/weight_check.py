@@ -11,9 +11,11 @@ from convert.spec import row_chunks
 
 # Another build of ggml may break ties otherwise, so its bytes need not be ours. Its error may exceed ours by:
 TENSOR_SLACK, BLOCK_SLACK = 1.1, 2.0
-# An importance matrix gives up some values for others. Then the median block's error may exceed ours by these,
-# in the tensor and in each row, and no block may lose more than this share of itself.
-WEIGHTED_SLACK, WEIGHTED_ROW_SLACK, WEIGHTED_LOSS = 1.5, 4.0, 0.95
+# An importance matrix gives up a few values for others, and keeps most about as near as we do. So a group of values
+# that share a scale is measured by its median error over our RMS error. ggml's quantizer averages up to 1.0 over a
+# tensor, and 1.35 over a column of groups. Single groups reach 12.
+TYPICAL_SLACK, TYPICAL_LINE_SLACK, TYPICAL_GROUP_SLACK = 1.2, 1.7, 16.0
+WEIGHTED_LOSS = 0.95  # no block may lose more than this share of itself
 SIGMAS = 6.0
 _SHARING_A_SCALE = {"q2_k": 16, "q3_k": 16, "q6_k": 16}  # values; 32 in the other types
 # How far another tool's copy of a weight may be from ours, by the checkpoint's type. Many work in float16.
@@ -23,7 +25,6 @@ _PLAY = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 class Finding(NamedTuple):
     fault: str | None
     rounds: bool = False  # the type changes the checkpoint's values
-    weighted: bool = False  # quantized as with an importance matrix, so its scales were judged loosely
 
 
 @weight_types.quietly
@@ -53,8 +54,7 @@ def compare_stored(values: Array, data: Array, type: str) -> Finding:
                 return Finding("holds NaN or Inf", changed)
             tally.add(first, *(a.astype(np.float64) for a in (rows, weight_types.decode(ours, type), theirs)))
         first += len(rows)
-    weighted = isinstance(tally, _Blocks) and tally.weighted(values.size)
-    return Finding(tally.verdict(type, values.size), changed, weighted)
+    return Finding(tally.verdict(type, values.size), changed)
 
 
 class _Floats:
@@ -95,7 +95,8 @@ class _Blocks:
         self.bad_weighted_row: int | None = None
         self.out_of_order, self.first_out_of_order, self.changed_blocks = 0, 0, 0
         self.sums = np.zeros(6)
-        self.typical: list[Array] = []  # for each row: the median group's error over ours, and its gain
+        self.gains: list[Array] = []  # of each row's median group
+        self.typical: list[Array] = []  # each group's median error over ours
 
     def add(self, first_row: int, source: Array, ours: Array, theirs: Array) -> None:
         def sums(values: Array, size: int = self.group) -> Array:
@@ -120,12 +121,17 @@ class _Blocks:
         self.sums += [a.sum() for a in (signal, our_error, their_error, along, along**2, change**2)]
 
         tiny = np.finfo(np.float64).tiny
-        ratio = np.median(by_group[2] / (by_group[1] + 1e-6 * by_group[0] + tiny), axis=1)
-        gain = np.median(sums((theirs - source) * source) / (by_group[0] + tiny), axis=1)
-        self.typical.append(np.stack([ratio, gain], axis=1))
+        self.gains.append(np.median(sums((theirs - source) * source) / (by_group[0] + tiny), axis=1))
+        usual = np.sqrt((by_group[1] + 1e-6 * by_group[0]) / self.group) + tiny
+        usual = np.maximum(usual, np.sqrt(our_error / self.block).repeat(self.block // self.group, axis=1))
+        typical = np.median(np.abs(theirs - source).reshape(len(source), -1, self.group), axis=2) / usual
+        self.typical.append(np.minimum(typical, 1e6).astype(np.float32))
         if self.bad_weighted_row is None:
             lost = (bad & (their_error > WEIGHTED_LOSS**2 * signal)).any(axis=1)
-            self.bad_weighted_row = first(lost | (ratio > WEIGHTED_ROW_SLACK**2))
+            strays = (typical > TYPICAL_GROUP_SLACK).any(axis=1) | _beyond(
+                typical, TYPICAL_LINE_SLACK, axis=1
+            )
+            self.bad_weighted_row = first(lost | strays)
 
     def weighted(self, size: int) -> bool:
         """Whether most blocks were searched otherwise than we do: they differ from ours, and not by a scale."""
@@ -140,8 +146,11 @@ class _Blocks:
     def verdict(self, type: str, size: int) -> str | None:
         signal, our_error, their_error, along, along_squares, change = self.sums.tolist()
         if self.weighted(size):
-            ratio, gain = np.median(np.concatenate(self.typical), axis=0).tolist()
-            too_far, row = ratio > WEIGHTED_SLACK**2, self.bad_weighted_row
+            typical, gain = np.concatenate(self.typical), float(np.median(np.concatenate(self.gains)))
+            too_far = (
+                _beyond(typical.ravel(), TYPICAL_SLACK, 0) or _beyond(typical, TYPICAL_LINE_SLACK, 0).any()
+            )
+            row = self.bad_weighted_row
             # A fitted scale shrinks the values, most where the fit has clipped some.
             loss, noise = their_error / signal, SIGMAS * math.sqrt(along_squares) / signal
             scaled = not -(loss + math.sqrt(loss) / 5 + noise) < gain < loss / 4 + noise
@@ -161,6 +170,11 @@ class _Blocks:
         if row is not None:
             return f"is further from the checkpoint in row {row} than {type} explains"
         return f"is the checkpoint's tensor scaled by about {1 + gain:.4f}" if scaled else None
+
+
+def _beyond(typical: Array, slack: float, axis: int) -> Any:
+    """Whether the mean along an axis is over `slack`, by more than one stray group explains."""
+    return typical.mean(axis=axis) > slack + TYPICAL_GROUP_SLACK / typical.shape[axis]
 
 
 def _out_of_order(source: Array, stored: Array, play: float) -> Array:

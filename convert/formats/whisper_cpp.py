@@ -131,10 +131,8 @@ class WhisperCpp(Format):
         ]
         return replace(found, problems=found.problems + retyped)
 
-    def encoder_types(self, path: Path) -> set[str]:
-        return {
-            record.type for name, record in self.open(path).tensors.items() if name.startswith("encoder.")
-        }
+    def in_encoder(self, name: str) -> bool:
+        return name.startswith("encoder.")
 
 
 def _relabelled(usual: Plan) -> Plan:

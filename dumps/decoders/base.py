@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dumps.decoders.speech import Asked, Said
+from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.errors import DumpError
 from dumps.upstream import Site
 
@@ -26,7 +26,7 @@ class Decoder:
     languages: Collection[str] = ()  # the codes that it can be told
     takes: Collection[str] = ()  # of "prompt" and "itn"
 
-    def check(self, asked: Asked) -> None:
+    def check(self, asked: DecodeOptions) -> None:
         if asked.language not in (None, *self.languages):
             raise DumpError(
                 f"this model has no language {asked.language!r:.40}.\nPass one of {', '.join(self.languages)}."
@@ -35,26 +35,28 @@ class Decoder:
             if getattr(asked, name) and name not in self.takes:
                 raise DumpError(f"--{name} does not apply to this model.\nLeave it out.")
 
-    def settled(self, encoded: Tensor, asked: Asked) -> Asked:
+    def settled(self, encoded: Tensor, asked: DecodeOptions) -> DecodeOptions:
         """With whatever the prompt needs and the audio decides."""
         return asked
 
-    def asked_by(self, prompt: Sequence[int]) -> Asked:
+    def asked_by(self, prompt: Sequence[int]) -> DecodeOptions:
         """The choices that someone else's prompt has made, as far as they can be read from it."""
-        return Asked()
+        return DecodeOptions()
 
-    def prompt(self, frames: int, asked: Asked) -> list[int]:
+    def prompt(self, frames: int, asked: DecodeOptions) -> list[int]:
         raise NotImplementedError
 
     def scores(self, ids: Tensor, encoded: Tensor, rows: Sequence[int] | slice) -> Tensor:
         """Teacher-forced: the logits of what follows each of these `rows` of `ids`, as [rows, vocabulary]."""
         raise NotImplementedError
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], Said]:
+    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
         """Greedily: the tokens after the prompt, with the one that ends them, and their text."""
         raise NotImplementedError
 
-    def transcribe(self, encoded: Tensor, asked: Asked) -> tuple[Asked, list[int], list[int], Said]:
+    def transcribe(
+        self, encoded: Tensor, asked: DecodeOptions
+    ) -> tuple[DecodeOptions, list[int], list[int], DecodedText]:
         """What was asked in the end, the prompt, the tokens after it and their text."""
         with torch.no_grad():
             asked = self.settled(encoded, asked)

@@ -23,9 +23,7 @@ def forced_on(encoded: Array, scored: Sequence[int]) -> Options:
 
 def hooked(name: str, decoder: Decoder, checkpoint: Checkpoint) -> HookedModel:
     def forward(model: Any, ids: Tensor, options: Options) -> Tensor:
-        return decoder.scores(
-            ids[0], options["encoded"].float(), options["scored"]
-        )  # in a float64 pass, double
+        return decoder.scores(ids[0], options["encoded"].float(), options["scored"])  # in float64, a double
 
     def no_text(checkpoint: Checkpoint, text: str) -> Array:
         raise NotImplementedError("its ids are the engine's")

@@ -8,7 +8,7 @@ import torch
 from convert.checkpoint import Checkpoint
 from dumps.architectures import sanm
 from dumps.decoders.qwen3 import Qwen3
-from dumps.decoders.speech import AUDIO, Asked
+from dumps.decoders.speech import AUDIO, DecodeOptions
 from dumps.upstream import present
 
 
@@ -42,10 +42,10 @@ class FunAsrNano(Qwen3):
             present(config, "dataset_conf"),
         )
 
-    def check(self, asked: Asked) -> None:
+    def check(self, asked: DecodeOptions) -> None:
         """Any language will do, as it is only a word of the prompt."""
 
-    def prompt(self, frames: int, asked: Asked) -> list[int]:
+    def prompt(self, frames: int, asked: DecodeOptions) -> list[int]:
         upstream, hotwords = self._upstream, [asked.prompt] if asked.prompt else []
         request = upstream.get_prompt(None, hotwords, asked.language, asked.itn)
         turns = upstream.data_template(None, upstream.generate_chatml(None, request, torch.zeros(1)))

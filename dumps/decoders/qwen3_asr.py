@@ -7,7 +7,7 @@ from torch import Tensor
 from convert.checkpoint import Checkpoint
 from dumps.decoders.qwen3 import Qwen3
 from dumps.decoders.qwen3_chat import AUDIO_PAD, chat, language_names, reply
-from dumps.decoders.speech import AUDIO, Asked, Said
+from dumps.decoders.speech import AUDIO, DecodedText, DecodeOptions
 
 
 class Qwen3Asr(Qwen3):
@@ -18,14 +18,14 @@ class Qwen3Asr(Qwen3):
         super().__init__(checkpoint, config.get("text_config"))
         self.languages, self._pad = list(language_names()), self.token(AUDIO_PAD)
 
-    def prompt(self, frames: int, asked: Asked) -> list[int]:
+    def prompt(self, frames: int, asked: DecodeOptions) -> list[int]:
         text = chat(asked, f"<|audio_start|>{AUDIO_PAD * frames}<|audio_end|>")
         return [
             AUDIO if each == self._pad else each
             for each in self.tokenizer.encode(text, add_special_tokens=False)
         ]
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], Said]:
+    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
         ids, said = super().generate(prompt, encoded)
         text, language = reply(said.text)
         return ids, replace(said, text=text, language=language)

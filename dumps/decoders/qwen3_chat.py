@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from dumps.decoders.speech import Asked
+from dumps.decoders.speech import DecodeOptions
 
 AUDIO_PAD, _TEXT_FOLLOWS = "<|audio_pad|>", "<asr_text>"
 
@@ -13,7 +13,7 @@ def language_names() -> Mapping[str, str]:
     return dict(LANGUAGE_CODE_TO_NAME)
 
 
-def chat(asked: Asked, audio: str) -> str:
+def chat(asked: DecodeOptions, audio: str) -> str:
     """What its published chat template writes. A language is asked for by starting the reply with it."""
     start = f"language {language_names()[asked.language]}{_TEXT_FOLLOWS}" if asked.language else ""
     return (

@@ -9,7 +9,7 @@ from torch import Tensor
 from convert.checkpoint import Checkpoint
 from dumps import decoders
 from dumps.decoders import streamed
-from dumps.decoders.speech import Asked, Said
+from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.format import Array
 from dumps.upstream import Architecture, Options
 
@@ -41,7 +41,9 @@ class Recogniser:
         output: Tensor = self.encoder.forward(self.encoder.model, features[None].clone(), self.options)
         return output.reshape(output.shape[-2:])
 
-    def transcribe(self, encoded: Tensor, asked: Asked) -> tuple[Asked, list[int], list[int], Said]:
+    def transcribe(
+        self, encoded: Tensor, asked: DecodeOptions
+    ) -> tuple[DecodeOptions, list[int], list[int], DecodedText]:
         with self.decoding.using(self._keeping):
             return self.decoder.transcribe(encoded, asked)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from convert.checkpoint import Checkpoint
 from dumps.architectures import sensevoice
 from dumps.decoders.base import Decoder
-from dumps.decoders.speech import Asked, Said
+from dumps.decoders.speech import DecodedText, DecodeOptions
 
 _TAG = re.compile(r"<\|(.*?)\|>")  # the language, the emotion and the like
 
@@ -19,13 +19,13 @@ class SenseVoice(Decoder):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.model, self._checkpoint = nn.Identity(), checkpoint
 
-    def prompt(self, frames: int, asked: Asked) -> list[int]:
+    def prompt(self, frames: int, asked: DecodeOptions) -> list[int]:
         return []
 
     def scores(self, ids: Tensor, encoded: Tensor, rows: Sequence[int] | slice) -> Tensor:
         return encoded
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], Said]:
+    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
         text = sensevoice.greedy_text(self._checkpoint, encoded.argmax(dim=1).numpy())
         language = next((tag for tag in _TAG.findall(text) if tag in self.languages), None)
-        return [], Said(_TAG.sub("", text).strip(), language=language)
+        return [], DecodedText(_TAG.sub("", text).strip(), language=language)

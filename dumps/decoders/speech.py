@@ -7,7 +7,7 @@ MOST_TOKENS = 444  # for one piece of audio: what Whisper has room for
 
 
 @dataclass(frozen=True)
-class Asked:
+class DecodeOptions:
     language: str | None = None  # a code such as "en"; None leaves it to the model
     prompt: str | None = None  # context, or words to expect
     itn: bool = False  # numbers as digits, and punctuation, where the model can be told
@@ -15,7 +15,7 @@ class Asked:
 
 
 @dataclass(frozen=True)
-class Said:
+class DecodedText:
     text: str
     finished: bool = True  # the decoder came to an end by itself
     seconds: float = 0.0

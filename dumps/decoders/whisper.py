@@ -10,7 +10,7 @@ from torch import Tensor
 
 from convert.checkpoint import Checkpoint
 from dumps.decoders import base
-from dumps.decoders.speech import MOST_TOKENS, Asked, Said
+from dumps.decoders.speech import MOST_TOKENS, DecodedText, DecodeOptions
 from dumps.decoders.whisper_tokens import tokens_of
 from dumps.upstream import present
 from dumps.weights import Weights
@@ -83,18 +83,18 @@ class Whisper(base.Decoder):
         self.model = weights.fill(build).eval()
         self.sites = base.sites(stack, config.decoder_layers, "proj_out")
 
-    def settled(self, encoded: Tensor, asked: Asked) -> Asked:
+    def settled(self, encoded: Tensor, asked: DecodeOptions) -> DecodeOptions:
         languages = self._tokens.languages
         if asked.language or not languages:
             return replace(asked, language=asked.language or "en")
         (logits,) = self.scores(torch.tensor([self._tokens.start]), encoded, [0])
         return replace(asked, language=list(languages)[int(logits[list(languages.values())].argmax())])
 
-    def asked_by(self, prompt: Sequence[int]) -> Asked:
+    def asked_by(self, prompt: Sequence[int]) -> DecodeOptions:
         named = (code for code, token in self._tokens.languages.items() if token in prompt)
-        return Asked(next(named, "en"), timestamps=self._tokens.no_timestamps not in prompt)
+        return DecodeOptions(next(named, "en"), timestamps=self._tokens.no_timestamps not in prompt)
 
-    def prompt(self, frames: int, asked: Asked) -> list[int]:
+    def prompt(self, frames: int, asked: DecodeOptions) -> list[int]:
         tokens, room = self._tokens, self.model.config.max_target_positions // 2 - 1
         context = (
             [tokens.previous, *tokens.encode(" " + asked.prompt.strip())[-room:]] if asked.prompt else []
@@ -107,7 +107,7 @@ class Whisper(base.Decoder):
         logits: Tensor = self.model.proj_out(found.last_hidden_state[:, rows])[0]
         return logits
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], Said]:
+    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
         from transformers.modeling_outputs import BaseModelOutput
 
         tokens = self._tokens
@@ -124,6 +124,6 @@ class Whisper(base.Decoder):
             decoder_input_ids=torch.tensor([prompt]),
             encoder_outputs=BaseModelOutput(encoded[None]),
         )[len(prompt) :]
-        return ids, Said(
+        return ids, DecodedText(
             tokens.decode([each for each in ids if each < tokens.end]).strip(), tokens.end in ids
         )

@@ -14,8 +14,7 @@ from dumps.reference.calls import Calls
 from dumps.reference.modules import ModuleHooks
 from dumps.reference.ops import Choice, Context, Edit, FrontEnd, Op, Place, Result, hollow
 from dumps.reference.parameters import Parameters, Recent
-from dumps.reference.steps import Finished, Steps
-from dumps.spool import Spool
+from dumps.reference.steps import Finished, Recorded, Steps
 from dumps.upstream import Architecture, Options
 
 _OPERATIONS_BYTES = 256 << 20
@@ -31,14 +30,17 @@ class Pass:
     given: Mapping[str, Array] = field(default_factory=dict)  # those that fit replace the taps, once recorded
     edits: Sequence[Edit] = ()
     only: str | None = None  # compute this tap alone, from the given taps before it
-    skip: bool = (
-        True  # with `only`, earlier steps need not run; an edit that reshapes one of them forbids that
+    # With `only`, earlier steps need not run. An edit that reshapes one of them forbids that.
+    skip: bool = True
+    jitter: tuple[int, float] | None = (
+        None  # a seed, and the size of noise on the values that decide integers
     )
 
 
 class HookedModel:
     rounds_weights = False  # an honest run does, since no file says how the engine has them
     shapes: Mapping[str, tuple[int, ...]] | None = None  # of the taps, where they are known without a pass
+    matrices: Mapping[str, set[str]] = {}  # as `Steps` has them, once a whole pass has run
     inner_taps: Sequence[str] = ()  # those that are judged only if a dump names them
 
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint) -> None:
@@ -99,7 +101,7 @@ class HookedModel:
                 break
         return steps
 
-    def run(self, request: Pass, on_tap: Callable[[], None] = lambda: None) -> Spool:
+    def run(self, request: Pass, on_tap: Callable[[], None] = lambda: None) -> Recorded:
         """Each tap as the reference computes it, before any replacement.
 
         After an edit that reshapes, the taps that upstream could not go on to are left out.
@@ -124,7 +126,7 @@ class HookedModel:
         self._run(request, on_operation=note)
         return found
 
-    def _run(self, request: Pass, **listeners: Any) -> Spool:
+    def _run(self, request: Pass, **listeners: Any) -> Recorded:
         parameters = self._parameters[torch.float64 if request.float64 else torch.float32]
         context = Context(parameters, self.upstream.rope_base)
         steps = Steps(self._order, context, request.edits)
@@ -144,6 +146,7 @@ class HookedModel:
                 with Calls(steps, self.upstream, parameters):
                     self.upstream.forward(self._hooks.model, x[None], options)
         except Finished:
+            self.matrices = self.matrices if request.only else steps.matrices
             return steps.recorded
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             if steps.reshaped and not out_of_memory(error):

@@ -16,6 +16,7 @@ from dumps.reference.parameters import Parameters
 from dumps.reference.pieces import Pending, computed, deferred, on_rows, pending_of, piece_size
 from dumps.reference.steps import Steps
 from dumps.upstream import Site, Upstream
+from dumps.weights import unread
 
 _ATTENTION_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _ACTIVATIONS = ("gelu", "relu", "silu")
@@ -49,12 +50,12 @@ class Calls(TorchFunctionMode):
             return func(*args, **kwargs)
         if name == "embedding" and (rows := self._parameters.looked_up(args[0], args[1])) is not None:
             return rows
+        if name in ("linear", "conv1d", "conv2d") and (source := unread(args[1])):
+            steps.matrices.setdefault(steps.current, set()).update(source.names)
         if self._parameters.dtype is torch.float64 and func is Tensor.float:
             func = Tensor.double
-        args, kwargs = (
-            tuple(map(self._argument, args)),
-            {key: self._argument(arg) for key, arg in kwargs.items()},
-        )
+        args = tuple(map(self._argument, args))
+        kwargs = {key: self._argument(arg) for key, arg in kwargs.items()}
         if (later := self._in_pieces(name, func, args, kwargs)) is not None:
             return later
         args = tuple(map(computed, args))

@@ -1,10 +1,10 @@
 """A model's weights in the type of one pass, read when they are needed and kept only briefly."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor, nn
 
 from dumps.weights import unread
@@ -12,22 +12,14 @@ from dumps.weights import unread
 KEPT_BYTES = 256 << 20  # one block of a large model in both types, so that replaying it reads nothing again
 
 
-class Recent:
+class Recent(LRUCache[Hashable, Tensor]):
     """The weights that were used last."""
 
     def __init__(self) -> None:
-        self._tensors: OrderedDict[Hashable, Tensor] = OrderedDict()
+        super().__init__(KEPT_BYTES, lambda tensor: min(tensor.nbytes, KEPT_BYTES))
 
-    def get(self, key: Hashable, read: Callable[[], Tensor]) -> Tensor:
-        if key not in self._tensors:
-            self._tensors[key] = read()
-            while len(self._tensors) > 1 and sum(each.nbytes for each in self._tensors.values()) > KEPT_BYTES:
-                self._tensors.popitem(last=False)
-        self._tensors.move_to_end(key)
-        return self._tensors[key]
-
-    def forget(self, key: Hashable) -> None:
-        self._tensors.pop(key, None)
+    def kept(self, key: Hashable, read: Callable[[], Tensor]) -> Tensor:
+        return self[key] if key in self else self.setdefault(key, read())
 
 
 class Parameters(Mapping[str, Tensor]):
@@ -50,7 +42,7 @@ class Parameters(Mapping[str, Tensor]):
 
         with torch._C.DisableTorchFunction():
             if source := unread(own):
-                return self._recent.get((name, self.dtype), lambda: typed(source.tensor()))
+                return self._recent.kept((name, self.dtype), lambda: typed(source.tensor()))
             if name not in self._small:
                 self._small[name] = typed(own)
         return self._small[name]
@@ -79,7 +71,7 @@ class Parameters(Mapping[str, Tensor]):
         if not (source := unread(table)):
             return None
         wanted, places = (each.numpy() for each in torch.unique(ids, return_inverse=True))
-        rows = self._recent.get((self._names[id(table)], wanted.tobytes()), lambda: source.tensor(wanted))
+        rows = self._recent.kept((self._names[id(table)], wanted.tobytes()), lambda: source.tensor(wanted))
         return rows.to(self.dtype)[places]
 
     def rows(self, name: str, ids: Tensor) -> Tensor:

@@ -68,18 +68,15 @@ def _edit(kind: type[Op], apply: Callable[[Any, Proceed], Any]) -> Edit:
 
 
 def declared(
-    precision: str,
-    stored: bool,
-    vary: Callable[[Rounding], Rounding] = lambda same: same,
-    weights: bool = False,
-) -> tuple[Edit, ...]:
-    """Round what enters each product, convolution and attention; with `stored`, each tap as well.
+    precision: str, vary: Callable[[Rounding], Rounding] = lambda same: same, weights: bool = False
+) -> list[Edit]:
+    """Round what enters each product, convolution and attention.
 
     With `weights`, those are rounded too, as no file says how the engine has them.
     """
     if precision == "f32":
-        return ()
-    other = vary(ROUND["bf16" if precision == "bf16" else "f16"])
+        return []
+    other = vary(_half(precision))
     product = vary(to_int8 if precision == "int8" else ROUND[precision])
     edits = [
         _edit(Linear, lambda op, run: run(replace(op, x=product(op.x)))),
@@ -96,7 +93,16 @@ def declared(
         ]
     if precision == "int8":  # such an engine quantizes the weights itself, as it loads them
         edits.append(_edit(Weighted, _int8_weights))
-    return (*edits, _edit(Result, lambda op, run: other(run(op)))) if stored else tuple(edits)
+    return edits
+
+
+def stored(precision: str, vary: Callable[[Rounding], Rounding]) -> Edit:
+    """Round each tap, as an engine does that keeps them in 16 bits."""
+    return _edit(Result, lambda op, run: vary(_half(precision))(run(op)))
+
+
+def _half(precision: str) -> Rounding:
+    return to_bf16 if precision == "bf16" else to_f16
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,8 +139,6 @@ def _rounded_product(op: Product, rounding: Rounding) -> Product:
 
 
 def _rounded_weight(op: Weighted, product: Rounding, other: Rounding) -> Weighted:
-    if isinstance(op, Norm):
-        return op
     return replace(op, weight=(product if isinstance(op, Linear) else other)(op.weight))
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dumps.format import Array
+from dumps.masks import MASKED, blanked, mask_of
 from dumps.reference import heap
 from dumps.reference.ops import Context, Edit, Op, Place, Result
 from dumps.spool import Spool
@@ -20,6 +21,18 @@ from dumps.taps import conform
 
 class Finished(BaseException):
     """Leaves upstream's code once the last wanted tap is in. No handler there may catch it."""
+
+
+class Recorded(Spool):
+    """A pass's taps, with zeros in place of mask values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.masks: dict[str, Array] = {}
+
+    def with_masks(self) -> dict[str, Array]:
+        """As an engine would give them."""
+        return dict(self) | {name: np.where(mask, MASKED, self[name]) for name, mask in self.masks.items()}
 
 
 class Steps:
@@ -33,9 +46,10 @@ class Steps:
         self.unused: Collection[str] = ()  # taps that no wanted step reads
         self.on_operation: Callable[[Place, Op], None] | None = None
         self.on_tap: Callable[[], None] = lambda: None
-        self.recorded = Spool()
+        self.recorded = Recorded()
         self.busy = False  # our own tensor work is going on, which is not upstream's
         self.reshaped = False  # an edit has changed a shape, so upstream may not be able to go on
+        self.matrices: dict[str, set[str]] = {}  # the checkpoint's tensors in each step's products
         self._index = 0
         self._counts: Counter[type[Op]] = Counter()
 
@@ -82,20 +96,24 @@ class Steps:
     def reach(self, value: Tensor) -> Tensor:
         """End the current step with `value`, and return what the next one starts from."""
         name = self.current
-        if self.watching:
+        if self.watching and value.is_floating_point():
             computed = value
             value = self.perform(Result(name, self.context, value), lambda: computed)
+        own = value.numpy()
+        mask = mask_of(own) if self.context.traced and value.is_floating_point() else None
         if name in self.wanted:
-            self.recorded[name] = value.numpy().copy()
+            self.recorded[name] = blanked(own, mask).copy()
+            self.recorded.masks |= {} if mask is None else {name: mask}
             self.on_tap()
         if len(self.recorded) == len(self.wanted):
             raise Finished
         heap.release(value.numel())
         self._index += 1
         self._counts.clear()
-        if name in self.given and name not in self.unused:
+        if name in self.given and name not in self.unused and value.is_floating_point():
             given = conform(self.given[name], tuple(value.shape))[0]
-            if given.shape == value.shape and np.isfinite(given).all():
-                value = torch.from_numpy(given.astype(value.numpy().dtype, order="C"))
+            if given.shape == value.shape and np.isfinite(blanked(given, mask)).all():
+                given = given if mask is None else np.where(mask, own, given)
+                value = torch.from_numpy(given.astype(own.dtype, order="C"))
         self.context = replace(self.context, earlier=(), step_input=value)
         return value if name in self.unused else value.clone()  # upstream changes some tensors in place

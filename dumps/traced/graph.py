@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from dumps.masks import blanked, mask_of
 from dumps.traced import nested
 from dumps.traced.subject import Copies, Subject, storage_of
 from dumps.traced.watch import INPUT, RETURN, ROOT, Call, Key, Scope, Watch
 
-WEIGHT, FOREIGN = (
-    "<weight>",
-    "<foreign>",
-)  # the module's own tensor; one that no call of torch was seen to make
+WEIGHT = "<weight>"  # the module's own tensor
+FOREIGN = "<foreign>"  # one that no call of torch was seen to make
 _SHAPED_BY_VALUES = ("nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount")
 _MASK_SIZED = 1e30
 
@@ -115,7 +115,8 @@ class Graph(Watch):
         self.weights: dict[str, Value] = {}
         self.narrowed: dict[
             torch.dtype, str
-        ] = {}  # each type of few bits, and the first module that casts to it
+        ] = {}  # each type of few bits, and the first module to cast to it
+        self.finite: set[str] = set()  # the model's results that have values, each a number or a mask value
         self.sums: dict[Scope, list[float]] = {}  # of what each module returned
         self._known: Any = WeakIdKeyDictionary()
         self._writers: dict[int, Value] = {}  # by storage
@@ -163,14 +164,15 @@ class Graph(Watch):
         paths = [path for path, leaf in nested.leaves(value) if isinstance(leaf, Tensor)]
         visit, queue = self.visits[key[0]], iter(made)
         if key[1] == INPUT:
-            self.inputs, visit.arguments = (
-                {path[0]: each for path, each in zip(paths, made, strict=True)},
-                made,
-            )
+            self.inputs = {path[0]: each for path, each in zip(paths, made, strict=True)}
+            visit.arguments = made
         else:
             visit.results, visit.last = dict(zip(paths, made, strict=True)), len(self.values)
             visit.returned = nested.mapped(value, Tensor, lambda _: next(queue))
             self.sums[key[0]] = sums_of(value)
+        for name, result in value.items() if key == (ROOT, RETURN, 0) else ():
+            if result.numel() and np.isfinite(blanked(result.numpy(), mask_of(result.numpy()))).all():
+                self.finite.add(name)
         return value
 
     def _add(self, key: Key, leaf: int, parents: list[Value], tensor: Tensor | None) -> Value:

@@ -14,14 +14,13 @@ from dumps.format import Array
 from dumps.reference import HookedModel, Pass
 from dumps.reference.ops import Context
 from dumps.reference.parameters import Recent
-from dumps.reference.steps import Finished
-from dumps.spool import Spool
+from dumps.reference.steps import Finished, Recorded
 from dumps.taps import conform
 from dumps.traced.graph import Graph, Value
 from dumps.traced.outline import Outline
 from dumps.traced.patterns import Pattern
-from dumps.traced.plan import Plan
-from dumps.traced.recognition import Trial, chosen, guesses, rope_base, unrecognised
+from dumps.traced.plan import StepPlan
+from dumps.traced.recognition import Confirmation, chosen, guesses, rope_base, unrecognised
 from dumps.traced.subject import Copies, Subject
 from dumps.traced.traced_pass import TracedPass
 from dumps.traced.watch import Watch
@@ -43,7 +42,7 @@ class TracedModel(HookedModel):
     """It has taps once `on` has given it an input."""
 
     rounds_weights = True
-    _plan: Plan
+    _plan: StepPlan
 
     def __init__(self, architecture: Architecture, subject: Subject) -> None:
         self.architecture, self._subject, self._recent = architecture, subject, Recent()
@@ -78,13 +77,11 @@ class TracedModel(HookedModel):
         return self._cut(trace, [tap for (tap,) in meant.values()], aliases)
 
     def _cut(self, trace: _Trace, more: list[str], aliases: Mapping[str, str] | None = None) -> "TracedModel":
-        model, plan = copy.copy(self), Plan(trace.graph, trace.outline, trace.patterns, more, aliases)
+        model, plan = copy.copy(self), StepPlan(trace.graph, trace.outline, trace.patterns, more, aliases)
         model._trace, model._plan, model.shapes = trace, plan, plan.shapes
         model.architecture, model.taps = replace(self.architecture, taps=plan.table), list(plan.taps)
-        model._order, model.inner_taps = (
-            model.taps,
-            [name for name in trace.outline.values if name not in plan.taps],
-        )
+        model._order = model.taps
+        model.inner_taps = [name for name in trace.outline.values if name not in plan.taps]
         return model
 
     def _traced(self, source: Array) -> _Trace:
@@ -96,7 +93,7 @@ class TracedModel(HookedModel):
                 f"the checkpoint lacks {used[0]}, which the model reads, so it would be random.\n"
                 "Pass a checkpoint of the whole model, or correct `architectures` in its config.json."
             )
-        trial = Trial(graph, self._copies(float64=True), guesses(graph))
+        trial = Confirmation(graph, self._copies(float64=True), guesses(graph))
         with _blaming(trial, "fails when it is run a second time"):
             trial.run(source, seed=1)
         whole = chosen(trial.confirmed, ())
@@ -146,7 +143,7 @@ class TracedModel(HookedModel):
     def span(self, tap: str, given: Any) -> list[str]:
         return self._plan.span(tap, given)
 
-    def _run(self, request: Pass, **listeners: Any) -> Spool:
+    def _run(self, request: Pass, **listeners: Any) -> Recorded:
         copies = self._copies(request.float64)
         context = Context(copies, self.upstream.rope_base, traced=True)
         watch = TracedPass(self._plan, copies, request, context, **listeners)

@@ -11,7 +11,7 @@ from dumps.traced.graph import Graph, Value, Visit
 from dumps.traced.patterns import Pattern
 from dumps.traced.recognition import weighted_calls
 from dumps.traced.spelled import residual_of
-from dumps.traced.table import OUTPUT
+from dumps.traced.table import OUTPUT, key_of
 from dumps.traced.watch import INPUT, RETURN, ROOT
 
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -23,9 +23,9 @@ class Outline:
         self._graph, self._weighted = graph, weighted_calls(graph)
         self.values: dict[str, Value] = {}  # everything that can be a tap
         self.aliases: dict[str, str] = {}
-        self.repeated: dict[
-            str, list[str]
-        ] = {}  # a module that is called several times, and the taps of its calls
+        self.repeated: dict[str, list[str]] = {}  # a module that is called several times, and its calls' taps
+        self.results: list[str] = []
+        self.exact: list[str] = []  # those of them that are no finite floats
         self._names: dict[Value, str] = {}
         self._called = {path for first, _ in graph.visits for path in graph.subject.paths[first]}
         self._name_results()
@@ -75,12 +75,7 @@ class Outline:
     def _name_results(self) -> None:
         graph = self._graph
         root, *visits = graph.visits.values()
-        if not any(value.real for value in root.results.values()):
-            raise DumpError(
-                f"{graph.subject.label('')} returns no tensor of floats.\n"
-                "Have it return its scores or features: alone, or in a tuple, a mapping or a dataclass."
-            )
-        self._name_visit(OUTPUT, root)
+        self._name_own_results(root)
         calls = Counter(visit.scope[0] for visit in visits)
         for visit in visits:
             path, nth = visit.scope
@@ -92,6 +87,25 @@ class Outline:
             if self._name_visit(name, visit) and len(paths) != calls[path]:
                 for each in paths:
                     self.repeated.setdefault(each, []).append(name)
+
+    def _name_own_results(self, root: Visit) -> None:
+        first = next((value for value in root.results.values() if value.real), None)
+        if first is None or 0 in first.shape:
+            what = "an empty tensor, so there is nothing to judge" if first else "no tensor of floats"
+            raise DumpError(
+                f"{self._graph.subject.label('')} returns {what}.\nPass an input that is not empty, and have it "
+                "return its scores or features: alone, or in a tuple, a mapping or a dataclass."
+            )
+        for (key,), value in root.results.items():
+            full = f"{OUTPUT}.{key}".removesuffix(".")
+            full += "+" if key and full in self._called else ""  # a submodule keeps its name
+            name = OUTPUT if value is first else full
+            self._add(name, value)
+            self.results.append(name)
+            own = key if key_of(full) and key not in self._called else full
+            self.aliases |= {alias: name for alias in (full, own) if alias not in (name, OUTPUT)}
+            if value is not first and not (value.real and key in self._graph.finite):
+                self.exact.append(name)
 
     def _name_visit(self, name: str, visit: Visit) -> bool:
         results = [(".".join((name, *path)), value) for path, value in visit.results.items() if value.real]
@@ -144,11 +158,7 @@ class Outline:
         for visit in visits:
             if visit not in branches and (pair := self._through(visit)) and pair[0] in self.steps:
                 self._block(self.name_of(pair[0]), pair[1])
-        output = self.values[OUTPUT]
-        others = [
-            each for each in root.results.values() if each is not output and each.real and each.measurable
-        ]
-        self.steps = [*sorted(self.steps, key=lambda value: value.number), *others, output]
+        self.steps = [*sorted(self.steps, key=lambda value: value.number), *root.results.values()]
 
     def _whole(self, visit: Visit) -> Iterator[Visit]:
         """The module calls that are each one step."""

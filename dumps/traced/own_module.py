@@ -27,12 +27,12 @@ _siblings: set[str] = set()  # what the last file imported from its own folder
 
 
 @dataclass(frozen=True)
-class Own:
+class UserModule:
     subject: Subject
     example: Mapping[str, Array] | None = None
 
     @classmethod
-    def of(cls, module: Any, inputs: Any, what: str) -> "Own":
+    def of(cls, module: Any, inputs: Any, what: str) -> "UserModule":
         """`inputs` is a tensor, a tuple of arguments or a mapping of keywords. Only their arrays can be exchanged."""
         if not isinstance(module, nn.Module):
             raise DumpError(f"{what} is of the type {type(module).__name__}.\nPass a torch.nn.Module.")
@@ -65,7 +65,7 @@ class Own:
         return cls(Subject(module, call), arrays)
 
     @classmethod
-    def built(cls, find: Callable[[], Any], what: str, source: str | None) -> "Own":
+    def built(cls, find: Callable[[], Any], what: str, source: str | None) -> "UserModule":
         """From a module, a module with its inputs, or a function that gives either. It is handed `source`."""
         with _users_code(what):
             made = find()

@@ -14,6 +14,8 @@ from dumps.traced.recognition import chosen
 from dumps.traced.table import OUTPUT, TracedTable, tap_shape
 from dumps.traced.watch import RETURN, Key, Scope
 
+_TO_WHOLE_NUMBERS = ("round", "floor", "ceil", "trunc", "sign")
+
 
 @dataclass(frozen=True)
 class Reach:
@@ -23,7 +25,7 @@ class Reach:
     given: set[Value]
 
 
-class Plan:
+class StepPlan:
     def __init__(
         self,
         graph: Graph,
@@ -50,11 +52,18 @@ class Plan:
             reach = self.reach([value], self.taps)
             self._owners = dict.fromkeys(reach.values, name) | self._owners
             reads[name] = [self.names[each] for each in sorted(reach.given, key=lambda each: each.number)]
-        constants = [name for name, value in self.taps.items() if not value.dynamic and name != OUTPUT]
-        same = [name for name, value in outline.values.items() if value.source is output.source]
-        same = sorted(set(same) - {OUTPUT}, key=lambda name: outline.values[name].number)
+        constants = [
+            name for name, value in self.taps.items() if not value.dynamic and name not in outline.results
+        ]
+        latest_first = sorted(outline.values.items(), key=lambda item: -item[1].number)
+        results = {
+            result: [name for name, value in latest_first if value.source is self.taps[result].source]
+            for result in outline.results
+        }
+        results = {result: [name for name in same if name not in results] for result, same in results.items()}
+        aliases, prefix = outline.aliases | aliases, graph.subject.prefix
         self.table = TracedTable(
-            reads, outline.blocks, constants, outline.aliases | aliases, same[::-1], graph.subject.prefix
+            reads, outline.blocks, constants, aliases, (), prefix, results, outline.exact
         )
         self.places: dict[Pattern, Place] = {}
         counts: Counter[tuple[str, type[Op]]] = Counter()
@@ -114,6 +123,11 @@ class Plan:
             if not deciding:
                 return {scope for scope, visit in visits.items() if visit not in running}
             ends += deciding
+
+    @cached_property
+    def deciding(self) -> set[Key]:
+        """The calls that may make an integer of a float."""
+        return {value.key for value in self.graph.values if not value.real or value.name in _TO_WHOLE_NUMBERS}
 
     @cached_property
     def _escapes(self) -> list[Value]:

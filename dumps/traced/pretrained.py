@@ -40,9 +40,10 @@ class Pretrained:
             self.kind: Any = kinds[0] if isinstance(kinds, tuple | list) else kinds
             self.takes = list(inspect.signature(self.kind.forward).parameters)[1:]
         self.main: str = self.kind.main_input_name
-        if self.config.architectures and not classes:
+        self._absent = None if classes else next(iter(self.config.architectures or ()), None)
+        if self._absent:
             checkpoint.note(
-                f"transformers has no {self.config.architectures[0]}, so the reference is its {self.kind.__name__}"
+                f"transformers has no {self._absent}, so the reference is its {self.kind.__name__}"
             )
 
     @contextlib.contextmanager
@@ -112,6 +113,11 @@ class Pretrained:
             raise DumpError(
                 f"{self._label} holds {name} as {list(theirs)}, and its config calls for {list(ours)}.\n"
                 "Check that the config and the weights belong together."
+            )
+        if self._absent and (lost := sorted(found["unexpected_keys"])):
+            raise DumpError(
+                f"transformers has no {self._absent}, and its {self.kind.__name__} has no place for {lost[0]} "
+                f"of {self._label}, so that part would go unjudged.\n{_OWN_FILE}"
             )
         placeholders = {
             (storage_of(state[name]), state[name].shape, state[name].stride()): name for name in lazy

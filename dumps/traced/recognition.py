@@ -93,7 +93,7 @@ class Operands:
         return None if trying and not pattern.plausible(*tensors) else pattern.build(context, *tensors)
 
 
-class Trial(Watch):
+class Confirmation(Watch):
     """After it has run, `confirmed` has the guesses that computed what the calls did."""
 
     def __init__(self, graph: Graph, copies: Copies, patterns: list[Pattern]) -> None:

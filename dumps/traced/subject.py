@@ -120,7 +120,7 @@ class Copies(Parameters):
 
         with torch._C.DisableTorchFunction():
             value = (
-                self._written[name] if name in self._written else self._recent.get((name, self.dtype), read)
+                self._written[name] if name in self._written else self._recent.kept((name, self.dtype), read)
             )
             self._lent[storage_of(value)] = name
         return value
@@ -137,7 +137,7 @@ class Copies(Parameters):
         """If it is part of a copy, that copy serves the rest of this pass and no other."""
         if (name := self._lent.get(storage_of(tensor))) and name not in self._written:
             self._written[name] = self[name]
-            self._recent.forget((name, self.dtype))
+            self._recent.pop((name, self.dtype), None)
 
 
 def storage_of(tensor: Tensor) -> int:

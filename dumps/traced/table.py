@@ -13,6 +13,12 @@ def tap_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tap_shape(shape[1:]) if len(shape) > 2 and shape[0] == 1 else (1, 1, *shape)[-max(len(shape), 2) :]
 
 
+def key_of(name: str) -> str | None:
+    """Of a result that the model returns in a mapping, a named tuple or a dataclass."""
+    first, _, key = name.partition(".")
+    return key.rstrip("+") if first == OUTPUT and key and not key[0].isdigit() else None
+
+
 class TracedTable(TapTable):
     one_stream = False
 
@@ -24,14 +30,23 @@ class TracedTable(TapTable):
         aliases: Mapping[str, str] | None = None,
         same_as_output: Sequence[str] = (),
         prefix: str = "",
+        results: Mapping[str, Sequence[str]] | None = None,
+        exact: Sequence[str] = (),
     ) -> None:
         """`reads` has every tap in order, with the taps that its step reads. `blocks` gives each block's input."""
         self.reads, self.blocks, self._aliases = dict(reads), dict(blocks or {}), dict(aliases or {})
         constant = set(constants)
         super().__init__(*(Tap(name, constant=name in constant) for name in reads))
-        self.same_as_output, self._prefix = tuple(same_as_output), prefix
+        self.exact, self._prefix, self.lists_results = exact, prefix, results is not None
         read = [name for each in self.reads.values() for name in each if name not in constant]
         self.passes_around = len(set(read)) < len(read)
+        others = (name for name in reads if name.startswith(f"{OUTPUT}.") and name not in read)
+        self.results = results or {**dict.fromkeys(others, ()), OUTPUT: same_as_output}
+        self.keys = {
+            result: key
+            for name, result in {**self._aliases, **dict(zip(reads, reads, strict=True))}.items()
+            if result in self.results and (key := key_of(name))
+        }
         self._numbers = {name: number for number, name in enumerate(reads)}
 
     def _place(self, name: str) -> tuple[int, int] | None:
@@ -71,7 +86,8 @@ class TracedTable(TapTable):
             "blocks": self.blocks,
             "constants": sorted(self.constants),
             "aliases": self._aliases,
-            "same_as_output": list(self.same_as_output),
+            **({"results": self.results} if self.lists_results else {"same_as_output": self.results[OUTPUT]}),
+            "exact": self.exact,
             "prefix": self._prefix,
         }
 

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dumps.masks import HIDING
 from dumps.reference import Pass
 from dumps.reference.ops import Context, Op
 from dumps.reference.steps import Steps
 from dumps.taps import conform
 from dumps.traced import nested
 from dumps.traced.graph import Value
-from dumps.traced.plan import Plan, passed_on
+from dumps.traced.plan import StepPlan, passed_on
 from dumps.traced.recognition import Operands
 from dumps.traced.subject import Copies
 from dumps.traced.table import tap_shape
@@ -37,9 +38,13 @@ class InterleavedSteps(Steps):
 
 
 class TracedPass(Watch):
-    def __init__(self, plan: Plan, copies: Copies, request: Pass, context: Context, **listeners: Any) -> None:
+    def __init__(
+        self, plan: StepPlan, copies: Copies, request: Pass, context: Context, **listeners: Any
+    ) -> None:
         super().__init__(plan.graph.subject, copies)
         self._plan, self._context = plan, context
+        seed, self._jitter = request.jitter or (0, 0.0)
+        self._random = torch.Generator().manual_seed(seed)
         steps = self.steps = InterleavedSteps(list(plan.taps), context, request.edits)
         vars(steps).update(listeners, given=request.given)
         steps.unused = {name for name in plan.taps if name not in request.given}
@@ -62,6 +67,8 @@ class TracedPass(Watch):
 
     def called(self, call: Call) -> Any:
         steps = self.steps
+        if self._jitter and call.key in self._plan.deciding and not call.in_place:
+            call = replace(call, args=nested.mapped(call.args, Tensor, self._jittered))
         self._operands.note(call)
         for pattern in self._operands.ending.get(call.key, ()):
             step, kind, nth = self._plan.places[pattern]
@@ -72,6 +79,14 @@ class TracedPass(Watch):
                 if edited is not None:
                     return self._result(call, _laid_out(built[1](edited), pattern.end), changed=True)
         return self._result(call, call(), changed=False)
+
+    def _jittered(self, x: Tensor) -> Tensor:
+        """Whole numbers stay, as every engine has them exactly, and so do mask values."""
+        if not x.is_floating_point():
+            return x
+        rounded = (x != x.round()) & (x > HIDING)
+        noise = 2 * torch.rand(x.shape, generator=self._random) - 1
+        return x.where(~rounded, x + noise * self._jitter * x[rounded].square().mean().sqrt())
 
     def _result(self, call: Call, result: Any, changed: bool) -> Any:
         if not call.in_place:
@@ -86,9 +101,7 @@ class TracedPass(Watch):
         if scope not in self._idle:
             return forward()
         visit, given = self._plan.graph.visits[scope], nested.found(arguments, Tensor)
-        self._counts.update(
-            each.scope[0] for each in visit.inside()
-        )  # so that later calls keep their numbers
+        self._counts.update(each.scope[0] for each in visit.inside())  # so later calls keep their numbers
 
         def stand_in(result: Value) -> Tensor:
             if (position := passed_on(visit, result)) is not None:

@@ -10,10 +10,12 @@ import types
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Number
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -37,6 +39,7 @@ _IN_PLACE = ("iadd", "isub", "imul", "idiv", "itruediv", "ipow", "iand", "ior", 
 _SAME = {"iadd": "add", "radd": "add", "isub": "sub", "subtract": "sub", "ipow": "pow", "concat": "cat"}
 _SAME |= dict.fromkeys(("imul", "rmul", "multiply"), "mul")
 _SAME |= dict.fromkeys(("idiv", "truediv", "itruediv", "true_divide", "divide"), "div")
+_ADD_A_MASK = ("add", "sub", "baddbmm", "scaled_dot_product_attention")
 _CASTS = {"float": torch.float32, "double": torch.float64, "half": torch.float16, "bfloat16": torch.bfloat16}
 _LEGACY_TYPES = {"Float": "float", "Double": "double", "Half": "half", "BFloat16": "bfloat16"}
 
@@ -81,7 +84,7 @@ class Watch(TorchFunctionMode):
                     vars(module)["forward"] = self._hooked(path, module.forward)
             given = self.passed((ROOT, INPUT, 0), given)
             with self:
-                result = subject.call(subject.module, given)
+                result = _as_tensors(subject.call(subject.module, given))
             return self.passed((ROOT, RETURN, 0), nested.mapped(result, Tensor, self._real))
 
     def called(self, call: Call) -> Any:
@@ -131,7 +134,8 @@ class Watch(TorchFunctionMode):
         if spelled == "__get__":
             spelled = getattr(func.__self__, "__name__", "")
             if spelled not in _TENSOR_ATTRIBUTES:
-                return self.copies.type_for(func(*args)) if spelled == "dtype" else func(*args)
+                # A model may branch on a tensor's type, and the truth must take the way of float32.
+                return _in_float32(func(*args)) if spelled == "dtype" else func(*args)
         name = spelled.strip("_")
         if name in _READ_NO_VALUES:
             return func(*args, **kwargs)
@@ -169,6 +173,9 @@ class Watch(TorchFunctionMode):
             nested.found((args[:in_place], kwargs.get("out")), Tensor) if in_place or kwargs else ()
         ):
             self.copies.will_write(target)
+        if dtype is torch.float64 and name in _ADD_A_MASK:
+            rest, kwargs = nested.mapped((args[in_place:], kwargs), Tensor, _absorbing)
+            args = (*args[:in_place], *rest)
         if narrows and dtype is torch.float32:  # only the truth does without the model's own rounding
             func = _rounding_to(narrows, func)
         return Call(key, func, args, kwargs, in_place, given, narrows)
@@ -181,6 +188,42 @@ class Watch(TorchFunctionMode):
         if id(tensor) not in self._retyped:  # it was made outside torch, or before this pass
             self._retyped[id(tensor)] = tensor, tensor.detach().to(dtype)
         return self._retyped[id(tensor)][1]
+
+
+def _as_tensors(result: Any) -> dict[str, Tensor]:
+    """All that a model returns, by its path. Tensors of floats come first."""
+    floats, others = dict[str, Tensor](), dict[str, Tensor]()
+    for path, leaf in nested.leaves(result):
+        inside = getattr(leaf, "__dict__", leaf)  # of an object of the model's own, such as a distribution
+        for inner, value in nested.leaves(leaf if isinstance(leaf, Tensor | nn.Module) else inside, path):
+            into = floats if isinstance(leaf, Tensor) and leaf.is_floating_point() else others
+            if value is leaf and isinstance(leaf, Number | np.bool_ | np.ndarray):
+                value = torch.from_numpy(np.array(leaf)) if np.array(leaf).dtype.kind in "biufc" else None
+            if isinstance(value, Tensor) and value.is_complex():
+                value = torch.view_as_real(value.reshape(value.shape or 1).resolve_conj()).flatten(-2)
+            if isinstance(value, Tensor):
+                into[".".join(inner)] = value if value.layout is torch.strided else value.to_dense()
+    return floats | others
+
+
+def _in_float32(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.is_floating_point else torch.complex64 if dtype.is_complex else dtype
+
+
+def _absorbing(term: Tensor) -> Tensor:
+    """In float32, -1e9 swallows the score that it is added to, so a row that is all padding attends evenly."""
+    if term.dtype is not torch.float64 or term.layout is not torch.strided or not term.numel():
+        return term
+    low, high = (float(end) for end in term.aminmax())
+    huge = term.abs() >= 1e8 if 1e8 <= max(-low, high) < 1e17 else None
+    if (
+        huge is None
+        or term[huge].float().diff().any()
+        or term[~huge].abs().gt(1e5).any()
+        or (low > 0 and huge.all())
+    ):
+        return term
+    return term.where(~huge, term * 2.0**29)  # as many bits as float64 has more
 
 
 def _type_asked(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.dtype | None:

@@ -1,1 +1,1 @@
-"""Recording the tensors of an unmodified ggml program, and finding taps among tensors by their values."""
+"""Recording the tensors of an unmodified ggml program."""

@@ -9,6 +9,7 @@ import numpy as np
 from dumps.format import Array
 
 Shape = tuple[int, ...]
+Node = tuple[int, int]  # how many nodes a graph has, and the number of one; a leaf's is negative
 
 _LOST_ROWS = 2  # a tensor this much too short is still the tap, and fails for it
 _SAMPLED_ROWS = 96
@@ -19,9 +20,7 @@ class Candidate:
     name: str
     value: Array  # in the engine's own layout and type; it may lie on disk
     graphs: tuple[int, ...] = ()  # those that a captured tensor came from
-    node: tuple[int, int] | None = (
-        None  # how many nodes such a graph has, and its own number; a leaf's is negative
-    )
+    node: Node | None = None
     read_later: bool = False  # by another node of its graph
     operation: str = ""  # as ggml names it
 

@@ -1,24 +1,24 @@
 """Runs an unmodified program with the capture library preloaded, and hands over its tensors graph by graph."""
 
+import contextlib
 import importlib.util
 import math
 import os
 import sys
+import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from parity.capture.candidates import Candidate, Shape, row_count, row_range
-from parity.capture.trace import Trace
+from parity.capture.candidates import Candidate, Node, Shape, row_count, row_range
+from parity.capture.trace import CaptureFolder
 from parity.errors import ParityError
 from parity.processes import Process
 from parity.shadowing import require_ours
 
 LIBRARY = "ggml-parity-capture.so"
-_ROOM_PER_TAP, _SPARE_ROOM = (
-    8,
-    256 << 20,
-)  # a program may write this many times its taps' bytes, and then these
+_ROOM_PER_TAP, _SPARE_ROOM = 8, 256 << 20  # a program may write so many times its taps' bytes, and then these
 WITH_BRANCHES = (-2, -1)  # in place of a node: read what lies beside the stream too
 _FEWEST_IN_A_PIECE = 8  # rows
 _OTHER_WAY = "have it write a dump, and pass it as --command"
@@ -50,24 +50,43 @@ def _wanted(shape: Shape) -> tuple[int, int, int]:
     return shape[-1], min(fewest, _FEWEST_IN_A_PIECE), most
 
 
+@dataclass(frozen=True)
+class Captured:
+    """A program on one input. It runs when its tensors are asked for, as what is recorded depends on what is sought."""
+
+    words: Callable[[Path], Sequence[str]]  # its command line, given an empty folder for its files
+    cwd: Path
+    timeout: float = math.inf
+    environment: Mapping[str, str] = field(default_factory=dict)
+    in_pieces: bool = False  # only at its end is it known how many pieces it has cut the input into
+
+    @contextlib.contextmanager
+    def running(
+        self, shapes: Collection[Shape], only: Node | None = None, embedding: Shape | None = None
+    ) -> Iterator["Program"]:
+        """With `only`, no other node is read. With the shape of a token `embedding`, the graphs that read it are."""
+        with tempfile.TemporaryDirectory(prefix="parity-") as folder:
+            program = Program(self, Path(folder), shapes, only, embedding)
+            with program.process:
+                yield program
+
+
 class Program:
-    """One run. `scratch` is an empty folder. With `only`, a candidate's node, nothing else is read.
-
-    With the shape of a token `embedding`, the graphs that read it are recorded, whatever their number of rows.
-    """
-
     def __init__(
         self,
-        words: Sequence[str],
-        cwd: Path,
+        how: Captured,
         scratch: Path,
         shapes: Collection[Shape],
-        only: tuple[int, int] | None = None,
-        timeout: float = math.inf,
-        embedding: tuple[int, int] | None = None,
-        environment: Mapping[str, str] | None = None,
+        only: Node | None,
+        embedding: Shape | None,
     ) -> None:
-        self.name, self._scratch, self.trace = words[0], scratch, Trace(scratch)
+        words = how.words(scratch)
+        self.name, self._scratch, self.trace, self._timeout = (
+            words[0],
+            scratch,
+            CaptureFolder(scratch),
+            how.timeout,
+        )
         room = _ROOM_PER_TAP * sum(4 * row_count(shape) * shape[-1] for shape in shapes) + _SPARE_ROOM
         request = [os.getpid(), room, *(only or (-1, -1))]
         for width, fewest, most in map(_wanted, sorted(set(shapes))):
@@ -78,10 +97,9 @@ class Program:
             (scratch / LIBRARY).symlink_to(preloaded)
             preloaded = scratch / LIBRARY
         preloads = f"{os.environ.get('LD_PRELOAD', '')} {preloaded}".strip()
-        self._timeout = timeout
         own = {"LD_PRELOAD": preloads, "GGML_PARITY_CAPTURE": str(scratch)}
         own |= {"GGML_PARITY_CAPTURE_TOKENS": f"{embedding[1]} {embedding[0]}"} if embedding else {}
-        self.process = Process(words, cwd, {**(environment or {}), **own})
+        self.process = Process(words, how.cwd, {**how.environment, **own})
 
     def graphs(self) -> Iterator[list[Candidate]]:
         """The tensors of each graph that has any. The program waits until the next are asked for."""
@@ -106,13 +124,17 @@ class Program:
             time.sleep(0.01)
             waited += time.monotonic() - started
 
-    def why_no_graph(self) -> ParityError:
+    def require_an_orderly_end(self) -> None:
+        if self.process.status and self.trace.loaded:
+            raise self.process.failure()
+        if self.trace.graphs:
+            return
         if not self.trace.loaded:
-            return ParityError(
+            raise ParityError(
                 f"{self.name} did not load the capture library, so it is statically linked, setuid or in a "
                 f"container.\n{_SHARED}"
             )
-        return ParityError(
+        raise ParityError(
             f"{self.name} ran no ggml graph that could be seen: either ggml is linked statically into it, or it did "
             f"not encode this input (whisper.cpp skips very short audio).\nCheck that the command transcribes the "
             f"input when run alone. If it does, its ggml must be a shared library. {_SHARED}"

@@ -12,7 +12,7 @@ from parity.capture.candidates import Candidate
 _TYPES = {0: "float32", 1: "float16", 26: "int32", 30: "bfloat16"}  # ggml's numbers
 
 
-class Trace:
+class CaptureFolder:
     def __init__(self, folder: Path) -> None:
         self._folder, self._read = folder, 0
         self._pending: list[list[str]] = []

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from parity.flags import Flag, as_flag
-from parity.jobs.job import Job
-from parity.jobs.settings import run_flags
+from parity.flags import FILE_SPELLINGS, Flag, as_flag
+from parity.settings.job import Job
+from parity.settings.run_flags import run_flags
 
 
 def _typed(flag: Flag, text: str) -> Any:
@@ -29,7 +29,8 @@ def add_flags(parser: argparse.ArgumentParser, flags: Iterable[Flag], **helps: s
                 "type": partial(_typed, flag),
             }
         options |= {"action": "extend", "nargs": "+"} if flag.listed else {}
-        parser.add_argument(as_flag(flag.name), default=None, help=helps.get(flag.name, flag.help), **options)
+        names = map(as_flag, (flag.name, *(FILE_SPELLINGS if flag.name == "file" else ())))
+        parser.add_argument(*names, default=None, help=helps.get(flag.name, flag.help), **options)
 
 
 def add_job_flags(

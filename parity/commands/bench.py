@@ -1,26 +1,26 @@
 import argparse
 from pathlib import Path
 
-from parity.bench import report
-from parity.bench.peers import PEERS
-from parity.bench.timing import benchmark
-from parity.bench.work import Work
 from parity.cache import Cache
 from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
-from parity.engines.base import TIMEOUT
+from parity.engines.base import FILE, TIMEOUT
 from parity.engines.ggml import Native
 from parity.errors import ParityError
 from parity.flags import Flag
 from parity.inputs.registry import kind_of
-from parity.jobs.settings import file_flags, input_flags, option_flags
 from parity.reports.files import check_writable, save
+from parity.settings.run_flags import input_flags, option_flags
+from parity.studies.bench import report
+from parity.studies.bench.peers import PEERS
+from parity.studies.bench.timing import benchmark
+from parity.studies.bench.work import Work
 
 BATCH = Flag("batch", "copies of the input in one call", int, 1, "N", bounds=(1, 4096))
 REPEATS = Flag("repeats", "interleaved rounds (default: 5)", int, 5, "N", bounds=(1, 4096))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags = [*file_flags(), *input_flags(), *option_flags(), *(set(Native.flags) - {TIMEOUT})]
+    flags = [FILE, *input_flags(), *option_flags(), *(set(Native.flags) - {TIMEOUT})]
     add_job_flags(
         parser,
         ["arch", "model", "base", "type", *(flag.name for flag in flags)],
@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_writable([arguments.json], job.input_files())
     with Cache() as store:
         reference = job.reference()
-        file = job.needed_file(reference, store)
+        file = job.prepare_file(reference, store)
         clip, *more = job.or_signal(kind_of(job.architecture).full).clips(reference)
         if more:
             raise ParityError("bench times one input, and several were given.\nUse --batch to time a batch.")

@@ -13,12 +13,12 @@ from parity.engines.base import FLASH, THREADS, TIMEOUT, NoEngine
 from parity.engines.registry import engines
 from parity.errors import ParityError
 from parity.inputs.clip import Clip
-from parity.jobs.job import Job
-from parity.jobs.settings import SEARCHES, run_flags
-from parity.models.reference import Reference
 from parity.reports.files import check_writable, save
 from parity.reports.format import printable, table
 from parity.runs.record import record_engine, record_reference
+from parity.settings.job import Job
+from parity.settings.run_flags import SEARCHES, run_flags
+from parity.subjects.reference import Reference
 
 REFERENCE = NoEngine.name
 
@@ -42,16 +42,17 @@ def listing(reference: Reference, clip: Clip) -> list[str]:
         "",
         *table([("tap", "shape", "a block that reads"), *taps], "<><"),
         "",
-        "Write output, and any of the others. A batch of one may be kept or left out.",
-        *textwrap.wrap(f"parity run also judges any module inside them: {', '.join(inner)}", 110)
-        * bool(inner),
+        f"Write {' and '.join(model.architecture.taps.results)}, and any of the others. A batch of one may be kept or left out.",
+        *textwrap.wrap(
+            f"parity run also judges any module inside them: {', '.join(inner)}" if inner else "", 110
+        ),
         *(f"note: {note}" for note in model.notes),
     ]
     return list(map(printable, lines))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_job_flags(parser, without=("engine", "dump", *SEARCHES))
+    add_job_flags(parser, without=("engine", "dump", "leave_out", *SEARCHES))
     engine = run_flags()["engine"]
     choices: Sequence[str] = [REFERENCE, *engine.choices]
     add_flags(
@@ -84,7 +85,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_writable([arguments.out], job.input_files())
     with Cache() as store:
         reference, engine = job.reference(), job.engine()
-        file = job.file(reference, store, engine.needs_file)
+        file = job.prepare_file(reference, store) if job.has_file else None
         clip, *more = job.clips(reference)
         if more:
             raise ParityError(

@@ -3,7 +3,7 @@ import argparse
 from parity.commands.gate import add_selection, selection_from
 from parity.gates.accepting import NotFrozen
 from parity.gates.check import unused_golden
-from parity.gates.freeze import Wishes, freeze
+from parity.gates.freeze import freeze
 from parity.reports.format import printable
 
 
@@ -22,9 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     selection = selection_from(arguments)
     try:
-        outcomes = freeze(
-            selection.entries, selection.unused, Wishes(arguments.accept_changes, arguments.again)
-        )
+        outcomes = freeze(selection.entries, selection.unused, arguments.accept_changes, arguments.again)
     except NotFrozen as failure:
         print(failure)
         return 1

@@ -1,7 +1,7 @@
 import argparse
 
 from parity.commands.arguments import add_flags, given
-from parity.commands.publish import publish, report_files, summarise
+from parity.commands.publish import publish, summarise
 from parity.errors import ParityError
 from parity.gates import check, config
 from parity.gates.document import FILE_NAME
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     try:
         with as_parity_error():
-            selection, files = selection_from(arguments), report_files(arguments)
+            selection, files = selection_from(arguments), arguments.reports
             files.check(selection.input_files())
             judgement = check.gate(selection)
     except ParityError as error:

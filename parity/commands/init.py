@@ -9,9 +9,9 @@ from parity.commands.arguments import add_job_flags, job_from
 from parity.errors import ParityError
 from parity.gates.document import FILE_NAME
 from parity.inputs.registry import kind_of
-from parity.jobs.settings import SEARCHES
-from parity.models.traced import file_and_name
 from parity.reports.files import save
+from parity.settings.run_flags import SEARCHES
+from parity.subjects.traced import file_and_name
 
 _HEADER = """\
 # Each [[case]] is one check. Its keys are the flags of `parity run`, and paths are relative to this file.
@@ -39,10 +39,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     file: Path = arguments.toml
-    if len(arguments.audio or ()) > 1 and arguments.audio[-1].endswith(
-        ".toml"
-    ):  # --audio takes several paths
-        file = Path(arguments.audio.pop())
     if os.path.lexists(file):
         raise ParityError(f"{file} already exists.\nAdd a [[case]] to it, or name another file.")
     job = job_from(arguments, {"arch": "whisper"})
@@ -56,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     lines = [f"{key} = {_toml(value, file.parent)}" for key, value in ({"name": name} | values).items()]
     offered = [kind_of(job.architecture).flag.name]
-    offered += [] if job.architecture.traced else ["model", *["file"] * (not job.path)]
+    offered += [] if job.architecture.traced else ["model", "file"]
     lines += [f"# {key}: {hint}" for key, hint in _HINTS.items() if key in offered and key not in values]
     save(file, _HEADER + "\n".join(lines) + "\n")
     named = "" if file == Path(FILE_NAME) else f" {file}"

@@ -1,6 +1,5 @@
 """How `run`, `compare` and `gate` end."""
 
-import argparse
 import os
 from pathlib import Path
 
@@ -8,10 +7,6 @@ from parity.progress import log
 from parity.reports import markdown, text
 from parity.reports.files import ReportFiles
 from parity.verdict.result import Judgement
-
-
-def report_files(arguments: argparse.Namespace) -> ReportFiles:
-    return ReportFiles.split(vars(arguments))[0]
 
 
 def summarise(content: str) -> None:

@@ -10,16 +10,17 @@ from dumps.decoders import DECODERS
 from parity import flags
 from parity.cache import Cache
 from parity.commands.arguments import add_flags, add_job_flags, given
+from parity.engines.ggml import Native
 from parity.errors import ParityError
 from parity.flags import Flag, by_name
 from parity.inputs.clip import Clip
-from parity.jobs.job import Job
-from parity.models.facts import model_facts, model_notes
-from parity.models.reference import Reference
 from parity.reports.files import check_writable, save
-from parity.transcripts import references
-from parity.transcripts.flags import ASKING, MAX_WER, asked_in
-from parity.transcripts.upstream import UpstreamTexts
+from parity.settings.job import Job
+from parity.studies.transcripts import references
+from parity.studies.transcripts.flags import ASKING, MAX_WER, asked_in
+from parity.studies.transcripts.upstream import UpstreamTexts
+from parity.subjects.facts import model_facts, model_notes
+from parity.subjects.reference import Reference
 
 _OF_THE_JOB = ("arch", "model", "base", "type", "audio", "device", "threads", "kernels", "attention")
 _PLOTS = (".png", ".svg", ".pdf")
@@ -156,7 +157,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     true = references.matched(table, whole) if table else {}
 
-    from parity.quant import report, study
+    from parity.studies.quant import report, study
 
     request = study.Request(
         list(dict.fromkeys(types)),
@@ -174,7 +175,7 @@ def run(arguments: argparse.Namespace) -> int:
         upstream = UpstreamTexts(
             reference, replace(asked, language=None) if asked.language == "nospeech" else asked, store
         )
-        found = study.run(upstream, job.engine(), request)
+        found = study.run(upstream, Native(**job.engine().settings), request)
     measures = {
         "error": f"relative L2 of {job.architecture.taps.output} on our engine, against its f32 run",
         "KL": "nats for each token, from upstream's distribution along its own transcript",

@@ -1,9 +1,9 @@
 import argparse
 
 from parity.commands.arguments import add_flags, add_job_flags, job_from
-from parity.commands.publish import publish, report_files, show_verdict
-from parity.jobs import work
+from parity.commands.publish import publish, show_verdict
 from parity.reports.files import REPORT_FLAGS
+from parity.runs.run import run as run_job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    job, files = job_from(arguments), report_files(arguments)
+    job, files = job_from(arguments), arguments.reports
     files.check(job.input_files())
-    return publish(work.run(job, files.draws, show_verdict), files, shown=True)
+    return publish(run_job(job, None, files.draws, show_verdict), files, shown=True)

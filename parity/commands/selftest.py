@@ -8,9 +8,9 @@ from parity.commands.arguments import add_flags, add_job_flags, job_from, value_
 from parity.engines.base import NoEngine
 from parity.flags import Flag
 from parity.inputs.registry import kind_of
-from parity.jobs.settings import input_flags, option_flags
-from parity.models.facts import model_facts, model_notes
 from parity.reports.files import check_writable, save
+from parity.settings.run_flags import input_flags, option_flags
+from parity.subjects.facts import model_facts, model_notes
 
 LAYERS = Flag("layers", "layers to plant each fault in (default: 3)", int, 3, "N", bounds=(1, 4096))
 
@@ -36,22 +36,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     job, layers = job_from(arguments, {"arch": "whisper", "engine": NoEngine()}), value_of(arguments, LAYERS)
     check_writable([arguments.json], job.input_files())
-    from parity.selftest import Selftest
-    from parity.selftest.honest import honest_runs
-    from parity.selftest.planting import second_chances
-    from parity.selftest.state import state_faults
-    from parity.selftest.summary import Summary
+    from parity.studies.selftest.honest import honest_runs
+    from parity.studies.selftest.planting import Selftest, second_chances
+    from parity.studies.selftest.state import state_faults
+    from parity.studies.selftest.summary import Summary
 
     with Cache() as store:
         reference = job.reference()
-        file = job.file(reference, store, needed=not job.architecture.traced)
+        file = None if job.architecture.traced else job.prepare_file(reference, store)
         clip, *_ = job.or_signal(kind_of(job.architecture).typical).clips(reference)
         test = Selftest(reference, file, clip, job["precision"], store)
         planted = tqdm(test.planted(layers), "planting", unit=" faults", disable=None)
         plantings = [*map(test.judged, planted), *state_faults(test, layers)]
         plantings += second_chances(test, plantings)
         facts = model_facts(reference, file) | {"input": test.clip.name, "precision": test.precision.name}
-        notes = model_notes(reference, file) + test.baseline.model.notes
+        notes = model_notes(reference, file) + test.passes.model.notes
         if test.left_out:
             notes.append(f"left out, as they change less than rounding does here: {', '.join(test.left_out)}")
         honest = list(honest_runs(test))

@@ -5,21 +5,20 @@ from convert import ConvertError
 from parity import flags
 from parity.cache import Cache
 from parity.commands.arguments import add_flags, add_job_flags, given
-from parity.engines.registry import ENGINES
 from parity.errors import ParityError
 from parity.flags import Flag, by_name
-from parity.jobs.job import Job
-from parity.jobs.settings import run_flags
-from parity.models.facts import model_facts, model_notes
-from parity.models.file import ModelFile
-from parity.models.reference import Reference
 from parity.progress import counted, log, waiting
 from parity.reports.files import REPORT_FLAGS, check_writable, save
-from parity.transcripts import page, references, report
-from parity.transcripts.flags import ASKING, MAX_WER, asked_in
-from parity.transcripts.result import Outcome
-from parity.transcripts.study import Hearing, one_line, runtime_for
-from parity.transcripts.upstream import UpstreamTexts
+from parity.settings.job import Job
+from parity.settings.run_flags import run_flags
+from parity.studies.transcripts import page, references, report
+from parity.studies.transcripts.flags import ASKING, MAX_WER, asked_in
+from parity.studies.transcripts.result import Outcome
+from parity.studies.transcripts.study import TranscriptStudy, one_line, runtime_for, runtimes_for
+from parity.studies.transcripts.upstream import UpstreamTexts
+from parity.subjects.facts import model_facts, model_notes
+from parity.subjects.file import ModelFile
+from parity.subjects.reference import Reference
 
 _OF_THE_MODEL, _OF_THE_RUNTIME = (
     ("arch", "model", "base", "audio", "attention"),
@@ -31,7 +30,7 @@ _OWN = by_name(
         Flag("references", "the true texts: TSV, CSV or JSON lines", Path, metavar="FILE"),
         Flag(
             "engine",
-            f"{', '.join(each.name for each in ENGINES if each.transcribes)} (default: the one that loads the file)",
+            f"{', '.join(each.name for each in runtimes_for())} (default: the one that loads the file)",
             metavar="E",
         ),
         *ASKING.values(),
@@ -83,7 +82,7 @@ def run(arguments: argparse.Namespace) -> int:
         notes.append(f"{table} has no text for {len(lacking)} of the clips, such as {lacking[0]}")
     unreadable = {}
     with Cache() as store:
-        hearing = Hearing.of(upstream := UpstreamTexts(reference, asked_in(settings), store))
+        study = TranscriptStudy.of(upstream := UpstreamTexts(reference, asked_in(settings), store))
         log("transcribing with upstream")
         for each in counted("upstream", list({each.name: each for each in named}.values())):
             try:
@@ -91,20 +90,18 @@ def run(arguments: argparse.Namespace) -> int:
             except ParityError as error:
                 unreadable[each.name] = error
                 continue
-            hearing.add(clip, upstream.pieces(clip), true.get(each.name))
-        if not hearing.upstream.transcripts:
+            study.add(clip, upstream.pieces(clip), true.get(each.name))
+        if not study.upstream.transcripts:
             raise next(iter(unreadable.values()))
         upstream.forget()
-        found = [hearing.run(file, engine) for file, engine in zip(files, engines, strict=True)]
+        found = [study.run(file, engine) for file, engine in zip(files, engines, strict=True)]
     if all(each.refusal for each in found):
         raise ParityError(found[0].refusal)
     facts, left_out = (
-        model_facts(reference) | hearing.facts,
+        model_facts(reference) | study.facts,
         {name: one_line(why) for name, why in unreadable.items()},
     )
-    outcome = Outcome(
-        facts, notes + hearing.notes, hearing.upstream, found, left_out, settings.get("max_wer")
-    )
+    outcome = Outcome(facts, notes + study.notes, study.upstream, found, left_out, settings.get("max_wer"))
 
     print(report.as_text(outcome), end="")
     for name, render in (("json", report.as_json), ("html", page.render)):

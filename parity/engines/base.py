@@ -4,25 +4,25 @@ import contextlib
 import copy
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from dumps import Dump
-from dumps.decoders.speech import Asked, Said
+from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
 from dumps.upstream import Architecture, Options
-from parity.capture.candidates import Candidate, Shape
-from parity.capture.guides import Guide
+from parity.capture.program import Captured
 from parity.flags import Flag
 from parity.inputs.clip import Clip
-from parity.models.file import ModelFile
-from parity.verdict.align import Reading
-from parity.verdict.precision import Declared
+from parity.subjects.file import ModelFile, weight_types
+from parity.verdict.align import TapNames
+from parity.verdict.precision import Declared, precision_for
 
 # Flags that several engines have.
+FILE = Flag("file", "check this file against --model, weight by weight too", Path, metavar="FILE")
 THREADS = Flag(
     "threads", "engine threads (default: all cores; ONNX Runtime: 1)", int, metavar="N", bounds=(1, 4096)
 )
@@ -57,6 +57,11 @@ class Task:
         assert self.file, "an engine that reads a file says so in `needs_file`"
         return self.file.path
 
+    def as_plain_ggml(self, on_cpu: bool = False) -> Declared:
+        """How a program rounds that multiplies with the file's weights as they are."""
+        types = weight_types(self.file)
+        return Declared(precision_for(types), on_cpu, follows_weights=2 * types["f32"] > types.total())
+
 
 @dataclass
 class EngineInfo:
@@ -65,7 +70,7 @@ class EngineInfo:
     name: str
     device: str = "unknown"
     declared: Declared = field(default_factory=Declared)
-    reading: Reading = field(default_factory=Reading)
+    names: TapNames = field(default_factory=TapNames)
     facts: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     batches: bool = False
@@ -73,13 +78,6 @@ class EngineInfo:
     threads: int | None = None  # None: the count is not ours to choose
     exact: bool = False  # it promises the same bits for any thread count, taps and earlier calls
     exact_batches: bool = False
-
-
-@dataclass(frozen=True)
-class Launch:
-    words: Sequence[str]
-    environment: Mapping[str, str] = field(default_factory=dict)
-    told: bool = True  # it was told what to ask of its decoder; else that is the user's own command's choice
 
 
 class Engine:
@@ -91,12 +89,9 @@ class Engine:
     formats: ClassVar[tuple[str, ...] | None] = None  # the file formats that it reads; None is any
     architectures: ClassVar[tuple[str, ...] | None] = None  # if it runs fewer than those formats hold
     one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
-    transcribes: ClassVar[bool] = False
-    shows_decoder: ClassVar[bool] = False  # it has `decoding`
 
     task: Task
     info: EngineInfo
-    guide: Callable[[Array], Guide]  # what to look for on an input, for an engine whose tensors have no names
 
     def __init__(self, **settings: Any) -> None:
         defaults = {flag.name: () if flag.many else flag.default for flag in self.flags}
@@ -113,11 +108,6 @@ class Engine:
     def needs_file(self) -> bool:
         return self.formats is not None
 
-    @property
-    def decoder_precision(self) -> str:
-        """The finest that its decoder has, whatever the weights."""
-        return "f32"
-
     def open(self) -> EngineInfo:
         """Get ready for `self.task`."""
         return EngineInfo(self.name)
@@ -125,33 +115,13 @@ class Engine:
     def begin(self, clip: Clip) -> None:
         """The next runs are of this input's windows, in order."""
 
-    def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
-        """A dump per input; several go as one batch. Untapped, each needs only the output tap."""
+    def run(self, sources: Sequence[Array], *, tapped: bool = True) -> Sequence[Dump | Captured]:
+        """A dump per input; several go as one batch. Untapped, each needs only the model's results."""
         raise NotImplementedError
-
-    def transcribe(self, samples: Array, asked: Asked) -> Said:
-        """Greedily, with no fallback. The audio is no longer than one window."""
-        raise NotImplementedError
-
-    def decoding(self, samples: Array, asked: Asked, folder: Path) -> Launch:
-        """The program that transcribes these samples, for its decoder to be captured. `folder` is for its files."""
-        raise NotImplementedError
-
-    def unlike_upstream(self, asked: Asked) -> list[str]:
-        """Where it cannot be made to decode as upstream does."""
-        return []
 
     def notes(self) -> list[str]:
         """What the report should say about the last run."""
         return []
-
-    def matches(self) -> dict[str, str]:
-        """The taps that the last run found by value, each with the tensor that it was found in."""
-        return {}
-
-    def finer(self, source: Array) -> Callable[[Collection[Shape]], Sequence[Candidate]] | None:
-        """A way to get, once it is closed, the tensors of some shapes that the last run passed over."""
-        return None
 
     def close(self) -> None:
         pass
@@ -174,6 +144,29 @@ class Engine:
         other = copy.copy(self)
         other.settings = {**self.settings, **settings}
         return other
+
+
+class ShowsDecoder(Engine):
+    """An engine whose decoder can be captured."""
+
+    decoder_precision: ClassVar[str] = "f32"  # the finest that its decoder has, whatever the weights
+    obeys_options: ClassVar[bool] = True  # else what its decoder is asked is the choice of the user's command
+
+    def decoding(self, samples: Array, asked: DecodeOptions) -> Captured:
+        """The program that transcribes these samples."""
+        raise NotImplementedError
+
+
+class Transcriber(ShowsDecoder):
+    """A runtime that gives text."""
+
+    def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
+        """Greedily, with no fallback. The audio is no longer than one window."""
+        raise NotImplementedError
+
+    def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
+        """Where it cannot be made to decode as upstream does."""
+        return []
 
 
 class NoEngine(Engine):

@@ -12,7 +12,7 @@ from parity.engines.template import Template
 from parity.flags import Flag
 from parity.inputs.registry import kind_of
 from parity.processes import crash, run_program
-from parity.verdict.align import Reading
+from parity.verdict.align import TapNames
 
 COMMAND = Flag("command", "judge a program; {file}, {audio} and {out} are filled in", metavar="TEMPLATE")
 _SUFFIXES = (".safetensors", ".npz")
@@ -44,7 +44,7 @@ class Command(Engine):
         self._values = {"threads": str(threads)} | template.files(self.task)
         return EngineInfo(
             f"command {template.text}",
-            reading=Reading(renames=self.settings["map"]),
+            names=TapNames(renames=self.settings["map"], by_value=True),
             threads=threads if "threads" in template.used else None,
         )
 
@@ -67,8 +67,8 @@ def _dump_at(out: Path) -> Path:
         path for path in beside if path.is_dir() or is_dump_file(path)
     ]
     if not found:
-        others = f"; beside it lies {', '.join(path.name for path in beside)}, which is no dump" * bool(
-            beside
+        others = (
+            f"; beside it lies {', '.join(path.name for path in beside)}, which is no dump" if beside else ""
         )
         raise crash(f"exited with 0 and wrote nothing at {{out}}{others}")
     return min(found, key=lambda path: (*_SUFFIXES, path.suffix).index(path.suffix))

@@ -10,7 +10,7 @@ from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine, EngineInfo, all
 from parity.engines.child import Child, native_package
 from parity.errors import ParityError
 from parity.flags import Flag
-from parity.verdict.align import Reading
+from parity.verdict.align import TapNames
 from parity.verdict.precision import Declared
 
 DEVICE = Flag("device", "cpu, auto, cuda, vulkan, metal or a name from `parity devices`", str, "cpu", "D")
@@ -27,7 +27,7 @@ class _Host:
             Native.name,
             encoder.device,
             Declared(encoder.precision, encoder.on_cpu, never_rounds_f32=encoder.on_cpu),
-            Reading(complete=True),
+            TapNames(complete=True),
             {"kernels": f"{encoder.kernels}, {'flash' if encoder.flash else 'manual'} attention"},
             {"ggml": native.ggml_version()},
             batches=True,
@@ -70,8 +70,9 @@ class Native(Engine):
         return info
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
-        options = dict(self.task.options.items() - self.task.architecture.defaults.items())
-        found = self._child.call("run", list(sources), tapped, options, timeout=self.timeout(sources))
+        found = self._child.call(
+            "run", list(sources), tapped, dict(self.task.options), timeout=self.timeout(sources)
+        )
         return [Dump(taps) for taps in found]
 
     def notes(self) -> list[str]:

@@ -57,12 +57,8 @@ class OnnxRuntime(Engine):
     name, flags, formats = "onnxruntime", (PROVIDER, DEVICE_ID, THREADS, TIMEOUT), ("onnx",)
 
     def open(self) -> EngineInfo:
-        self._child = Child(
-            _Host,
-            self.task.path,
-            {**self.settings, "threads": self.settings["threads"] or 1},
-            timeout=self.timeout(),
-        )
+        settings = {**self.settings, "threads": self.settings["threads"] or 1}
+        self._child = Child(_Host, self.task.path, settings, timeout=self.timeout())
         info: EngineInfo = self._child.call("info")
         return info
 

@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import ClassVar
 
 from dumps.decoders import qwen3_chat
-from dumps.decoders.speech import MOST_TOKENS, Asked, Said
+from dumps.decoders.speech import MOST_TOKENS, DecodedText, DecodeOptions
 from dumps.format import Array
-from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Launch, all_cores
+from parity.capture.program import Captured
+from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Transcriber
 from parity.engines.capture import Capture
 from parity.engines.template import Template
 from parity.errors import ParityError
-from parity.models.file import weight_types
 from parity.processes import Process, crash
-from parity.verdict.precision import Declared, called_for, coarsest
+from parity.subjects.file import weight_types
+from parity.verdict.precision import Declared, coarsest, precision_for
+
+_MOST_TEXT = 1 << 24  # bytes
 
 
-class Preset(Capture):
-    flags, chosen_by, transcribes = (THREADS, FLASH, TIMEOUT), None, True
+class Preset(Capture, Transcriber):
+    flags, chosen_by, obeys_options, decoder_precision = (THREADS, FLASH, TIMEOUT), None, True, "f16"
     program: ClassVar[str]
     package: ClassVar[str]  # on conda-forge
     arguments: ClassVar[str]
@@ -33,13 +36,9 @@ class Preset(Capture):
     def template(self) -> Template:
         return self._with(self.for_taps)
 
-    @property
-    def decoder_precision(self) -> str:
-        return "f16"
-
     def _with(self, more: str = "") -> Template:
-        words = [self.program, self.arguments, more, *[self.without_flash] * (not self.settings["flash"])]
-        return Template(" ".join(words), f"--engine {self.name}")
+        words = [self.program, self.arguments, more, "" if self.settings["flash"] else self.without_flash]
+        return Template(" ".join(words).rstrip(), f"--engine {self.name}")
 
     def open(self) -> EngineInfo:
         if not (found := shutil.which(self.program)):
@@ -48,33 +47,32 @@ class Preset(Capture):
                 f"{self.program} is not on PATH.\nInstall it (conda-forge has {self.package}), or "
                 f"{'add your build to PATH' if self.task.text_only else own}."
             )
-        if self.task.text_only:
-            threads = self.settings["threads"] or all_cores()
-            self._values = {"threads": str(threads)} | self.template.files(self.task)
-            return EngineInfo(f"{self.name} ({found})", threads=threads)
         # Whatever the file's type, both round what enters attention to f16.
-        declared = Declared(coarsest([called_for(weight_types(self.task.file)), "f16"]))
+        declared = Declared(coarsest([precision_for(weight_types(self.task.file)), "f16"]))
         return replace(super().open(), name=f"{self.name} ({found})", declared=declared)
 
-    def decoding(self, samples: Array, asked: Asked, folder: Path) -> Launch:
-        return Launch(self._filled(self._with(), samples, folder) + self._asking(asked, folder))
+    def decoding(self, samples: Array, asked: DecodeOptions) -> Captured:
+        return self._program(
+            samples, lambda folder: self._words(self._with(), samples, folder) + self._asking(asked, folder)
+        )
 
-    def transcribe(self, samples: Array, asked: Asked) -> Said:
+    def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
         with tempfile.TemporaryDirectory(prefix="parity-") as name:
-            words, started = self.decoding(samples, asked, Path(name)).words, time.perf_counter()
+            words, started = self.decoding(samples, asked).words(Path(name)), time.perf_counter()
             with Process(words, self.task.folder, piped=True) as process:
                 with process.within(self.timeout([samples])):
                     process.pipes[0].close()
-                    printed = process.pipes[1].read().decode(errors="replace")
+                    printed = process.pipes[1].read(_MOST_TEXT).decode(errors="replace")
+                    process.pipes[1].close()
                     if process.wait():
                         raise process.failure()
                 seconds = time.perf_counter() - started
                 return self._said(printed, process.output().decode(errors="replace"), Path(name), seconds)
 
-    def _asking(self, asked: Asked, folder: Path) -> list[str]:
+    def _asking(self, asked: DecodeOptions, folder: Path) -> list[str]:
         raise NotImplementedError
 
-    def _said(self, printed: str, log: str, folder: Path, seconds: float) -> Said:
+    def _said(self, printed: str, log: str, folder: Path, seconds: float) -> DecodedText:
         raise NotImplementedError
 
 
@@ -82,41 +80,37 @@ class WhisperCpp(Preset):
     name, formats, program, package = "whisper-cpp", ("whisper-cpp",), "whisper-cli", "whisper.cpp"
     arguments, for_taps, without_flash = "-m {file} -f {audio} -t {threads}", "-l en -bs 1 -nf", "-nfa"
 
-    def unlike_upstream(self, asked: Asked) -> list[str]:
+    def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         return ["does not apply the checkpoint's list of suppressed tokens"]
 
-    def _asking(self, asked: Asked, folder: Path) -> list[str]:
+    def _asking(self, asked: DecodeOptions, folder: Path) -> list[str]:
         context = ["--prompt", f" {asked.prompt.strip()}"] if asked.prompt else []
         greedy = ["-bs", "1", "-bo", "1", "-nf", "-nt", "-nth", "1"]
         return ["-l", asked.language or "auto", *greedy, *context, "-oj", "-of", str(folder / "text")]
 
-    def _said(self, printed: str, log: str, folder: Path, seconds: float) -> Said:
+    def _said(self, printed: str, log: str, folder: Path, seconds: float) -> DecodedText:
         if not (folder / "text.json").exists():
             raise crash(f"exited with 0 and gave no transcript: {log.strip()[-300:]}")
         loading = re.search(r"load time = +([\d.]+) ms", log)
-        return Said(printed.strip(), seconds=seconds - (float(loading[1]) / 1000 if loading else 0))
+        return DecodedText(printed.strip(), seconds=seconds - (float(loading[1]) / 1000 if loading else 0))
 
 
 class LlamaCpp(Preset):
     name, formats, program, package = "llama-cpp", ("llama-cpp",), "llama-mtmd-cli", "llama.cpp"
     architectures = ("qwen3-asr",)
     arguments = "-m {text_model} --mmproj {mmproj} --audio {audio} -t {threads}"
-    for_taps, without_flash, run_to_the_end = "-p . -n 1 -c 4096 --no-warmup", "-fa off", True
+    for_taps, without_flash, in_pieces = "-p . -n 1 -c 4096 --no-warmup", "-fa off", True
 
-    def unlike_upstream(self, asked: Asked) -> list[str]:
+    def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         full = self.task.options.get("attention") == "full"
-        return ["encodes 8 s at a time, as upstream does only with --attention windowed"] * full
+        return ["encodes 8 s at a time, as upstream does only with --attention windowed"] if full else []
 
-    def _asking(self, asked: Asked, folder: Path) -> list[str]:
+    def _asking(self, asked: DecodeOptions, folder: Path) -> list[str]:
         # A template that adds nothing, so that the prompt is upstream's to the letter.
-        verbatim = [
-            "--jinja",
-            "--chat-template",
-            "{% for m in messages %}{{ m.content }}{% endfor %}",
-            "--no-escape",
-        ]
+        template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+        verbatim = ["--jinja", "--chat-template", template, "--no-escape"]
         greedy = ["--temp", "0", "--repeat-penalty", "1", "-n", str(MOST_TOKENS), "-c", "4096", "--no-warmup"]
         return [*verbatim, "-p", qwen3_chat.chat(asked, "<__media__>"), *greedy]
 
-    def _said(self, printed: str, log: str, folder: Path, seconds: float) -> Said:
-        return Said(qwen3_chat.reply(printed)[0], seconds=seconds)
+    def _said(self, printed: str, log: str, folder: Path, seconds: float) -> DecodedText:
+        return DecodedText(qwen3_chat.reply(printed)[0], seconds=seconds)

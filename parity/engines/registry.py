@@ -6,10 +6,10 @@ from parity import plugins
 from parity.engines.base import Engine
 from parity.engines.capture import Capture
 from parity.engines.command import Command
+from parity.engines.dump_file import DumpFile
 from parity.engines.ggml import Native
 from parity.engines.onnx import OnnxRuntime
 from parity.engines.presets import LlamaCpp, WhisperCpp
-from parity.engines.stored import StoredDump
 from parity.engines.transcribe import TranscribeCpp
 from parity.progress import log
 
@@ -17,7 +17,7 @@ ENGINES: list[type[Engine]] = [
     Native,
     TranscribeCpp,
     OnnxRuntime,
-    StoredDump,
+    DumpFile,
     Command,
     Capture,
     WhisperCpp,

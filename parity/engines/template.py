@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from convert.formats.llama_pair_reader import PROJECTOR, TEXT
-from convert.formats.registry import FORMATS
 from parity.engines.base import Task
 from parity.errors import ParityError
+from parity.flags import FILE_SPELLINGS
 
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _PARTS = {PROJECTOR: "projector", TEXT: "text model"}
@@ -16,7 +16,7 @@ _PARTS = {PROJECTOR: "projector", TEXT: "text model"}
 class Template:
     def __init__(self, text: str, flag: str) -> None:
         self.text, self.flag, self.used = text, flag, set(_PLACEHOLDER.findall(text))
-        self._for_file = self.used & {"file", *_PARTS, *(each.flag for each in FORMATS if each.flag)}
+        self._for_file = self.used & {"file", *FILE_SPELLINGS, *_PARTS}
 
     @property
     def needs_file(self) -> bool:

@@ -14,15 +14,14 @@ from typing import Any, Literal
 import dumps
 from convert.formats.gguf_reader import GgufFile
 from convert.spec import encoder_reads
-from dumps.decoders.speech import Asked, Said
+from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.format import Array
 from dumps.upstream import Options
-from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine, EngineInfo, Launch, all_cores
+from parity.capture.program import Captured
+from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Transcriber, all_cores
 from parity.engines.child import Child
 from parity.engines.command import written_by_engine
 from parity.errors import EngineCrash, ParityError
-from parity.models.file import weight_types
-from parity.verdict.precision import Declared, called_for
 
 
 class Host:
@@ -44,7 +43,7 @@ class Host:
         """Transcribe, and return the seconds that the encoder took."""
         return float(self._result(samples, options)[0].timings.encode_ms) / 1000
 
-    def transcribe(self, samples: Array, asked: Asked) -> Said:
+    def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
         arch = self._model.arch
         options: dict[str, Any] = {"language": asked.language, "timestamps": "none"}
         if arch == "whisper":  # no fallback, and no window dropped as silence
@@ -57,7 +56,7 @@ class Host:
             options |= {"itn": "on" if asked.itn else "off", "vocabulary": asked.prompt and [asked.prompt]}
         started = time.perf_counter()
         result, finished = self._result(samples, options)
-        return Said(result.text, finished, time.perf_counter() - started)
+        return DecodedText(result.text, finished, time.perf_counter() - started)
 
     def _result(self, samples: Array, options: dict[str, Any]) -> tuple[Any, bool]:
         try:
@@ -74,9 +73,8 @@ def run_options(options: Options) -> dict[str, Any]:
     return {name: spelled[name].get(value, value) for name, value in options.items() if name in spelled}
 
 
-class TranscribeCpp(Engine):
+class TranscribeCpp(Transcriber):
     name, flags, formats = "transcribe-cpp", (THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
-    transcribes = shows_decoder = True
 
     @property
     def _environment(self) -> dict[str, str]:
@@ -96,7 +94,7 @@ class TranscribeCpp(Engine):
                 Child(Host, self.task.path, threads, environment=environment, timeout=self.timeout())
             )
             self._resources = stack.pop_all()
-        declared = Declared(called_for(weight_types(self.task.file)), on_cpu=True)
+        declared = self.task.as_plain_ggml(on_cpu=True)
         versions = {self.name: importlib.metadata.version(self.name)}
         return EngineInfo(self.name, "CPU", declared, versions=versions, threads=threads)
 
@@ -109,24 +107,25 @@ class TranscribeCpp(Engine):
             of_the_decoder.unlink()
         return [written_by_engine(self._folder)]
 
-    def transcribe(self, samples: Array, asked: Asked) -> Said:
-        said: Said = self._child.call("transcribe", samples, asked, timeout=self.timeout([samples]))
+    def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
+        said: DecodedText = self._child.call("transcribe", samples, asked, timeout=self.timeout([samples]))
         return said
 
-    def decoding(self, samples: Array, asked: Asked, folder: Path) -> Launch:
+    def decoding(self, samples: Array, asked: DecodeOptions) -> Captured:
         # Its default for all but Whisper is f16, whose rounding would hide small faults that an f32 file can show.
         records = GgufFile(self.task.path).tensors.items()
-        cache = (
-            "f32" if all(each.type == "f32" for name, each in records if not encoder_reads(name)) else "auto"
-        )
-        (request := folder / "request.pickle").write_bytes(
-            pickle.dumps(((self.task.path.absolute(), self.info.threads, cache), (samples, asked)))
-        )
-        return Launch([sys.executable, "-P", "-m", __name__, str(request)], self._environment)
+        exact = all(each.type == "f32" for name, each in records if not encoder_reads(name))
+        loading = self.task.path.absolute(), self.info.threads, "f32" if exact else "auto"
 
-    def unlike_upstream(self, asked: Asked) -> list[str]:
+        def words(folder: Path) -> list[str]:
+            (request := folder / "request.pickle").write_bytes(pickle.dumps((loading, (samples, asked))))
+            return [sys.executable, "-P", "-m", __name__, str(request)]
+
+        return Captured(words, self.task.folder, self.timeout([samples]), self._environment)
+
+    def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         windowed = self.task.options.get("attention") == "windowed"
-        return ["attends to the whole clip, whatever --attention says"] * windowed
+        return ["attends to the whole clip, whatever --attention says"] if windowed else []
 
     def close(self) -> None:
         self._resources.close()

@@ -7,22 +7,24 @@ from itertools import takewhile
 
 from dumps import Dump, DumpError
 from dumps.taps import TapTable
-from parity.cache import Cache
+from parity.causes.budget import Budget
 from parity.errors import EngineCrash, ParityError
 from parity.gates import check, staleness
 from parity.gates.config import Entry
 from parity.gates.golden import FrozenInput, Golden, Window
-from parity.gates.parts import Parts
+from parity.gates.prepared import PreparedCase
 from parity.gates.staleness import Pair
 from parity.inputs.clip import Clip
 from parity.reports import summary
 from parity.reports.format import printable
-from parity.runs.live import task_of
-from parity.runs.replay_judge import ReplayJudge, Scrutiny
-from parity.runs.session import Session
+from parity.runs.against_replay import AgainstReplay
+from parity.runs.explain import explain
+from parity.runs.run import Session, task_of
+from parity.verdict.account import WEIGHTS
 from parity.verdict.align import align
 from parity.verdict.blocks import work
 from parity.verdict.describe import unusable
+from parity.verdict.judge import find_what_shows, wanted_results
 from parity.verdict.precision import allowed, with_f16_sums
 from parity.verdict.result import Case
 from parity.verdict.sketch import sketch, work_sketch
@@ -40,7 +42,7 @@ class NotFrozen(Exception):
 
 
 @dataclass(frozen=True)
-class Own:
+class AcceptedOutput:
     """Inputs whose taps, from the accepted one on, are the engine's."""
 
     inputs: list[FrozenInput]
@@ -59,16 +61,18 @@ def unchecked(why: str, agreed: bool) -> str:
     return f"took the engine's output unchecked, since {why}"
 
 
-def change_since(old: Golden, parts: Parts, clips: Sequence[Clip], agreed: bool) -> str | None:
+def change_since(old: Golden, prepared: PreparedCase, clips: Sequence[Clip], agreed: bool) -> str | None:
     """How the engine differs from its own output in `old`. Unless that is `agreed`, it is refused."""
-    entry = parts.entry
-    pairs = staleness.paired(parts, old, clips)[0] if old.origin["arch"] == entry.job["arch"] else []
+    entry = prepared.entry
+    pairs = staleness.paired(prepared, old, clips)[0] if old.origin["arch"] == entry.job["arch"] else []
     if not pairs:
         return unchecked("the golden holds none of the case's inputs for this model", agreed)
     try:
-        cases = check.run_engine(parts, old, pairs, {}, {})
+        cases = check.run_engine(prepared, old, pairs, {}, {})
     except DumpError as error:
         return unchecked(str(error).splitlines()[0].rstrip("."), agreed)
+    for each in cases:
+        each.account.enter(WEIGHTS, "freeze checks them itself")
     case = summary.worst_first(cases)[0]
     if case.passed:
         return None
@@ -81,13 +85,10 @@ def change_since(old: Golden, parts: Parts, clips: Sequence[Clip], agreed: bool)
     return f"took in a change of the engine's own output: {change}"
 
 
-def own_output(parts: Parts, pairs: Sequence[Pair], weights: str, store: Cache, whole: bool) -> Own:
+def own_output(prepared: PreparedCase, pairs: Sequence[Pair], weights: str, whole: bool) -> AcceptedOutput:
     """Replay the engine, and take its output where that is safe. `whole`: these are all the case's inputs."""
-    entry, job, model = (
-        parts.entry,
-        parts.entry.job,
-        parts.reference.hooked(parts.file).on(pairs[0][0].source),
-    )
+    entry, job = prepared.entry, prepared.entry.job
+    model = prepared.reference.hooked(prepared.file).on(pairs[0][0].source)
     taps, table = model.taps, model.architecture.taps
     assert entry.accept
     first = table.aliases(taps).get(entry.accept.tap, entry.accept.tap)
@@ -97,25 +98,28 @@ def own_output(parts: Parts, pairs: Sequence[Pair], weights: str, store: Cache, 
         )
     spans: dict[str, list[str]] = {}  # each deviating step, with the absent taps that it covers
     inputs, advice = [], list[str]()
-    with parts.engine.started(
-        task_of(parts.reference, parts.file, with_f16_sums(job["precision"]))
+    with prepared.engine.started(
+        task_of(prepared.reference, prepared.file, with_f16_sums(job["precision"]))
     ) as engine:
         precision, _ = allowed(job["precision"], engine.info.declared, weights, frozen=True)
-        scrutiny = Scrutiny(job.allow, details=False, every_span=True)
-        judge = ReplayJudge(parts.reference, parts.file, precision, store, scrutiny)
-        session = Session(engine, judge, job.command_line)
+        against = AgainstReplay(
+            prepared.reference, prepared.file, precision, None, job.allow, job["leave_out"], False, False
+        )
+        session = Session(engine, against, job.command_line)
         for clip, truth in pairs:
             windows = []
-            for (cases, single), window in zip(session.windows(clip), truth.windows, strict=True):
+            for (case, single), window in zip(session.windows(clip), truth.windows, strict=True):
                 if single is None:
-                    raise EngineCrash(cases[0].problems[0].message)
-                windows.append(_own(parts, first, single.dump, window, truth.taps or table))
-                judge.explain(job["cause_budget"] if whole and not spans else 0)
-                advice = advice or _line_to_paste(single.case, job.allow)
-                taps = [row.name for row in single.case.rows]  # a traced model's dump may add some
+                    raise EngineCrash(case.problems[0].message)
+                windows.append(_own(prepared, first, single.dump, window, truth.taps or table))
+                for replay in (each.replay() for each in against.failures):
+                    find_what_shows(replay, replay.rows, replay.table.results)
+                explain(against.failures, Budget(job["cause_budget"] if whole and not spans else 0))
+                advice = advice or _line_to_paste(case, job.allow)
+                taps = [row.name for row in case.rows]  # a traced model's dump may add some
                 before = list(takewhile(first.__ne__, taps))
-                _require_a_known_start(entry, single.case, before, table.constants, advice)
-                spans |= {row.name: row.covers for case in cases for row in case.failures}
+                _require_a_known_start(entry, case, before, table.constants, advice)
+                spans |= {row.name: row.covers for row in case.failures}
             inputs.append(replace(truth, windows=windows))
     steps = [name for name in taps if name in spans]
     if whole and steps and first not in (start := [*spans[steps[0]], steps[0]]):
@@ -123,7 +127,7 @@ def own_output(parts: Parts, pairs: Sequence[Pair], weights: str, store: Cache, 
             f"the engine does not deviate at {first}, but only from {start[0]} on.\n"
             + "\n".join([f'If that is the deviation that you mean, accept tap = "{start[0]}".', *advice])
         )
-    return Own(inputs, precision.name, steps, advice)
+    return AcceptedOutput(inputs, precision.name, steps, advice)
 
 
 def _line_to_paste(case: Case, allowed_so_far: Sequence[str]) -> list[str]:
@@ -157,7 +161,7 @@ def _require_a_known_start(
                 f"{earlier[-1]}, and it may be in any of them.\n"
                 + "\n".join([f"Have the engine dump {earlier[-1]} too.", *advice])
             )
-    if blind := next((row for row in case.rows if row.sees is not None and row.sees >= 1), None):
+    if blind := next((row for row in case.rows if row.catches is not None and row.catches >= 1), None):
         raise ParityError(
             f"the engine's output cannot be accepted: it cannot be told from one with the block of {blind.name} "
             "skipped.\n"
@@ -165,19 +169,23 @@ def _require_a_known_start(
         )
 
 
-def _own(parts: Parts, first: str, dump: Dump, truth: Window, table: TapTable) -> Window:
-    names = list(truth)
-    shapes = {name: tap.sketch.shape for name, tap in truth.items()}
-    engine = align(dump, shapes, table, parts.engine.info.reading).shaped(shapes)
+def _own(prepared: PreparedCase, first: str, dump: Dump, truth: Window, table: TapTable) -> Window:
+    names, left_out = (
+        list(truth),
+        table.results.keys() - wanted_results(table, prepared.entry.job["leave_out"]),
+    )
+    shapes = {name: tap.value.shape for name, tap in truth.items()}
+    masks = {name: tap.mask for name, tap in truth.items() if tap.mask is not None}
+    engine = align(dump, shapes, table, prepared.engine.info.names).shaped(shapes, masks)
     window = dict(truth)  # absent taps stay, as aliases such as encoders_mid count on the whole stack
     for name in names[names.index(first) :]:
         value = engine.tensors.get(name)
-        if value is None and name not in engine.required:
+        if name in table.exact or (value is None and (name not in engine.required or name in left_out)):
             continue
         if value is None or (flaw := unusable(value, value.shape or (1,))):
             problem = "it is missing" if value is None else flaw
             raise ParityError(f"the engine's {name} cannot be accepted: {problem}.\nFix that first.")
-        window[name] = replace(truth[name], sketch=sketch(name, value), own=True)
+        window[name] = replace(truth[name], value=sketch(name, value), own=True)
         if (frozen := truth[name].work) and frozen.before in engine.tensors:
             before = engine.tensors[frozen.before]
             own = (

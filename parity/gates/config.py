@@ -15,10 +15,10 @@ from dumps.decoders import DECODERS
 from parity import flags
 from parity.errors import DoesNotApply, ParityError
 from parity.flags import Flag, Spelling, as_flag, unknown_key
-from parity.gates.document import FILE_NAME, Table, read_tables
-from parity.jobs.job import Job
-from parity.jobs.settings import run_flags
-from parity.transcripts.flags import MAX_WER
+from parity.gates.document import FILE_NAME, Table, key_of, read_tables
+from parity.settings.job import Job
+from parity.settings.run_flags import run_flags
+from parity.studies.transcripts.flags import MAX_WER
 
 CASE = Flag("case", "only this case; repeatable", metavar="NAME", many=True)
 
@@ -61,6 +61,16 @@ class Entry:
         """The `parity run` that replays this case against the checkpoint, from the working folder."""
         folder, command = self.file.parent, of_one_input or self.job.command_line()
         return command if folder == Path() else f"cd {shlex.quote(str(folder))} && {command}"
+
+    @property
+    def converts(self) -> bool:
+        """Whether the file under test is made from the checkpoint on every run."""
+        return self.job.has_file and not self.job.path
+
+    @property
+    def opens_checkpoint(self) -> bool:
+        """Whether a gate has the checkpoint at hand."""
+        return self.converts or (self.job.reference().is_local and not self.job.path)
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         """Refusals in this context name the case."""
@@ -112,10 +122,6 @@ def select(file: Any, given: Mapping[str, Any], spell: Spelling = as_flag) -> Se
     return Selection(path, chosen, command, _unused(entries))
 
 
-def load(file: Path) -> list[Entry]:
-    return _entries(file, read_tables(file))
-
-
 def _unused(entries: Sequence[Entry]) -> list[Path]:
     used = [entry.golden for entry in entries if entry.golden.exists()]
     found = sorted(entries[0].golden.parent.glob("[!.]*.safetensors"))
@@ -140,7 +146,7 @@ def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
     values: dict[str, Any] = {}
     valid = ["name", *run_flags(), "accept", MAX_WER.name]
     for spelled, value in table.values.items():
-        key = spelled.replace("-", "_")
+        key = key_of(spelled)
         if key not in valid:
             raise unknown_key(spelled, valid)
         if key in values:
@@ -174,7 +180,7 @@ def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
                 "Give the file a case of its own, which its runtime then transcribes."
             )
         max_wer = None
-    used = {*values, "accept", *[MAX_WER.name] * (max_wer is not None)}
+    used = {*values, "accept", *([] if max_wer is None else [MAX_WER.name])}
     return Entry(file, name, job, accept, max_wer), set(table.shared) - used
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from parity.errors import ParityError
-from parity.flags import unknown_key
+from parity.flags import FILE_SPELLINGS, unknown_key
 
 FILE_NAME = "parity.toml"
 VERSION = 1
 _KEYS = ("case", "defaults", "version")
 _EXPANDED = ("type", "engine")  # a list makes a case for each
 # A case that sets one key of a group takes no other of it from the defaults.
-_RIVALS = ({"engine", "command", "capture", "dump"}, {"type", "file", "gguf", "onnx"})
+_RIVALS = ({"engine", "command", "capture", "dump"}, {"type", "file"})
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,10 @@ class Table:
     values: dict[str, Any]
     shared: frozenset[str]  # the keys that it has from [defaults]
     written_as: str  # the name of its [[case]]
+
+
+def key_of(spelled: str) -> str:
+    return "file" if spelled in FILE_SPELLINGS else spelled.replace("-", "_")
 
 
 def read_tables(path: Path) -> dict[str, Table]:
@@ -58,16 +62,16 @@ def read_tables(path: Path) -> dict[str, Table]:
         written = table.pop("name", None)
         if not isinstance(written, str) or not written.strip() or re.search(r"[\x00-\x1f]", written):
             raise ParityError(f'{path}: case {number} needs a name, on one line.\nWrite name = "tiny".')
-        own = {key.replace("-", "_") for key in table}
+        own = {key_of(key) for key in table}
         own = own.union(*(group for group in _RIVALS if group & own))
-        shared = {key: value for key, value in defaults.items() if key.replace("-", "_") not in own}
+        shared = {key: value for key, value in defaults.items() if key_of(key) not in own}
         for name, values in _expanded(path, written, shared | table):
             # Names become file names, and some file systems ignore case.
             if name.casefold() in map(str.casefold, named):
                 raise ParityError(
                     f"{path}: two cases are named {name!r}.\nRename one, by more than its capitals."
                 )
-            named[name] = Table(values, frozenset(key.replace("-", "_") for key in shared), written)
+            named[name] = Table(values, frozenset(key_of(key) for key in shared), written)
     return named
 
 

@@ -3,14 +3,28 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from convert.formats.embedding_table import NAME as TABLE
 from convert.formats.stored import Fingerprint
-from parity.models.file import ModelFile
+from convert.spec import COMPUTED
+from parity.gates.golden import Golden
+from parity.subjects.file import ModelFile
 from parity.verdict.align import some
 from parity.verdict.result import Problem
 
 
 def fingerprint(file: ModelFile | None) -> Fingerprint:
     return file.format.fingerprint(file.path) if file else Fingerprint()
+
+
+def as_frozen(found: Fingerprint, golden: Golden) -> tuple[Fingerprint, bool]:
+    """Only as much as the golden's version hashed, and whether that is every weight."""
+    frozen = golden.fingerprint.tensors
+    if golden.version > 2:
+        return found, True
+    if golden.origin["the kind of model file"] == "ONNX":  # its table alone
+        return Fingerprint({name: each for name, each in found.tensors.items() if name == TABLE}), False
+    same = {name: frozen[name] for name in COMPUTED if name in frozen.keys() & found.tensors.keys()}
+    return Fingerprint(found.tensors | same, found.metadata), True
 
 
 def _retyped(frozen: Fingerprint, found: Fingerprint) -> Iterator[tuple[str, str, str]]:
@@ -20,7 +34,7 @@ def _retyped(frozen: Fingerprint, found: Fingerprint) -> Iterator[tuple[str, str
         if name in found.tensors and (now := found.tensors[name][0]) != then:
             changes.setdefault((now, then), []).append(name)
     for (now, then), (first, *others) in changes.items():
-        yield first + f" and {len(others)} more" * bool(others), now, then
+        yield f"{first} and {len(others)} more" if others else first, now, then
 
 
 def retyped(frozen: Fingerprint, found: Fingerprint) -> list[Problem]:

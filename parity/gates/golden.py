@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,38 +19,20 @@ from dumps.format import Array
 from dumps.traced import arrays
 from dumps.traced.table import TracedTable
 from parity.errors import ParityError
-from parity.verdict.blocks import Change
+from parity.verdict.blocks import WorkError
 from parity.verdict.limits import Floor
 from parity.verdict.precision import with_f16_sums
 from parity.verdict.sketch import WORK_SKETCH, Sketch, sketch_shapes
+from parity.verdict.stored_taps import StoredTap, StoredWork
 
-VERSION = 2
+VERSION = 3
 _KEY = "ggml_parity_golden"
 # The checksum is the SHA-256 of the whole file with this in its place.
 _BLANK = "0" * 64
 _AGAIN = "Restore it from version control, or run parity freeze."
 
 
-@dataclass(frozen=True)
-class FrozenWork:
-    """What a block adds to the stream."""
-
-    before: str  # the tap that it reads
-    sketch: Array
-    floors: dict[str, Change]  # by precision
-    skip: float  # how far skipping the block moves the output, at least
-
-
-@dataclass(frozen=True)
-class FrozenTap:
-    sketch: Sketch
-    floors: dict[str, Floor]  # accumulated, by precision
-    peak: float
-    own: bool = False  # the engine's output under an accepted deviation, and not upstream's
-    work: FrozenWork | None = None
-
-
-Window = dict[str, FrozenTap]
+Window = dict[str, StoredTap]
 
 
 @dataclass(frozen=True)
@@ -102,13 +85,17 @@ class Golden:
     def to_bytes(self) -> bytes:
         tensors: dict[str, Array] = {}
 
-        def stored(where: str, tap: FrozenTap) -> dict[str, Any]:
-            tensors[f"{where}/frames"] = tap.sketch.frames.astype(np.float32)
-            tensors[f"{where}/channels"] = tap.sketch.channels.astype(np.float32)
+        def stored(where: str, tap: StoredTap) -> dict[str, Any]:
+            value, work = tap.value, tap.work
+            floats = {"frames": value.frames, "channels": value.channels} if isinstance(value, Sketch) else {}
+            floats |= {} if work is None or work.sketch is None else {"work": work.sketch}
+            whole = {"values": None if isinstance(value, Sketch) else value, "ties": tap.ties}
+            whole["mask"] = None if tap.mask is None else np.packbits(tap.mask)
+            tensors.update({f"{where}/{part}": each.astype(np.float32) for part, each in floats.items()})
+            tensors.update({f"{where}/{part}": each for part, each in whole.items() if each is not None})
             floors = {name: floor.stored() for name, floor in tap.floors.items()}
-            entry = {"shape": tap.sketch.shape, "floors": floors, "peak": tap.peak, "own": tap.own}
-            if work := tap.work:
-                tensors[f"{where}/work"] = work.sketch.astype(np.float32)
+            entry: dict[str, Any] = {"shape": value.shape, "floors": floors, "peak": tap.peak, "own": tap.own}
+            if work:
                 work_floors = {name: floor.stored() for name, floor in work.floors.items()}
                 entry["work"] = {"before": work.before, "floors": work_floors, "skip": work.skip}
             return entry
@@ -168,17 +155,22 @@ def read(path: Path) -> Golden:
 
 
 def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
-    def tap(where: str, stored: dict[str, Any]) -> FrozenTap:
-        sketch = Sketch(tuple(stored["shape"]), tensors[f"{where}/frames"], tensors[f"{where}/channels"])
+    def tap(where: str, stored: dict[str, Any]) -> StoredTap:
+        shape, value = tuple(stored["shape"]), tensors.get(f"{where}/values")
+        if value is not None:
+            return StoredTap(value.reshape(shape), {}, 0.0, ties=tensors[f"{where}/ties"])
+        sketch = Sketch(shape, tensors[f"{where}/frames"], tensors[f"{where}/channels"])
         floors = {name: Floor.restored(floor) for name, floor in stored["floors"].items()}
-        if (sketch.frames.shape, sketch.channels.shape) != sketch_shapes(sketch.shape):
+        if (sketch.frames.shape, sketch.channels.shape) != sketch_shapes(shape):
             raise ValueError(where)
         if work := stored.get("work"):
-            work_floors = {name: Change.restored(floor) for name, floor in work["floors"].items()}
-            work = FrozenWork(
-                work["before"], tensors[f"{where}/work"].reshape(WORK_SKETCH), work_floors, work["skip"]
+            work_floors = {name: WorkError.restored(floor) for name, floor in work["floors"].items()}
+            work = StoredWork(
+                work["before"], work_floors, work["skip"], tensors[f"{where}/work"].reshape(WORK_SKETCH)
             )
-        return FrozenTap(sketch, floors, stored["peak"], stored["own"], work)
+        if (mask := tensors.get(f"{where}/mask")) is not None:
+            mask = np.unpackbits(mask, count=math.prod(shape)).reshape(shape).astype(bool)
+        return StoredTap(sketch, floors, stored["peak"], work, mask, own=stored["own"])
 
     def frozen(number: int, stored: dict[str, Any]) -> FrozenInput:
         windows = [

@@ -9,12 +9,10 @@ import re
 import sys
 from collections.abc import Collection, Iterator
 
-from parity.cache import Cache
 from parity.errors import ParityError
 from parity.gates.config import Entry, select
-from parity.gates.parts import Parts
 from parity.refusals import as_parity_error
-from parity.transcripts.study import runtime_for
+from parity.studies.transcripts.study import runtimes_for
 
 _EVERYTHING = "*"
 _EXTRA_OF_ENGINE = {"onnxruntime": "onnx", "transcribe-cpp": "transcribe"}
@@ -22,7 +20,7 @@ _WITHOUT_AV = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff"
 
 
 def requirements(file: str, extras: Collection[str] = ()) -> list[str]:
-    wanted = {*extras, *[_EVERYTHING] * bool(set(extras) - set(_EXTRA_OF_ENGINE.values()))}
+    wanted = {each if each in _EXTRA_OF_ENGINE.values() else _EVERYTHING for each in extras} | set(extras)
     for entry in select(file, {}).entries:
         with contextlib.suppress(ParityError), as_parity_error():  # the gate will say what is wrong with it
             wanted.update(_needs(entry))
@@ -30,20 +28,21 @@ def requirements(file: str, extras: Collection[str] = ()) -> list[str]:
     for line in importlib.metadata.requires("ggml-parity") or ():
         requirement, *extra = re.split(r"\s*;\s*extra == ", line)
         names = {extra[0].strip("'\"")} if extra else {_EVERYTHING, re.split(r"[^\w-]", requirement)[0]}
-        found += [requirement] * bool(names & wanted)
+        found += [requirement] if names & wanted else []
     return found
 
 
 def _needs(entry: Entry) -> Iterator[str]:
-    with Cache() as store:
-        parts = Parts.of(entry, store)
-    if parts.opens_checkpoint:
+    job, engine = entry.job, entry.job.engine().name
+    if entry.opens_checkpoint:
         yield _EVERYTHING
-    if parts.engine.name in _EXTRA_OF_ENGINE:
-        yield _EXTRA_OF_ENGINE[parts.engine.name]
-    if entry.max_wer is not None and parts.file:
-        yield from ("jiwer", "transformers", _EXTRA_OF_ENGINE.get(runtime_for(parts.file).name, ""))
-    files = (each.file for each in parts.reference.inputs.named(*entry.job.inputs))
+    yield _EXTRA_OF_ENGINE.get(engine, "")
+    if job.has_file and job.format.name in _EXTRA_OF_ENGINE.values():
+        yield job.format.name
+    if entry.max_wer is not None:
+        runtimes = [each.name for each in runtimes_for(job.format)]
+        yield from ("jiwer", "transformers", *(_EXTRA_OF_ENGINE.get(name, "") for name in runtimes[:1]))
+    files = (each.file for each in job.reference().inputs.named(*job.inputs))
     if any(file and file.suffix.lower() not in _WITHOUT_AV for file in files):
         yield "av"
 

@@ -6,46 +6,51 @@ from typing import Any
 import numpy as np
 
 from convert.system.files import file_digest
+from parity.cache import Cache
 from parity.errors import ParityError
+from parity.gates.config import Entry
 from parity.gates.golden import FrozenInput, Golden, input_key
-from parity.gates.parts import Parts
+from parity.gates.prepared import PreparedCase, prepare
 from parity.inputs.clip import Clip
+from parity.verdict.account import WEIGHTS
 
 Pair = tuple[Clip, FrozenInput]
 
 
-def settings(parts: Parts) -> dict[str, Any]:
+def settings(entry: Entry) -> dict[str, Any]:
     """All that the truth or the limits depend on, but for the inputs. How the engine is run is not among it."""
-    job, accept = parts.entry.job, parts.entry.accept
+    job = entry.job
     return {
         **{name: job[name] for name in ("arch", "model", "base", "precision")},
-        **parts.reference.options,
+        **job.options,
         "type": job["type"] or "f32",
-        "the kind of model file": parts.file and parts.file.format.kind,
+        "the kind of model file": job.format.kind if job.has_file else None,
         "allow": sorted(job.allow) or None,
-        "accept": accept and accept.tap,
+        "accept": entry.accept and entry.accept.tap,
+        "leave_out": WEIGHTS if WEIGHTS in job["leave_out"] else None,
     }
 
 
-def changed_settings(parts: Parts, golden: Golden) -> Iterator[str]:
-    for name, value in settings(parts).items():
-        if name == "type" and parts.entry.job.path:  # a file has its own, which its hashes hold
+def changed_settings(entry: Entry, golden: Golden) -> Iterator[str]:
+    for name, value in settings(entry).items():
+        if name == "type" and entry.job.path:  # a file has its own, which its hashes hold
             continue
         if value != (frozen := golden.origin.get(name)):
             yield f"{name} has changed from {_shown(frozen)} to {_shown(value)}"
 
 
-def require_fresh(parts: Parts, golden: Golden) -> None:
-    reference, changes = parts.reference, list(changed_settings(parts, golden))
-    if not changes and parts.opens_checkpoint and reference.checkpoint.digest() != golden.checkpoint:
-        changes.append(f"the checkpoint {reference.checkpoint.label} has changed")
-    changes += changed_code(parts, golden)
-    if changes:
+def fresh(entry: Entry, golden: Golden, store: Cache) -> PreparedCase:
+    """The case's objects, unless its golden is stale."""
+    if changes := [*changed_settings(entry, golden), *changed_code(entry, golden)]:
         raise stale("; ".join(changes))
+    prepared = prepare(entry, store)
+    if entry.opens_checkpoint and prepared.reference.checkpoint.digest() != golden.checkpoint:
+        raise stale(f"the checkpoint {prepared.reference.checkpoint.label} has changed")
+    return prepared
 
 
-def changed_code(parts: Parts, golden: Golden) -> list[str]:
-    files = {name: parts.entry.job.folder / name for name in golden.code}
+def changed_code(entry: Entry, golden: Golden) -> list[str]:
+    files = {name: entry.job.folder / name for name in golden.code}
     return [
         f"{name} has changed"
         for name, path in files.items()
@@ -67,11 +72,11 @@ def input_file_digest(clip: Clip) -> str | None:
     return file_digest(clip.file) if clip.file else None
 
 
-def clips_of(parts: Parts, golden: Golden) -> list[Clip]:
+def clips_of(prepared: PreparedCase, golden: Golden) -> list[Clip]:
     """The case's inputs, with no use of the checkpoint. A text that is not frozen has no tokens."""
-    job, inputs = parts.entry.job, parts.reference.inputs
+    job, inputs = prepared.entry.job, prepared.reference.inputs
     if not inputs.from_checkpoint:
-        return job.clips(parts.reference)
+        return job.clips(prepared.reference)
     sources, none = {frozen.key: frozen.source for frozen in golden.inputs}, np.zeros(0, np.int64)
     return [
         Clip(each.name, sources.get(input_key(each.settings, each.file), none), each.settings, each.file)
@@ -79,11 +84,11 @@ def clips_of(parts: Parts, golden: Golden) -> list[Clip]:
     ]
 
 
-def paired(parts: Parts, golden: Golden, clips: Sequence[Clip]) -> tuple[list[Pair], list[Clip]]:
+def paired(prepared: PreparedCase, golden: Golden, clips: Sequence[Clip]) -> tuple[list[Pair], list[Clip]]:
     """The clips that the golden holds, in whatever order and under whatever name; and the others."""
     pairs, others = [], []
     for clip in clips:
-        if frozen := _frozen(parts, golden, clip):
+        if frozen := _frozen(prepared, golden, clip):
             pairs.append((clip.with_window(frozen.window), frozen))
         else:
             others.append(clip)
@@ -99,14 +104,14 @@ def unused_inputs(golden: Golden, pairs: Sequence[Pair]) -> list[str]:
     ]
 
 
-def _frozen(parts: Parts, golden: Golden, clip: Clip) -> FrozenInput | None:
+def _frozen(prepared: PreparedCase, golden: Golden, clip: Clip) -> FrozenInput | None:
     for frozen in golden.inputs:
         if frozen.digest == clip.digest and (
             frozen.key is None or frozen.key == input_key(clip.settings, clip.file)
         ):
             return frozen
     # The same file may decode to other last bits on another processor. That is judged, not stale.
-    file, architecture = input_file_digest(clip), parts.reference.architecture
+    file, architecture = input_file_digest(clip), prepared.reference.architecture
     for frozen in (each for each in golden.inputs if file and each.file == file and not each.key):
         if len(clip.with_window(frozen.window).windows(architecture)) == len(frozen.windows):
             return frozen

@@ -1,1 +1,1 @@
-"""Running the reference: the truth, replay, and the search for causes. Importing its modules imports torch."""
+"""Running the reference: the truth, honest runs and replay. Importing its modules imports torch."""

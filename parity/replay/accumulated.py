@@ -1,66 +1,73 @@
 """What dumps and goldens store, so that an engine can be judged where there is no reference to replay."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dumps.format import Array
-from dumps.spool import Spool
-from parity.replay.baseline import Baseline
-from parity.verdict.blocks import Change, least_floor, work
-from parity.verdict.limits import Floor, floors_of, limit_of
+from dumps.reference.steps import Recorded
+from parity.replay.passes import Passes
+from parity.verdict.blocks import WorkError, work, work_floor
+from parity.verdict.limits import Floor, limit_of
 from parity.verdict.precision import Precision
+from parity.verdict.sketch import work_sketch
+from parity.verdict.stored_taps import StoredTap, StoredWork
 
 
-@dataclass(frozen=True)
-class Accumulated:
-    truth: Mapping[str, Array]
-    blocks: dict[str, str]  # a block's tap -> the tap that it reads
-    floors: dict[str, dict[str, Floor]]  # by precision, then by tap
-    work_floors: dict[str, dict[str, Change]]  # by precision, then by block
-    skips: dict[str, float]  # how far skipping each block moves the output, at least
-
-
-def accumulated(windows: Sequence[Baseline], precisions: Sequence[Precision]) -> Accumulated:
-    """Several windows are joined in time."""
-    asked = next((each for each in precisions if each.stored), precisions[0])
-    precisions = [each for each in precisions if each is asked or not windows[0].model.no_floor(each.inputs)]
-    truth, table = _joined([window.truth for window in windows]), windows[0].model.architecture.taps
+def accumulated(
+    windows: Sequence[Passes], precisions: Sequence[Precision]
+) -> Iterator[tuple[str, StoredTap]]:
+    """Each tap, whole. Several windows are joined in time."""
+    first, asked = windows[0], next((each for each in precisions if each.stored), precisions[0])
+    truth, table = _joined([window.truth for window in windows]), first.table
+    blocks = table.block_inputs(truth.shapes)
     blocks = {
-        block: before
-        for block, before in table.block_inputs(truth.shapes).items()
-        if not np.array_equal(truth[block], truth[before])
+        block: before for block, before in blocks.items() if not np.array_equal(truth[block], truth[before])
     }
-    floors, work_floors = {}, {}
-    for precision in precisions:
-        by_window = zip(*(window.honest_runs(window.request, precision) for window in windows), strict=True)
-        runs = list(map(_joined, by_window))
-        floors[precision.name] = floors_of(runs, truth)
-        work_floors[precision.name] = {
-            block: _work_floor(runs, truth, block, before) for block, before in blocks.items()
+
+    def honest(windows: Sequence[Passes], precision: Precision) -> list[Recorded]:
+        return list(
+            map(_joined, zip(*(each.honest_runs(each.request, precision) for each in windows), strict=True))
+        )
+
+    floors, work_floors = dict[str, dict[str, Floor]](), dict[str, dict[str, WorkError]]()
+    for precision in (each for each in precisions if each is asked or not first.model.no_floor(each.inputs)):
+
+        def otherwise(passes: Passes, precision: Precision = precision) -> dict[str, Floor]:
+            others = [window.allowing(passes.allow) for window in windows]
+            return first.floors_of(honest(others, precision), _joined([each.truth for each in others]))
+
+        runs = honest(windows, precision)
+        floors[precision.key] = first.unwidened(otherwise, first.floors_of(runs, truth))
+        work_floors[precision.key] = {
+            block: work_floor(runs, truth, block, blocks[block]) for block in blocks
         }
     # An engine's own error, up to a third of the limit, may work against a fault.
     needed = 1.35 * max(limit_of(each[table.output]).tensor for each in floors.values())
+    feeding = {block: before for block, before in blocks.items() if table.feeds(block, table.output)}
     effects = [
-        window.skip_effects(window.request, window.truth, blocks, table.output, needed) if blocks else {}
-        for window in windows
+        each.skip_effects(each.request, each.truth, feeding, table.output, needed)
+        for each in windows
+        if feeding
     ]
-    skips = {block: float(f"{min(each[block] for each in effects):.4g}") for block in blocks}
-    return Accumulated(truth, blocks, floors, work_floors, skips)
+
+    for name, value in truth.items():
+        if name in table.exact:
+            yield name, StoredTap(value, {}, 0.0, ties=first.ties(truth, name, floors[asked.key].values()))
+            continue
+        added = None
+        if before := blocks.get(name):
+            skip = float(f"{min(each[name] for each in effects):.4g}") if name in feeding else None
+            by_precision = {key: each[name] for key, each in work_floors.items()}
+            added = StoredWork(
+                before, by_precision, skip, work_sketch(name, work(truth, name, truth[before]))
+            )
+        own = {key: each[name] for key, each in floors.items()}
+        yield name, StoredTap(value, own, float(np.abs(value).max()), added, truth.masks.get(name))
 
 
-def _work_floor(
-    runs: Sequence[Mapping[str, Array]], truth: Mapping[str, Array], block: str, before: str
-) -> Change:
-    expected = work(truth, block, truth[before])
-    floor = least_floor(expected, truth[block])
-    for run in runs:
-        floor = floor.at_least(Change.between(work(run, block, run[before]), expected))
-    return floor
-
-
-def _joined(windows: Sequence[Spool]) -> Spool:
+def _joined(windows: Sequence[Recorded]) -> Recorded:
     if len(windows) == 1:
         return windows[0]
-    return Spool((name, np.concatenate([window[name] for window in windows])) for name in windows[0])
+    whole = Recorded()
+    whole.update((name, np.concatenate([window[name] for window in windows])) for name in windows[0])
+    return whole

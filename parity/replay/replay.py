@@ -1,129 +1,169 @@
 """Each step of the reference, run on the engine's own input to that step."""
 
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from dumps import Dump
+from dumps.format import Array
+from dumps.reference.steps import Recorded
 from dumps.spool import Spool
-from parity.replay.baseline import Baseline
-from parity.verdict import blocks
-from parity.verdict.align import Aligned
-from parity.verdict.blocks import Change
+from parity.replay.passes import Passes
+from parity.verdict.align import Aligned, TapNames
+from parity.verdict.blocks import WorkError, room, work, work_floor
 from parity.verdict.describe import unusable
+from parity.verdict.judge import Expected, Untapped, judge
 from parity.verdict.limits import Floor, distance, floors_of, limit_of
-from parity.verdict.precision import Precision
-from parity.verdict.result import Row
-from parity.verdict.rows import measured, tabulate
+from parity.verdict.precision import Precision, in_16_bits
+from parity.verdict.result import Case, Row
+from parity.verdict.rows import identical, measured
 
 _NEARLY_ALL = 0.8
 _OF_ITS_LIMIT = 0.02  # an error under this share of a precision's limit is not that precision's rounding
 _WITH_ROOM = 0.5  # bf16's rounding can just fit under f16's limit, and would not on another input
 
 
-class Replay:
+class Replay(Expected):
     """Two passes give the verdict: the reference in float64, and an honest run beside it."""
 
-    def __init__(self, baseline: Baseline, engine: Aligned, precision: Precision) -> None:
-        self.baseline, self.precision, self.model = baseline, precision, baseline.model
-        self.expected = baseline.run(replace(baseline.request, given=engine.tensors), "replaying in float64")
-        self.engine = engine = engine.shaped(self.expected.shapes)
-        flawed = [
-            name for name, value in engine.tensors.items() if unusable(value, self.expected.shapes[name])
-        ]
-        usable = Spool(
-            (name, engine.tensors[name]) for name in engine.tensors if flawed and name not in flawed
+    replays = True
+    _honest: list[Recorded]
+    rows: list[Row]  # the verdict on each tap, for the search for causes
+
+    def __init__(self, passes: Passes, precision: Precision) -> None:
+        self.passes, self.precision, self.model = passes, precision, passes.model
+        self.table, self.taps = passes.table, passes.model.taps
+
+    def judged(
+        self, dump: Dump, names: TapNames, untapped: Untapped | None, leave_out: Collection[str] = ()
+    ) -> Case:
+        case = judge(self, dump, names, untapped, leave_out)
+        self.rows, self._honest = case.rows[: len(self.taps)], []
+        return case
+
+    def meet(self, engine: Aligned) -> Aligned:
+        self.expected = self.passes.run(
+            replace(self.passes.request, given=engine.tensors), "replaying in float64"
         )
-        self.request = replace(baseline.request, given=usable if flawed else engine.tensors)
-        self._honest = self._honest_runs(precision)
-        self.floors = floors_of(self._honest, self.expected)
-        table = self.model.architecture.taps
-        self.rows = tabulate(self.model.taps, engine.tensors, engine.required, table, self._judged)
-        self._blocks = table.block_inputs(self.expected.shapes)
-        for row in self.rows:
-            self._annotate(row)
-        del self._honest
+        self.shapes, self.masks = self.expected.shapes, self.expected.masks
+        self.engine = engine = engine.shaped(self.shapes, self.masks)
+        given = engine.tensors
+        if flawed := [name for name, value in given.items() if unusable(value, self.shapes[name])]:
+            given = Spool((name, given[name]) for name in given if name not in flawed)
+        self.request = replace(self.passes.request, given=given)
+        # An engine that keeps its taps in 16 bits shows that in their values. An absent tap may be like any other.
+        wide = {name for name, value in given.items() if not in_16_bits(value)}
+        wide = set(self.taps) if wide >= given.keys() - self.table.constants - set(self.table.exact) else wide
+        self.precision = replace(self.precision, unrounded=frozenset(wide))
+
+        def otherwise(passes: Passes) -> dict[str, Floor]:
+            truth = passes.run(replace(passes.request, given=given), "replaying with less allowed")
+            return passes.floors_of(self._honest_runs(self.precision, passes), truth)
+
+        self._honest = self._honest_runs(self.precision, self.passes)
+        self.floors = self.passes.unwidened(otherwise, self.passes.floors_of(self._honest, self.expected))
+        self._inputs = ChainMap[str, Array](given, self.expected)  # type: ignore[arg-type]
+        self.blocks = {
+            block: before
+            for block, before in self.table.block_inputs(self.shapes).items()
+            if not np.array_equal(
+                self.expected[block], self._inputs[before]
+            )  # or skipping it changes nothing
+        }
+        return engine
+
+    def _honest_runs(self, precision: Precision, passes: Passes) -> list[Recorded]:
+        request = replace(passes.request, given=self.request.given)
+        if {*request.given, *self.table.constants} >= set(self.taps) and not passes.has_few_values:
+            return [passes.honest(request, precision)]
+        # Error accumulates over the steps between a sparse dump's taps.
+        return list(passes.honest_runs(request, precision))
+
+    def row(self, name: str, actual: Array) -> Row:
+        expected, given = self.expected[name], self.request.given
+        if name in self.table.exact:
+            row, inputs = identical(name, actual, expected), self._inputs.new_child({name: expected})
+            if row.status == "fail" and row.error:
+                return identical(name, actual, expected, self.passes.ties(inputs, name, self.floors.values()))
+            return row
+        row = measured(name, actual, expected, self.floors[name])
+        row.peak = float(np.abs(expected).max())
+        if not np.isfinite(row.peak):
+            _ = self.passes.truth  # this refuses a checkpoint on which upstream fails by itself
+        if (
+            row.status == "fail"
+        ):  # a NaN or a wrong shape cannot be replayed, so the step after it is not isolated
+            row.follows = any(
+                tap in self.engine.tensors and tap not in given for tap in self.model.span(name, given)[:-1]
+            )
+        return row
+
+    def work(self, block: str, actual: Array) -> tuple[WorkError, WorkError]:
+        before = self.blocks[block]
+        start = {before: self.request.given[before]}
+        truth, *runs = (ChainMap(start, taps) for taps in (self.expected, *self._honest))
+        return WorkError.between(actual, work(truth, block, start[before])), work_floor(
+            runs, truth, block, before
+        )
+
+    def skip_effects(
+        self, skipped: Sequence[str], at: Row, rows: Sequence[Row]
+    ) -> list[tuple[str, Row, float]]:
+        inputs = {block: self.blocks[block] for block in skipped}
+        taps = ChainMap({start: self._inputs[start] for start in inputs.values()}, self.expected)
+        effects = self.passes.skip_effects(self.request, taps, inputs, at.name, room(at))
+        return [(block, at, effect) for block, effect in effects.items()]
+
+    def accumulated_floor(self, name: str) -> Floor:
+        return self._accumulated[name]
+
+    @cached_property
+    def _accumulated(self) -> dict[str, Floor]:
+        def floors(passes: Passes) -> dict[str, Floor]:
+            return passes.floors_of(passes.honest_runs(passes.request, self.precision), passes.truth)
+
+        return self.passes.unwidened(floors, floors(self.passes))
+
+    def float32_errors(self) -> dict[str, float]:
+        if self.table.one_stream or self.model.no_floor(
+            "f32"
+        ):  # our own architectures are known not to stray
+            return {}
+        plain = self._honest[0] if self.precision.name == "f32" else self.passes.unrounded(self.request, ())
+        return {name: distance(plain[name], self.expected[name]).tensor for name in self.floors}
 
     @property
     def failed(self) -> bool:
         return any(row.status == "fail" for row in self.rows)
 
-    def _honest_runs(self, precision: Precision) -> list[Spool]:
-        given, constants = self.request.given, self.model.architecture.taps.constants
-        if (
-            all(name in given or name in constants for name in self.expected)
-            and not self.baseline.has_few_values
-        ):
-            return [self.baseline.honest(self.request, precision)]
-        # Error accumulates over the steps between a sparse dump's taps.
-        return list(self.baseline.honest_runs(self.request, precision))
-
-    def _judged(self, name: str) -> Row:
-        return measured(name, self.engine.tensors[name], self.expected[name], self.floors[name])
-
-    def _annotate(self, row: Row) -> None:
-        given, expected = self.request.given, self.expected[row.name]
-        row.peak = float(np.abs(expected).max())
-        if not np.isfinite(row.peak):
-            _ = self.baseline.truth  # this refuses a checkpoint on which upstream fails by itself
-        if row.error and self._blocks.get(row.name) in given:
-            before = given[self._blocks[row.name]]
-            work = expected - before
-            if not work.any():
-                del self._blocks[row.name]  # skipping it changes nothing
-                return
-            floor = blocks.least_floor(work, expected)
-            for run in self._honest:
-                floor = floor.at_least(Change.between(blocks.work(run, row.name, before), work))
-            blocks.judge_work(row, Change.between(blocks.work(given, row.name, before), work), floor)
-        if row.status == "fail" and row.name in self.engine.tensors:
-            # A NaN or a wrong shape cannot be replayed, so the step after it is not isolated.
-            earlier = self.model.span(row.name, given)[:-1]
-            row.follows = any(name in self.engine.tensors and name not in given for name in earlier)
-
-    def see_spans(self) -> None:
-        """Find what would show of each block that has no tap of its own."""
-        given = self.request.given
-        for at, group in blocks.unseen_blocks(self.rows, self._blocks, self.model.architecture.taps):
-            starts = {self._blocks[row.name] for row in group}
-            taps = ChainMap({start: given[start] for start in starts if start in given}, self.expected)
-            inputs = {
-                row.name: self._blocks[row.name]
-                for row in group
-                if not np.array_equal(taps[row.name], taps[self._blocks[row.name]])
-            }
-            effects = (
-                self.baseline.skip_effects(self.request, taps, inputs, at.name, blocks.room(at))
-                if inputs
-                else {}
-            )
-            for row in group:
-                if row.name in effects:
-                    blocks.see(row, effects[row.name], at)
-
     def add_accumulated(self) -> None:
         for row in self.rows:
-            if row.name in self.request.given:
-                row.accumulated = distance(
-                    self.engine.tensors[row.name], self.baseline.truth[row.name]
-                ).tensor
+            if row.name in self.request.given and row.name in self.floors:
+                row.accumulated = distance(self.engine.tensors[row.name], self.passes.truth[row.name]).tensor
 
     def finest_precision(self) -> str | None:
         """A finer precision than the declared one at which every row would pass too."""
-        nearest = max(self.rows, key=lambda row: row.error.tensor if row.error else 0)
+        nearest = max(
+            (row for row in self.rows if row.name in self.floors),
+            key=lambda row: row.error.tensor if row.error else 0,
+        )
         return next((each.name for each in self.precision.finer() if self._passes(each, nearest.name)), None)
 
-    def coarser_precision(self, confirmed: bool) -> str | None:
+    def coarser_precision(self) -> str | None:
         """A precision whose rounding explains the failure: every row passes it, and not by far.
 
-        A small fault would pass it too. So unless a rounding was `confirmed`, nearly every step must fail.
+        A small fault would pass it too, so nearly every step must fail.
         """
-        failing = [row.name for row in self.rows if row.status == "fail"]
-        if not failing or any(name not in self.request.given for name in failing):
-            return None
-        steps = self.request.given.keys() - self.model.architecture.taps.constants - {self.model.taps[0]}
-        if not confirmed and len(failing) < _NEARLY_ALL * len(steps):
+        failing, given = [row.name for row in self.rows if row.status == "fail"], self.request.given.keys()
+        steps = given - self.table.constants - {self.taps[0], *self.table.exact}
+        if (
+            not failing
+            or set(failing) - (given & self.floors.keys())
+            or len(failing) < _NEARLY_ALL * len(steps)
+        ):
             return None
         trials = ((each, most) for most in (_WITH_ROOM, 1) for each in self.precision.coarser())
         return next(
@@ -136,14 +176,11 @@ class Replay:
             return False
 
         def share(name: str, floors: Mapping[str, Floor]) -> float:
-            return (
-                floors[name]
-                .measure(self.engine.tensors[name], self.expected[name])
-                .share_of(limit_of(floors[name]))
-            )
+            error = floors[name].measure(self.engine.tensors[name], self.expected[name])
+            return error.share_of(limit_of(floors[name]))
 
-        alone = self.baseline.honest(replace(self.request, only=first), precision)
+        alone = self.passes.honest(replace(self.request, only=first), precision)
         if not least <= share(first, floors_of([alone], {first: self.expected[first]})) <= most:
             return False
-        floors = floors_of(self._honest_runs(precision), self.expected)
-        return all(share(name, floors) <= 1 for name in self.request.given)
+        floors = self.passes.floors_of(self._honest_runs(precision, self.passes), self.expected)
+        return all(share(name, floors) <= 1 for name in floors if name in self.request.given)

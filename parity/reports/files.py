@@ -1,5 +1,6 @@
 """The files that a report is written to."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,11 @@ _NAMES = {"json": "JSON", "junit": "JUnit XML", "markdown": "Markdown", "html": 
 REPORT_FLAGS = by_name(
     Flag(name, f"also write the report as {_NAMES[name]}", Path, metavar="F") for name in RENDERERS
 )
+# How each kind starts.
+_A_REPORT = re.compile(
+    r'\{\s+"version": \d+,\s+"verdict": |<\?xml.*\n<testsuites .*name="ggml-parity"|## \S+ (PASS|FAIL|INCONCLUSIVE): '
+    r"|<!doctype html>(.*\n)+<title>(PASS|FAIL|INCONCLUSIVE)"
+)
 
 
 @dataclass(frozen=True)
@@ -25,12 +31,14 @@ class ReportFiles:
     paths: Mapping[str, Path]
 
     @classmethod
-    def split(
-        cls, given: Mapping[str, Any], spell: Spelling = as_flag
-    ) -> tuple["ReportFiles", dict[str, Any]]:
-        """The files that these settings ask for, and the other settings."""
+    def begin(cls, given: Mapping[str, Any], spell: Spelling = as_flag) -> "ReportFiles":
+        """The files that these settings ask for. An earlier report there goes, or it would outlast a refusal."""
         paths = flags.checked(REPORT_FLAGS, {name: given.get(name) for name in REPORT_FLAGS}, spell)
-        return cls(paths), {name: value for name, value in given.items() if name not in REPORT_FLAGS}
+        for path in (path.resolve() for path in paths.values() if path.is_file()):
+            with path.open("rb") as file:
+                if _A_REPORT.match(file.read(1024).decode(errors="replace")):
+                    path.unlink()
+        return cls(paths)
 
     @property
     def draws(self) -> bool:

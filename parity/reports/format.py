@@ -27,6 +27,11 @@ def percent(value: float) -> str:
     return f"{math.ceil(100 * value * 10**places) / 10**places:.{places}f}%"
 
 
+def at_most(most: int, lines: Iterable[str]) -> list[str]:
+    found = list(lines)
+    return found if len(found) <= most else [*found[:most], f"and {len(found) - most} more"]
+
+
 def printable(text: str) -> str:
     """Names and metadata cannot move the cursor, colour the terminal or start a line of their own."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -7,13 +7,12 @@ import base64
 import hashlib
 import json
 import math
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
 from parity.reports import html_pictures, summary
-from parity.reports.format import printable
+from parity.reports.format import at_most, printable
 from parity.reports.markup import Markup, tag
 from parity.verdict.result import Case, Judgement, Row
 
@@ -21,7 +20,7 @@ MOST_BYTES = 4_500_000
 _CELLS = (1_500, 24_000)  # in one heat map: the fewest worth drawing, and the most
 _BYTES_PER_CELL = 4  # three maps, in base64
 _BYTES_PER_PICTURE = 1_600  # its profiles and worst elements
-_MOST_FINDINGS = 6
+_MOST_FINDINGS, _MOST_LINES = 6, 16
 _SIGNS = {"pass": "✓", "fail": "✕", "inconclusive": "?"}
 
 
@@ -77,7 +76,7 @@ def _notes(notes: Iterable[str]) -> list[Markup]:
 def _verdict(report: Judgement, cases: Sequence[Case]) -> Markup:
     failed = [case for case in cases if not case.passed]
     findings = [_finding(case, index, report) for index, case in enumerate(failed[:_MOST_FINDINGS])]
-    more = [tag("p", f"and {len(failed) - _MOST_FINDINGS} more, below")] * (len(failed) > _MOST_FINDINGS)
+    more = [tag("p", f"and {len(failed) - _MOST_FINDINGS} more, below")] if failed[_MOST_FINDINGS:] else []
     return tag(
         "header",
         tag(
@@ -94,37 +93,13 @@ def _verdict(report: Judgement, cases: Sequence[Case]) -> Markup:
 
 
 def _finding(case: Case, index: int, report: Judgement) -> Markup:
-    said: dict[str, str] = (
-        {"case": tag("a", case.name, href=f"#case-{index}")} if len(report.cases) > 1 else {}
-    )
-    if row := case.first_bad:
-        said["first bad tap"] = tag("span", tag("strong", tag("code", row.name)), summary.span(row))
-        if why := summary.cause(row):
-            said["cause"] = tag("strong", why) if row.cause else why
-        said |= {"closest": row.closest} if row.closest else {}
-        said |= {"inside it": case.narrowed} if case.narrowed and row is case.first_bad else {}
-        said |= (
-            {"if that is meant": tag("code", f"--allow {shlex.quote(ids)}")}
-            if (ids := summary.allow_ids(case.rows))
-            else {}
-        )
-        said["error"] = row.description or ""
-    if others := [row for row in case.failures if row is not case.first_bad]:
-        lines = [row.name + (f": {row.cause}" if row.cause else "") for row in others]
-        said["also"] = _some(lines)
-    if case.problems:
-        said["problems"] = _some([f"{problem.name}: {problem.message}" for problem in case.problems])
-    elif not case.first_bad:
-        said["problems"] = case.doubt or "nothing was judged"
-    if report.from_goldens and case.command:
-        said["to find the cause"] = tag("code", case.command)
-    said |= {"advice": _some(case.advice)} if case.advice else {}
-    return _pairs(said, "finding")
+    lines = summary.findings(case) + (summary.next_step(report, case) if report.from_goldens else [])
+    name = [tag("a", case.name, href=f"#case-{index}")] if len(report.cases) > 1 else []
+    return tag("div", *name, _list(at_most(_MOST_LINES, lines)), class_="finding")
 
 
-def _some(lines: Sequence[str], most: int = 4) -> Markup:
-    more = [f"and {len(lines) - most} more"] * (len(lines) > most)
-    return tag("ul", *(tag("li", line) for line in (*lines[:most], *more)))
+def _list(lines: Iterable[str]) -> Markup:
+    return tag("ul", *(tag("li", line.strip(), class_=line.startswith(" ") and "within") for line in lines))
 
 
 def _shown(case: Case) -> list[Row]:
@@ -143,7 +118,7 @@ def _case(case: Case, index: int) -> Markup:
         table = tag("div", tag("table", head, tag("tbody", *map(_table_row, rows))), class_="scroll")
         parts += [tag("div", class_="drawn"), tag("h3", "Every tap"), table]
     if case.problems:
-        parts += [tag("h3", "Problems"), _some([f"{p.name}: {p.message}" for p in case.problems], 50)]
+        parts += [tag("h3", "Problems"), _list(at_most(50, map(str, case.problems)))]
     parts += [_pairs(summary.facts(case)), *_notes(summary.notes(case))]
     if case.command:
         parts.append(tag("pre", case.command))

@@ -35,8 +35,9 @@ def _folded(title: str, lines: list[str]) -> list[str]:
 
 
 def render(report: Judgement) -> str:
-    lines = [f"## {_MARKS[report.verdict]} {summary.headline(report)}", ""]
-    lines += _block(lead) if (lead := summary.lead(report)) else []
+    verdict, *provisos = summary.headline(report).split("; ", 1)  # which hold users' text
+    lines = [f"## {_MARKS[report.verdict]} {verdict}", ""]
+    lines += _block(lead) if (lead := provisos + summary.lead(report)) else []
     said = {name: value for name, value in summary.report_facts(report).items() if name not in report.facts}
     lines += [line for name, value in said.items() for line in (f"{name.capitalize()}: {_code(value)}", "")]
     lines += [line for note in report.notes for line in (f"Note: {_code(note)}", "")]

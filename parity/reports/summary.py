@@ -2,25 +2,39 @@
 
 import math
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from parity.reports.format import number, percent, times
+from parity.reports.format import at_most, number, percent, times
 from parity.verdict.result import Case, Judgement, Row
 
 COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
 SHORTEST = "shortest input found to show it"
 _MOST_PROBLEMS = 12
 _LITTLE_ROOM = 4
+_WIDER = 1.1
+_ESTIMATED = 1.5  # a golden's sketches may show an error as this many times smaller
 
 
 def headline(report: Judgement) -> str:
     count = len(report.cases)
     if report.passed:
-        return "PASS: parity holds" + (f" in all {count} cases" if count > 1 else "")
+        return (
+            "PASS: parity holds"
+            + (f" in all {count} cases" if count > 1 else "")
+            + "".join(f"; {each}" for each in _provisos(report))
+        )
     if not count:
         return "FAIL: nothing was judged"
     said = "FAIL: parity does not hold" if report.verdict == "fail" else "INCONCLUSIVE: parity is not shown"
     return said + share_of_cases(report)
+
+
+def _provisos(report: Judgement) -> Iterator[str]:
+    if report.left_out:
+        yield f"left out: {', '.join(report.left_out)}"
+    widest = max((row for case in report.cases for row in case.rows), key=lambda row: row.widened)
+    if widest.widened >= _WIDER:
+        yield f"the rounding that is allowed makes limits up to {times(widest.widened)} as wide, at {widest.name}"
 
 
 def share_of_cases(report: Judgement) -> str:
@@ -41,12 +55,13 @@ def smallest_fault(report: Judgement) -> tuple[float | None, Row | None]:
     cases = [case for case in report.cases if not case.against_single]
     rows = [row for case in cases for row in case.rows]
     limits = [
-        row.limit.tensor + row.error.tensor * (row.status == "pass")
+        (row.limit.tensor + (row.error.tensor if row.status == "pass" else 0))
+        * (_ESTIMATED if report.from_goldens else 1)
         for row in rows
         if row.limit and row.error
     ]
-    blocks = [] if any(case.failed for case in cases) else [row for row in rows if row.sees is not None]
-    return max(limits, default=None), max(blocks, key=lambda row: row.sees or 0, default=None)
+    blocks = [] if any(case.failed for case in cases) else [row for row in rows if row.catches is not None]
+    return max(limits, default=None), max(blocks, key=lambda row: row.catches or 0, default=None)
 
 
 def report_facts(report: Judgement) -> dict[str, str]:
@@ -54,10 +69,10 @@ def report_facts(report: Judgement) -> dict[str, str]:
     facts = report.facts | ({"allowed": ", ".join(report.allowed)} if report.allowed else {})
     if tap is not None:
         facts["would catch"] = f"any judged tap that is {percent(tap)} off"
-    if tap is not None and block and block.sees is not None:
+    if tap is not None and block and block.catches is not None:
         facts["would catch"] += (
-            f", and a fault of {percent(block.sees)} of any block's own work"
-            if block.sees < 1
+            f", and a fault of {percent(block.catches)} of any block's own work"
+            if block.catches < 1
             else f", but not the whole block of {block.name} left out"
         )
     return facts
@@ -86,7 +101,7 @@ def closeness(case: Case) -> str:
 def next_step(report: Judgement, case: Case) -> list[str]:
     """The command to run for a case that did not pass."""
     if report.from_goldens:
-        return [f"to find the cause: {case.command}"] * bool(case.command)
+        return [f"to find the cause: {case.command}"] if case.command else []
     return [f"repeat it with: {case.command or report.command}"]
 
 
@@ -128,9 +143,7 @@ def cause(row: Row) -> str | None:
 
 def findings(case: Case) -> list[str]:
     """Why a case failed: the first bad tap, then every other independent finding."""
-    lines = [f"{problem.name}: {problem.message}" for problem in case.problems[:_MOST_PROBLEMS]]
-    if len(case.problems) > _MOST_PROBLEMS:
-        lines.append(f"and {len(case.problems) - _MOST_PROBLEMS} more, which --json lists")
+    lines = at_most(_MOST_PROBLEMS, map(str, case.problems))
     alike: dict[str, list[Row]] = {}
     for row in case.failures:
         alike.setdefault(row.cause.text if row.cause else row.name, []).append(row)
@@ -155,15 +168,9 @@ def allow_ids(rows: Iterable[Row]) -> str:
 
 
 def status(row: Row) -> str:
-    return (
-        "INCONCLUSIVE"
-        if row.status == "inconclusive"
-        else row.status
-        if row.status != "fail"
-        else "FAIL (follows)"
-        if row.follows
-        else "FAIL"
-    )
+    if row.status in ("pass", "skipped"):
+        return row.status
+    return row.status.upper() + (" (follows)" if row.follows else "")
 
 
 def cells(row: Row) -> list[str]:

@@ -17,7 +17,7 @@ _MOST_IN_FULL = 3
 
 def render(report: Judgement) -> str:
     lead = "".join(f"{printable(line)}\n" for line in summary.lead(report))
-    return lead + "\n" * bool(lead) + verdict_part(report) + findings_part(report)
+    return (lead and f"{lead}\n") + verdict_part(report) + findings_part(report)
 
 
 def verdict_part(report: Judgement) -> str:
@@ -39,7 +39,7 @@ def verdict_part(report: Judgement) -> str:
         lines += _one_line(case) if id(case) not in shown or (report.from_goldens and case.passed) else []
     if any(case.rows for case in full):
         lines += ["", _LEGEND]
-    return "\n".join([*lines, "", summary.headline(report)]) + "\n"
+    return "\n".join([*lines, "", printable(summary.headline(report))]) + "\n"
 
 
 def findings_part(report: Judgement) -> str:
@@ -87,7 +87,7 @@ def _failures(report: Judgement) -> list[str]:
 
 def last_line(report: Judgement) -> str:
     if report.passed or not report.cases:
-        return summary.headline(report)
+        return printable(summary.headline(report))
     first = summary.worst_first(report.cases)[0]
     where = f"the first bad tap is {first.first_bad.name}: " if first.first_bad else ""
     said = f"{summary.word(first)}{summary.share_of_cases(report)}: {where}{first.description or 'nothing was judged'}"

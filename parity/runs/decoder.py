@@ -1,44 +1,46 @@
 """`--decoder`: the engine transcribes under capture, and upstream's decoder is replayed on its tokens."""
 
-import contextlib
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from dumps import decoders
+from dumps import Dump, decoders
 from dumps.decoders import forced
 from dumps.decoders.base import EMBEDDED, LOGITS
 from dumps.decoders.speech import MOST_TOKENS
 from dumps.format import Array
+from dumps.reference import Pass
 from dumps.upstream import Options
 from parity.capture.candidates import Candidate
 from parity.capture.decoding import MOST_STEPS, Decoding
-from parity.capture.guides import Replayed
-from parity.capture.matching import Matcher
-from parity.capture.program import Program
-from parity.errors import ParityError
-from parity.models.file import ModelFile
-from parity.models.reference import Reference
+from parity.engines.base import ShowsDecoder
+from parity.errors import EngineCrash, ParityError
+from parity.faults import allowances
+from parity.match.matching import Matcher
+from parity.match.targets import ReplayedTargets
 from parity.progress import log, waiting
-from parity.replay import allowances
-from parity.replay.baseline import Baseline
-from parity.replay.causes import explain
 from parity.replay.replay import Replay
-from parity.runs.invariance import TAPS
-from parity.runs.replay_judge import Scrutiny
-from parity.runs.session import Session, Single
-from parity.verdict.align import Aligned, our_names
-from parity.verdict.doubt import settle
-from parity.verdict.precision import Declared, allowed, called_for, coarsest
+from parity.runs.against_replay import AgainstReplay
+from parity.runs.explain import Failure
+from parity.runs.invariance import Single
+from parity.subjects.file import ModelFile
+from parity.subjects.reference import Reference
+from parity.verdict.account import RESULTS, UNTAPPED
+from parity.verdict.align import TapNames, our_names
+from parity.verdict.judge import Untapped, untapped_name
+from parity.verdict.limits import as_rows
+from parity.verdict.precision import Declared, allowed, coarsest, precision_for
 from parity.verdict.prompt import difference, with_audio
-from parity.verdict.result import Case, Problem, depends_on
-from parity.verdict.rows import attach_tensors, coverage
+from parity.verdict.result import Case, Problem
 
+if TYPE_CHECKING:
+    from parity.runs.run import Session
+
+STEPS = "steps"  # a claim that a decoder's case owes too
 _NO_STEPS = (
-    "warning: no token came alone after the prompt, so a fault in the cache of keys and values would not show. "
+    "no token came alone after the prompt, so a fault in the cache of keys and values would not show. "
     "Decode greedily, and on speech."
 )
 
@@ -52,86 +54,100 @@ class _Run:
     options: Options
     tensors: dict[str, Array]
 
-    def ends_like(self, other: "_Run") -> bool:
-        return np.array_equal(self.ids, other.ids) and np.array_equal(
-            self.tensors[LOGITS], other.tensors[LOGITS]
-        )
 
-
-class DecoderJudge:
-    def __init__(
-        self, reference: Reference, session: Session, precision: str | None, scrutiny: Scrutiny
-    ) -> None:
-        self._session, self._scrutiny, self._failed = session, scrutiny, list[Replay]()
-        self._engine = engine = session.engine
-        self.needed: set[str] = set()  # of the allowed departures
-        name, file = reference.architecture.name, engine.task.file
+class DecoderCheck:
+    def __init__(self, session: "Session", encoder: AgainstReplay, precision: str | None) -> None:
+        assert isinstance(session.engine, ShowsDecoder)
+        self._session, self._engine, self._encoder = session, session.engine, encoder
+        reference, file = encoder.reference, encoder.file
         with waiting("loading upstream's decoder"):
             reference.require_usual_decoder()
-            weights = reference.weights(file)
+            name, weights = reference.architecture.name, reference.weights(file)
             self._decoder = decoders.load(name, weights)
             self._model = forced.hooked(name, self._decoder, weights)
         self._asked = replace(self._decoder.asked_by([]), timestamps=False)
-        types = called_for(_decoder_types(reference, file))
-        declared = Declared(coarsest([types, engine.decoder_precision]))
-        self._precision, self._why = allowed(precision, declared, types)
+        types = precision_for(_decoder_types(reference, file))
+        own, self._why = allowed(
+            precision, Declared(coarsest([types, self._engine.decoder_precision])), types
+        )
+        allow = [each for each in encoder.allow if not allowances.edit(each).reshapes]
+        self._against = replace(encoder, precision=own, allow=allow, unneeded=[])
 
     def cases(self, single: Single) -> list[Case]:
         """There are none where the encoder gave no usable output, for which its own case has failed."""
         table, clip = self._engine.task.architecture.taps, single.clip
-        encoded = dict(our_names(single.dump, table, self._engine.info.reading.renames)).get(table.output)
+        encoded = dict(our_names(single.dump, table, self._engine.info.names.renames)).get(table.output)
         if encoded is None or encoded.shape[-1:] != (self._decoder.width,) or not np.isfinite(encoded).all():
             single.case.notes.append(f"the decoder was not judged, as it needs a usable {table.output}")
-            single.case.doubt = single.case.doubt or (None if single.case.failed else single.case.notes[-1])
+            single.case.account.lacking[RESULTS] = single.case.notes[-1]
             return []
-        rows, name = encoded.reshape(-1, encoded.shape[-1]), f"{clip.name}, decoder"
         log(f"judging the decoder on {clip.name}")
-        cases = self._session.surviving(name, lambda: self._with_and_without_taps(name, clip.source, rows))
-        for case in cases:
-            case.command = single.case.command
-        return cases
+        try:
+            case = self._with_and_without_taps(clip.source, as_rows(encoded))
+        except EngineCrash as crash:
+            case = self._session.crashed("", crash)
+        case.name, case.command = f"{clip.name}, decoder", single.case.command
+        case.facts = {"precision": f"{self._against.precision.name}, {self._why}"} | case.facts
+        return [case]
 
-    def _with_and_without_taps(self, name: str, samples: Array, encoded: Array) -> list[Case]:
-        """Taps can switch fusions off, and the graph that ships has none."""
-        case, again = Case(name), Case(f"{name}, whatever {TAPS}", minor=True)
-        if not (tapped := self._run(case, samples, encoded, tapped=True)):
-            return [case]
-        self._judge(case, tapped)
-        if not case.passed:
-            return [case]
-        if untapped := self._run(again, samples, tapped.encoded, tapped=False):
-            if untapped.ends_like(tapped):
-                return [case]
-            self._judge(again, untapped)
-        if again.failed:
-            again.problems.append(depends_on(LOGITS, TAPS))
-        # The logits alone may be too little to show a skipped block, but the taps have shown each.
-        return [case, again] if again.failed or again.unjudged else [case]
+    def _with_and_without_taps(self, samples: Array, encoded: Array) -> Case:
+        prompt, again = Case(""), Case("")
+        if not (tapped := self._run(prompt, samples, encoded, tapped=True)):
+            return prompt
+        untapped = self._run(again, samples, tapped.encoded, tapped=False)
+        # Near a tie the two may choose other tokens. Then each is replayed on its own.
+        alike = untapped and np.array_equal(tapped.ids, untapped.ids)
+        replay, case = self._judged(tapped, Untapped(Dump(untapped.tensors)) if untapped and alike else None)
+        if untapped and not (alike or case.failed):
+            row = self._judged(untapped, None)[1].rows[-1]
+            case.rows.append(replace(row, name=untapped_name(LOGITS), covers=[]))
+            case.account.enter(
+                UNTAPPED,
+                "it was run both ways",
+                unless="with no taps, even honest runs land too far off."
+                if row.status == "inconclusive"
+                else None,
+            )
+        self._against.look_closer(case, replay)
+        if case.first_bad:
+            self._encoder.failures.append(Failure(case, lambda: replay))
+        case.problems, case.facts = prompt.problems or again.problems, prompt.facts
+        case.account.shown |= prompt.account.shown
+        case.account.lacking |= prompt.account.lacking
+        return case
+
+    def _judged(self, run: _Run, untapped: Untapped | None) -> tuple[Replay, Case]:
+        dump, names = Dump(run.tensors), TapNames()
+        replay = self._against.replay(self._model, run.ids, run.options, dump, names)
+        self._encoder.unneeded.append({id: "" for id in self._encoder.allow if id not in replay.passes.allow})
+        return replay, replay.judged(dump, names, untapped)
 
     def _run(self, case: Case, samples: Array, encoded: Array, tapped: bool) -> _Run | None:
         """The verdict on the prompt goes into `case`, and so does the reason if there is nothing more to judge."""
-        case.facts["precision"] = f"{self._precision.name}, {self._why}"
-        with tempfile.TemporaryDirectory(prefix="parity-") as folder:
-            decoding, told = self._captured(samples, encoded, Path(folder), tapped)
-            encoded = decoding.encoded(encoded)
-            ids = self._checked_ids(case, decoding, len(encoded), told)
-            if not decoding.scored_to_the_end:
-                case.doubt = (
-                    f"{LOGITS} was not found: the graph that reads the tokens has no product with "
-                    f"{self._decoder.vocabulary} columns. Judge this engine's text with parity transcripts."
-                )
-                return None
-            scored, logits = decoding.logits()
-            run = _Run(ids, encoded, forced.forced_on(encoded, scored), {LOGITS: logits})
-            if tapped:
-                with waiting("finding the decoder's layers"):
-                    run.tensors = self._layers(decoding, Baseline(self._model, ids, run.options), logits)
+        decoding = self._captured(samples, encoded, tapped)
+        encoded = decoding.encoded(encoded)
+        ids = self._checked_ids(case, decoding, len(encoded))
+        if not decoding.scored_to_the_end:
+            case.account.lacking[RESULTS] = (
+                f"{LOGITS} was not found: the graph that reads the tokens has no product with "
+                f"{self._decoder.vocabulary} columns. Judge this engine's text with parity transcripts."
+            )
+            return None
+        case.account.enter(
+            STEPS, f"{decoding.steps} tokens came alone", unless=None if decoding.steps else _NO_STEPS
+        )
+        scored, logits = decoding.logits()
+        run = _Run(ids, encoded, forced.forced_on(encoded, scored), {LOGITS: logits})
+        if tapped:
+            with waiting("finding the decoder's layers"):
+                run.tensors = self._layers(decoding, Pass(ids, run.options, float64=False), logits)
         return run
 
-    def _checked_ids(self, case: Case, decoding: Decoding, frames: int, told: bool) -> Array:
+    def _checked_ids(self, case: Case, decoding: Decoding, frames: int) -> Array:
         ids = decoding.ids
         given = ids[: decoding.prompt_length(len(ids))]
-        expected = self._decoder.prompt(frames, self._asked if told else self._decoder.asked_by(given))
+        asked = self._asked if self._engine.obeys_options else self._decoder.asked_by(given)
+        expected = self._decoder.prompt(frames, asked)
         prompt = with_audio(ids[: decoding.prompt_length(len(expected))], expected)
         after = ids[len(prompt) :]
         if prompt != expected:
@@ -140,56 +156,31 @@ class DecoderJudge:
             f"{len(prompt)} of the prompt, which {'is' if prompt == expected else 'differs from'} upstream's, "
             f"and {'the first ' * decoding.cut_short}{len(after)} after it"
         )
-        case.notes += [_NO_STEPS] * (not decoding.steps)
         return np.array(prompt + after, np.int64)
 
-    def _judge(self, case: Case, run: _Run) -> None:
-        replay = self._replay(run.ids, run.options, run.tensors)
-        case.rows, case.notes = replay.rows, case.notes + coverage(replay.rows)
-        if self._scrutiny.deep:
-            from parity.replay.deep import seek
-
-            case.notes.append(seek(replay))
-        if replay.failed:
-            self._failed.append(replay)
-        else:
-            replay.see_spans()
-        settle(case, replayed=True)
-        if self._scrutiny.keep_tensors:
-            attach_tensors(case, replay.engine.tensors, replay.expected, replay.floors)
-
-    def explain(self, deadline: float) -> None:
-        with contextlib.suppress(KeyboardInterrupt):  # which only ends the search
-            for replay in self._failed:
-                explain(replay, deadline=deadline)
-
-    def _captured(self, samples: Array, encoded: Array, folder: Path, tapped: bool) -> tuple[Decoding, bool]:
+    def _captured(self, samples: Array, encoded: Array, tapped: bool) -> Decoding:
         decoder, engine = self._decoder, self._engine
-        launch, embedding = engine.decoding(samples, self._asked, folder), (decoder.vocabulary, decoder.width)
-        rows = len(encoded) + MOST_TOKENS
-        shapes = [*[(rows * len(decoder.sites), decoder.width)] * tapped, (MOST_STEPS, decoder.vocabulary)]
-        timeout = engine.timeout([samples])
-        program = Program(
-            launch.words, engine.task.folder, folder, shapes, None, timeout, embedding, launch.environment
-        )
-        with program.process, waiting("running the engine's decoder" + " with no taps" * (not tapped)):
+        embedding, shapes = (decoder.vocabulary, decoder.width), [(MOST_STEPS, decoder.vocabulary)]
+        shapes += [((len(encoded) + MOST_TOKENS) * len(decoder.sites), decoder.width)] if tapped else []
+        doing = "running the engine's decoder" + ("" if tapped else " with no taps")
+        with (
+            engine.decoding(samples, self._asked).running(shapes, None, embedding) as program,
+            waiting(doing),
+        ):
             decoding = Decoding.of(program.graphs(), embedding)
-            if program.process.status and program.trace.loaded:
-                raise program.process.failure()
-        if not program.trace.graphs:
-            raise program.why_no_graph()
+            program.require_an_orderly_end()
         if not decoding.calls:
             raise ParityError(
                 f"{engine.info.name} ran no graph that reads a token embedding of {list(embedding)}, so no decoder.\n"
                 "Check that it transcribes, or pass --engine transcribe-cpp."
             )
-        return decoding, launch.told
+        return decoding
 
-    def _layers(self, decoding: Decoding, baseline: Baseline, logits: Array) -> dict[str, Array]:
+    def _layers(self, decoding: Decoding, request: Pass, logits: Array) -> dict[str, Array]:
         """The stream's taps that every call of the decoder holds, found by value, and the logits."""
 
         def step(tap: str, given: Mapping[str, Array]) -> Array:
-            return self._model.run(replace(baseline.request, float64=False, given=given, only=tap))[tap]
+            return self._model.run(replace(request, given=given, only=tap))[tap]
 
         expected = step(EMBEDDED, {})
         start = decoding.start(expected)
@@ -197,28 +188,14 @@ class DecoderJudge:
         shapes = dict.fromkeys(self._model.taps[: -1 - decoding.shortens_last_block], expected.shape) | {
             LOGITS: logits.shape
         }
-        matcher = Matcher(Replayed(shapes, (), step), ordered=True, named=named)
+        matcher = Matcher(ReplayedTargets(forced.TAPS, shapes, step), ordered=True, named=named)
         matcher.add([*decoding.sums(), Candidate(LOGITS, logits, (1,))])
         return named | matcher.tensors() | {LOGITS: logits}
-
-    def _replay(self, source: Array, options: Options, tensors: Mapping[str, Array]) -> Replay:
-        """Of the allowed departures, those that the decoder shows."""
-        allow = [each for each in self._scrutiny.allow if not allowances.edit(each).reshapes]
-        request = Baseline(self._model, source, options, allow).request
-        unneeded = allowances.unneeded(self._model, request, allow, tensors) if allow else {}
-        needed = [each for each in allow if each not in unneeded]
-        self.needed |= set(needed)
-        ordered = {tap: tensors[tap] for tap in self._model.taps if tap in tensors}
-        return Replay(
-            Baseline(self._model, source, options, needed), Aligned(ordered, {LOGITS}), self._precision
-        )
 
 
 def _decoder_types(reference: Reference, file: ModelFile | None) -> set[str]:
     if not file:
         return set()
-    stored, plan = (
-        reference.verify(file).types,
-        file.format.plan(reference.architecture.name, reference.checkpoint),
-    )
+    stored = reference.verify(file).types
+    plan = file.format.plan(reference.architecture.name, reference.checkpoint)
     return {stored[tensor.name] for tensor in plan.tensors if not tensor.encoder and tensor.name in stored}

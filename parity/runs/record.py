@@ -8,17 +8,19 @@ import numpy as np
 from dumps import Dump
 from dumps.architectures import OPTIONS
 from dumps.format import Array
+from dumps.masks import MASKED
 from dumps.traced.table import TracedTable
 from parity.cache import library_versions
 from parity.engines.base import Engine
 from parity.inputs.clip import Clip
-from parity.models.file import ModelFile, weight_types
-from parity.models.reference import Reference
 from parity.progress import waiting
-from parity.runs.guide import guide_to
-from parity.runs.live import task_of
+from parity.runs.against_replay import AgainstReplay
+from parity.runs.run import Session, task_of
+from parity.subjects.file import ModelFile, weight_types
+from parity.subjects.reference import Reference
 from parity.verdict.align import our_names
-from parity.verdict.precision import to_store, with_f16_sums
+from parity.verdict.precision import Precision, to_store, with_f16_sums
+from parity.verdict.sketch import Sketch
 
 
 def record_reference(
@@ -26,32 +28,50 @@ def record_reference(
 ) -> Dump:
     """The truth, and its accumulated floors at each precision that an engine on these weights may declare."""
     from parity.replay.accumulated import accumulated
-    from parity.replay.baseline import Baseline
 
-    model, windows = reference.hooked(file), clip.windows(reference.architecture)
-    baselines = [Baseline(model, window.source, reference.options, allow) for window in windows]
-    found = accumulated(baselines, to_store(precision, weight_types(file)))
-    limits = {
-        key: {name: {tap: floor.stored() for tap, floor in by_tap.items()} for name, by_tap in floors.items()}
-        for key, floors in (("floors", found.floors), ("work_floors", found.work_floors))
+    against, model = AgainstReplay(reference, file, Precision()), reference.hooked(file)
+    windows = [
+        against.passes(model, each.source, reference.options, allow)
+        for each in clip.windows(reference.architecture)
+    ]
+    tensors: dict[str, Array] = {}
+    made: dict[str, Any] = {"engine": f"reference ({model.upstream.library}, float64)", "device": "CPU"}
+    made |= {
+        "versions": library_versions(),
+        "allow": list(allow),
+        "floors": {},
+        "work_floors": {},
+        "skips": {},
     }
-    maker: dict[str, Any] = {"engine": f"reference ({model.upstream.library}, float64)", "device": "CPU"}
-    if isinstance(table := baselines[0].model.architecture.taps, TracedTable):
-        maker |= {"taps": table.stored()}
-    made = maker | {"versions": library_versions(), "allow": list(allow), **limits, "skips": found.skips}
-    tensors = {name: value.astype(np.float32) for name, value in found.truth.items()}
+    for name, tap in accumulated(windows, to_store(precision, weight_types(file))):
+        assert not isinstance(tap.value, Sketch)
+        value = tap.value if tap.mask is None else np.where(tap.mask, MASKED, tap.value)
+        tensors[name] = value.astype(np.float32) if value.dtype.kind == "f" else value
+        for key, floor in tap.floors.items():
+            made["floors"].setdefault(key, {})[name] = floor.stored()
+        for key, of_work in tap.work.floors.items() if tap.work else ():
+            made["work_floors"].setdefault(key, {})[name] = of_work.stored()
+        if tap.work:
+            made["skips"][name] = tap.work.skip
+        if tap.ties is not None:
+            made.setdefault("ties", {})[name] = tap.ties.tolist()
+    if isinstance(table := windows[0].table, TracedTable):
+        made["taps"] = table.stored()
     return Dump(tensors, _manifest(reference, file, clip, True) | made)
 
 
 def record_engine(
     reference: Reference, file: ModelFile | None, engine: Engine, clip: Clip, precision: str | None
 ) -> Dump:
-    table, engine.guide = reference.architecture.taps, guide_to(reference, file)
+    table, against = reference.architecture.taps, AgainstReplay(reference, file, Precision())
     with waiting("running the engine"), engine.started(task_of(reference, file, with_f16_sums(precision))):
         engine.begin(clip)
-        dumps = [engine.run([window.source])[0] for window in clip.windows(reference.architecture)]
-    info = engine.info
-    tensors = _joined([dict(our_names(each, table, info.reading.renames)) for each in dumps])
+        session, info = Session(engine, against), engine.info
+        dumps = [
+            session.match(each, engine.run([each.source])[0]).dump
+            for each in clip.windows(reference.architecture)
+        ]
+    tensors = _joined([dict(our_names(each, table, info.names.renames)) for each in dumps])
     maker = {"engine": info.name, "device": info.device, "precision": precision or info.declared.name}
     # An engine on a given file needs no checkpoint.
     manifest = _manifest(reference, file, clip, bool(reference.source or not (file and file.label)))

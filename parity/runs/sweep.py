@@ -1,20 +1,20 @@
 """`--sweep`: the inputs that expose ports, and the shortest one that shows each failure."""
 
-from parity.inputs.clip import Clip
+from typing import TYPE_CHECKING
+
+from parity.errors import EngineCrash
 from parity.inputs.kinds import Inputs
 from parity.progress import counted
-from parity.runs import invariance
-from parity.runs.session import Session
+from parity.runs.invariance import invariance_cases
 from parity.verdict.result import Case
 
+if TYPE_CHECKING:
+    from parity.runs.run import Session
 
-def sweep(session: Session, inputs: Inputs) -> list[Case]:
+
+def sweep(session: "Session", inputs: Inputs) -> list[Case]:
     def judged(kind: str, length: int) -> list[Case]:
-        return [
-            case
-            for found, _ in session.windows(inputs.signal(f"{kind}:{length}"), minor=True)
-            for case in found
-        ]
+        return [case for case, _ in session.windows(inputs.signal(f"{kind}:{length}"), minor=True)]
 
     def shortest(kind: str, good: int, bad: int, symptom: str) -> int:
         """Bisect between a length that passed and one that failed, trying the shortest valid one first."""
@@ -42,23 +42,14 @@ def sweep(session: Session, inputs: Inputs) -> list[Case]:
             failed.command, failed.shortest = session.repeat(clip.settings), clip.name
         cases += found
     clip, other = map(inputs.signal, inputs.pair)
-    return cases + session.surviving("invariance", lambda: invariance_cases(session, clip, other))
+    try:
+        variants = list(invariance_cases(session, clip, other))
+    except EngineCrash as crash:
+        variants = [session.crashed("invariance", crash)]
+    for case in variants:
+        case.command = session.repeat({**clip.settings, "sweep": True})
+    return cases + variants
 
 
 def _symptom(case: Case) -> str:
     return case.first_bad.name if case.first_bad else case.problems[0].name
-
-
-def invariance_cases(session: Session, clip: Clip, other: Clip) -> list[Case]:
-    """Whether the result for `clip` depends on how the engine is run. `other` is another, longer input."""
-    engine = session.engine
-    with engine.twin().started(engine.task) as fresh:
-        single = session.single(clip, minor=True, engine=fresh)
-    variants = [
-        *invariance.untapped(engine, clip.source),
-        *invariance.swept(engine, clip.source, other.source),
-    ]
-    cases = session.variants(single, variants)
-    for case in cases:
-        case.command = session.repeat({**clip.settings, "sweep": True})
-    return cases

@@ -1,41 +1,49 @@
 """Bring an engine's tensors under our names and into our layout."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from dumps import Dump, DumpError
 from dumps.format import Array
+from dumps.masks import HIDING, blanked
 from dumps.spool import Spool
 from dumps.taps import TapTable, conform, rename
 
 
 @dataclass(frozen=True)
-class Reading:
+class TapNames:
     """How an engine's dumps are to be read."""
 
     label: str = "the engine's dump"
     renames: Sequence[str] = ()  # the rules of --map
     complete: bool = False  # it gives every tap, so that an absent one is a failure
-    alone: bool = True  # no fuller dump of the same run is judged, so this one must show a skipped block
+    by_value: bool = False  # tensors under other names may be taps too
 
 
 @dataclass
 class Aligned:
     tensors: Mapping[str, Array]
     required: set[str]  # taps whose absence is a failure
+    unknown: Mapping[str, Array] = field(default_factory=dict)  # its tensors that are no taps
     notes: list[str] = field(default_factory=list)
+    flaws: dict[str, str] = field(default_factory=dict)  # of the taps whose mask values are out of place
 
-    def shaped(self, shapes: Mapping[str, tuple[int, ...]]) -> "Aligned":
-        """With each tensor in its tap's shape, where it differs only by axes of 1 or by a transposition."""
-        tensors, transposed = Spool(), []
+    def shaped(self, shapes: Mapping[str, tuple[int, ...]], masks: Mapping[str, Array]) -> "Aligned":
+        """With each tensor in its tap's shape, if `conform` finds that, and with zeros for its mask values."""
+        found, tensors, transposed = replace(self, notes=list(self.notes), flaws={}), Spool(), []
         for name, value in self.tensors.items():
-            tensors[name], flipped = conform(value, shapes[name])
-            transposed += [name] * flipped
-        return Aligned(
-            tensors, self.required, [f"read transposed: {some(transposed)}"] * bool(transposed) + self.notes
-        )
+            value, flipped = conform(value, shapes[name])
+            transposed += [name] if flipped else []
+            mask = masks.get(name) if value.shape == shapes[name] else None
+            if mask is not None and len(shown := np.argwhere(mask & ~(value <= HIDING))):
+                found.flaws[name] = (
+                    f"{len(shown)} values that upstream masks are not masked; the first is at {shown[0].tolist()}"
+                )
+            tensors[name] = blanked(value, mask)
+        found.notes += [f"read transposed: {some(transposed)}"] if transposed else []
+        return replace(found, tensors=tensors)
 
 
 def our_names(dump: Dump, table: TapTable | None, renames: Sequence[str] = ()) -> list[tuple[str, Array]]:
@@ -45,14 +53,10 @@ def our_names(dump: Dump, table: TapTable | None, renames: Sequence[str] = ()) -
 
 
 def align(
-    dump: Dump,
-    taps: Collection[str],
-    table: TapTable | None,
-    reading: Reading,
-    every_tap: bool = True,
+    dump: Dump, taps: Collection[str], table: TapTable, names: TapNames, every_tap: bool = True
 ) -> Aligned:
-    """Name a dump's tensors by the expected taps, whose last is the output. `every_tap`: the model has no others."""
-    aliases, label, renames = table.aliases(taps) if table else {}, reading.label, reading.renames
+    """Name a dump's tensors by the expected taps. `every_tap`: the model has no others."""
+    aliases, label, renames = table.aliases(taps), names.label, names.renames
     listed = Dump(dict.fromkeys([*dump.tensors, *dump.promised], np.zeros(0)))
     mapped = {ours for theirs, ours in rename(listed.tensors, renames).items() if ours != theirs}
     tensors: dict[str, Array] = {}
@@ -60,7 +64,7 @@ def align(
     for theirs, value in our_names(dump, table, renames):
         name = aliases.get(theirs, theirs)
         if name not in taps:
-            if theirs in mapped or (every_tap and table and table.ordered([name])):
+            if theirs in mapped or (every_tap and table.ordered([name])):
                 raise DumpError(
                     f"{label} holds {name}, and there is no such tap to judge it by.\n"
                     f"Check --model and --map. The taps are {some(list(taps))}."
@@ -74,17 +78,16 @@ def align(
                 f"{label} holds two different tensors for {name}.\nKeep one, or rename one with --map."
             )
         tensors[name] = value
-    if table:
-        table.supply_output(tensors, unknown)
+    table.supply_results(tensors, unknown)
     if not tensors:
         raise DumpError(
             f"{label} holds no known tap; it has {some(list(unknown)) or 'no tensors'}.\n"
             f"Name them with --map THEIRS=OURS. The taps are {some(list(taps))}."
         )
-    promised = [aliases.get(name, name) for name, _ in our_names(listed, table, renames)]
-    notes = [f"not judged, as no expected tap has the name: {some(list(unknown))}"] * bool(unknown)
-    required = set(taps) if reading.complete or not table else {*promised, list(taps)[-1]}
-    return Aligned(tensors, required, notes)
+    lost = (name for name, _ in our_names(listed, table, renames)[len(dump.tensors) :])
+    notes = [f"not judged, as no expected tap has the name: {some(list(unknown))}"] if unknown else []
+    required = set(taps) if names.complete else {*(aliases.get(name, name) for name in lost), *table.results}
+    return Aligned(tensors, required, unknown, notes)
 
 
 def require_fresh(dump: Dump, label: str, arch: str | None, input_hash: str | None, other: str) -> None:

@@ -4,7 +4,7 @@ The stream alone can hide it, since the error that honest runs accumulate may be
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,37 +14,35 @@ from dumps.taps import TapTable
 from parity.verdict.limits import CEILING, CHANCE, FLOAT32_ROUNDING, TENSOR_FACTOR
 from parity.verdict.result import Row
 
-# What a block adds stays in the stream, but later blocks may take some of it out again.
-_CARRIED = 0.25
 # A block that was not skipped for real is taken to show this many times less than the faintest that was.
 _UNMEASURED, _UNMEASURED_IN_A_GRAPH = 10, 1000
 
 
 @dataclass(frozen=True)
-class Change:
+class WorkError:
     """How far a block's work is from the expected: as relative L2 error, and in size alone."""
 
     error: float
     size: float
 
     @classmethod
-    def between(cls, actual: Array, expected: Array) -> "Change":
+    def between(cls, actual: Array, expected: Array) -> "WorkError":
         size = norm(expected)
         return cls(norm(actual - expected) / size, abs(norm(actual) / size - 1))
 
-    def at_least(self, other: "Change") -> "Change":
-        return Change(max(self.error, other.error), max(self.size, other.size))
+    def at_least(self, other: "WorkError") -> "WorkError":
+        return WorkError(max(self.error, other.error), max(self.size, other.size))
 
-    def limit(self) -> "Change":
+    def limit(self) -> "WorkError":
         """For a floor. Where honest runs drift too far for the ceiling, the work's size still holds steady."""
         usual = min(TENSOR_FACTOR * self.error, CEILING)
-        return Change(max(usual, CHANCE * self.error), max(usual, CHANCE * self.size))
+        return WorkError(max(usual, CHANCE * self.error), max(usual, CHANCE * self.size))
 
     def stored(self) -> list[float]:
         return [float(f"{part:.4g}") for part in (self.error, self.size)]
 
     @classmethod
-    def restored(cls, stored: Sequence[float]) -> "Change":
+    def restored(cls, stored: Sequence[float]) -> "WorkError":
         error, size = map(float, stored)
         if not (0 < error < math.inf and 0 <= size < math.inf):
             raise ValueError("not a floor")
@@ -59,28 +57,30 @@ def work(taps: Mapping[str, Array], block: str, before: Array) -> Array:
     return np.asarray(taps[block].astype(np.float64, copy=False) - before)
 
 
-def least_floor(expected_work: Array, expected: Array) -> Change:
+def work_floor(
+    runs: Iterable[Mapping[str, Array]], truth: Mapping[str, Array], block: str, before: str
+) -> WorkError:
     """Both taps are rounded to float32, however small the difference between them."""
-    return Change(2 * FLOAT32_ROUNDING * norm(expected) / norm(expected_work), 0.0)
+    expected = work(truth, block, truth[before])
+    floor = WorkError(2 * FLOAT32_ROUNDING * norm(truth[block]) / norm(expected), 0.0)
+    for run in runs:
+        floor = floor.at_least(WorkError.between(work(run, block, run[before]), expected))
+    return floor
 
 
-def judge_work(row: Row, found: Change, floor: Change) -> None:
+def judge_work(row: Row, found: WorkError, floor: WorkError) -> None:
     """Add the verdict on a block's own work to its row."""
     limit = floor.limit()
     row.work_error, row.work_limit = found.error, limit.error
-    row.sees = min(limit.error + found.error, limit.size + found.size)
+    row.catches = min(limit.error + found.error, limit.size + found.size)
     if row.status != "fail" and not (found.error <= limit.error and found.size <= limit.size):
-        row.status = "fail"
-        row.description = (
-            "the block adds nothing to the stream"
-            if found.error == found.size == 1
-            else f"what the block adds to the stream is {found.error:.2g} off"
-            + (
-                f", where the limit is {limit.error:.2g}"
-                if found.error > limit.error
-                else ", and of another size"
-            )
+        how = f"where the limit is {limit.error:.2g}" if found.error > limit.error else "and of another size"
+        row.status, row.description = (
+            "fail",
+            f"what the block adds to the stream is {found.error:.2g} off, {how}",
         )
+        if found.error == found.size == 1:
+            row.description = "the block adds nothing to the stream"
 
 
 def room(row: Row) -> float:
@@ -89,23 +89,17 @@ def room(row: Row) -> float:
 
 
 def unseen_blocks(
-    rows: Sequence[Row], blocks: Mapping[str, str], table: TapTable
-) -> list[tuple[Row, list[Row]]]:
-    """The blocks not yet shown to be visible, under the first judged tap that they go into, or else the output."""
-    groups, waiting = [], []
+    rows: Sequence[Row], blocks: Collection[str], table: TapTable
+) -> Iterator[tuple[Row, list[Row]]]:
+    """The blocks not yet shown to be visible, under each judged tap that is the first that they go into."""
+    waiting = []
     for row in rows:
-        if row.name in blocks and (row.sees is None or row.sees >= 1):
+        if row.name in blocks and (row.catches is None or row.catches >= 1):
             waiting.append(row)
-        if row.error:
-            seen = {each.name for each in waiting if row is rows[-1] or table.feeds(each.name, row.name)}
-            groups += [(row, [each for each in waiting if each.name in seen])] * bool(seen)
-            waiting = [each for each in waiting if each.name not in seen]
-    return groups
-
-
-def see(row: Row, effect: float, at: Row) -> None:
-    """Skipping the block of `row` moves the tap of `at` by `effect`."""
-    row.sees = min(math.inf if row.sees is None else row.sees, room(at) / effect if effect else math.inf)
+        if row.error and row.name not in table.exact:
+            if group := [each for each in waiting if table.feeds(each.name, row.name)]:
+                yield row, group
+            waiting = [each for each in waiting if all(each is not other for other in group)]
 
 
 def skip_effects(
@@ -129,22 +123,3 @@ def skip_effects(
             break
         found[doubtful] = measure(doubtful)
     return {block: found[block] if block in found else bound(block) for block in sizes}
-
-
-def see_without_replay(
-    rows: Sequence[Row],
-    blocks: Mapping[str, str],
-    sizes: Callable[[str], float],
-    work_sizes: Callable[[str], float],
-    at_output: Mapping[str, float],
-    table: TapTable,
-) -> None:
-    """Say what shows of the blocks whose own work was not judged. `at_output` is from `skip_effects`."""
-    for at, group in unseen_blocks(rows, blocks, table):
-        for row in group:
-            see(row, at_output.get(row.name, 0.0), rows[-1])
-            tap = at.name
-            while table.one_stream and tap != row.name and tap in blocks:
-                tap = blocks[tap]
-            if tap == row.name:  # nothing but blocks lies between the two
-                see(row, work_sizes(row.name) / sizes(at.name) * (1 if at is row else _CARRIED), at)

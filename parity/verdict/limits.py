@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ FLOAT32_ROUNDING = 2.0**-24
 # A frame or channel is measured against its own size, but against no less than this share of the median
 # one: a dead channel holds only rounding noise, and would otherwise set the floor for all the others.
 QUIET = 0.05
+_ALIKE = 1.5  # two floors whose ratio is under this differ by chance
 CHANCE = 3  # one slice's measured error can be this many times under what is usual for it
 
 
@@ -91,8 +92,10 @@ class Floor(Distance):
 
     frames: Sensitive = ()
     channels: Sensitive = ()
+    widened: float = 1.0  # how many times it is the floor with no rounding that --allow names
+    withheld: float = 1.0  # how many times wider the other departures would make it; that gives only doubt
     lenient: bool = (
-        False  # its limits may pass the ceiling where honest runs need that; that gives no pass, only doubt
+        False  # its limits may pass the ceiling where honest runs need that; that too gives only doubt
     )
 
     def weigh(self, frames: Array, channels: Array) -> tuple[Array, Array]:
@@ -112,15 +115,19 @@ class Floor(Distance):
         return Distance(whole, *(float(errors.max()) for errors in self.weigh(*slices)))
 
     def stored(self) -> list[Any]:
-        return [*(float(f"{part:.4g}") for part in self.parts), self.frames, self.channels]
+        allowed = (
+            [round(self.widened, 2), round(self.withheld, 2)] if self.widened * self.withheld > 1 else []
+        )
+        return [*(float(f"{part:.4g}") for part in self.parts), self.frames, self.channels, *allowed]
 
     @classmethod
     def restored(cls, stored: Any) -> "Floor":
         """From JSON; a ValueError if it is not what `stored` wrote."""
         try:
             tensor, frame, channel, *slices = stored
-            frames, channels = (tuple((int(i), float(factor)) for i, factor in part) for part in slices)
-            floor = cls(float(tensor), float(frame), float(channel), frames, channels)
+            frames, channels = (tuple((int(i), float(factor)) for i, factor in part) for part in slices[:2])
+            widened, withheld = map(float, slices[2:] or (1, 1))
+            floor = cls(float(tensor), float(frame), float(channel), frames, channels, widened, withheld)
         except (TypeError, OverflowError) as error:
             raise ValueError("not a floor") from error
         if not all(0 < x < math.inf for x in (*floor.parts, *(factor for _, factor in frames + channels))):
@@ -128,7 +135,9 @@ class Floor(Distance):
         return floor
 
 
-def floors_of(runs: Iterable[Mapping[str, Array]], truth: Mapping[str, Array]) -> dict[str, Floor]:
+def floors_of(
+    runs: Iterable[Mapping[str, Array]], truth: Mapping[str, Array], taps: Iterable[str] = ()
+) -> dict[str, Floor]:
     """Each tap's floor, from the farthest of some honest runs; never less than float32's own rounding."""
     runs = list(runs)
 
@@ -143,7 +152,15 @@ def floors_of(runs: Iterable[Mapping[str, Array]], truth: Mapping[str, Array]) -
         channel, channels = _common_and_sensitive(slices[1], _well_sampled(rows))
         return Floor(float(whole), frame, channel, frames, channels)
 
-    return {name: floor(name) for name in truth}
+    return {name: floor(name) for name in taps or truth}
+
+
+def no_wider(floor: Floor, than: Floor) -> Floor:
+    """A departure that is no rounding may make the model more sensitive. That must loosen no limit."""
+    ratio = floor.tensor / than.tensor
+    if ratio > _ALIKE:
+        return replace(than, withheld=ratio)
+    return replace(floor, tensor=min(floor.tensor, than.tensor), widened=than.widened)
 
 
 def _well_sampled(rows: Array) -> bool:

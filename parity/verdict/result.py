@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dumps.format import Array
+from parity.verdict.account import RESULTS, Account
 from parity.verdict.limits import Distance
 
 F16_MAX = 65504.0
@@ -46,7 +47,8 @@ class Row:
     # For the tap of a block: the error of what the block adds to the stream, and its limit.
     work_error: float | None = None
     work_limit: float | None = None
-    sees: float | None = None  # a fault of this share of the block's own work would have been caught
+    catches: float | None = None  # a fault of this share of the block's own work would have been caught
+    widened: float = 1.0  # how many times wider its limit is for a rounding that --allow names
     cause: Cause | None = None
     no_cause: str | None = None  # why a search gave none
     closest: str | None = None  # a fault that explains most of the error, and not all of it
@@ -82,6 +84,9 @@ class Problem:
     name: str
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.name}: {self.message}"
+
 
 @dataclass
 class Case:
@@ -94,12 +99,10 @@ class Case:
     facts: dict[str, str] = field(default_factory=dict)
     command: str | None = None  # repeats this case alone
     minor: bool = False  # one of many checks, which a summary may give one line
-    doubt: str | None = None  # why it is no pass although nothing failed, and what to do
-    advice: list[str] = field(default_factory=list)  # what the search for causes adds
+    account: Account = field(default_factory=Account)
+    remedies: list[str] = field(default_factory=list)
+    if_no_cause: list[str] = field(default_factory=list)  # those that would only hide a confirmed fault
     narrowed: str | None = None  # where inside the first bad tap's step the fault is
-    finer: Any = field(
-        default=None, repr=False
-    )  # gives more of the engine's tensors on this input, if it can
     against_single: str | None = None  # for a run in a batch, say: how it compares with the run alone
     shortest: str | None = None  # the shortest input that was found to show the same failure
     seconds: float = field(default=0.0, compare=False)  # spent on running and judging it
@@ -118,23 +121,22 @@ class Case:
         return next((row for row in self.rows if row.status == "fail"), None)
 
     @property
+    def advice(self) -> list[str]:
+        return self.remedies + ([] if any(row.cause for row in self.rows) else self.if_no_cause)
+
+    @property
+    def doubt(self) -> str | None:
+        """Why it is no pass although nothing failed, and what to do."""
+        return None if self.failed else next(iter(self.account.owed.values()), None)
+
+    @property
     def unjudged(self) -> bool:
         """It could not even be run, and `doubt` says why."""
-        return bool(self.doubt) and not (self.rows or self.problems)
+        return not (self.rows or self.problems)
 
     @property
     def verdict(self) -> Verdict:
-        if self.unjudged:
-            return "inconclusive"
-        if (
-            self.problems
-            or self.first_bad
-            or not any(row.status in ("pass", "inconclusive") for row in self.rows)
-        ):
-            return "fail"
-        return (
-            "inconclusive" if self.doubt or any(row.status == "inconclusive" for row in self.rows) else "pass"
-        )
+        return "fail" if self.failed else "inconclusive" if self.account.owed else "pass"
 
     @property
     def passed(self) -> bool:
@@ -142,7 +144,7 @@ class Case:
 
     @property
     def failed(self) -> bool:
-        return self.verdict == "fail"
+        return bool(self.problems or self.first_bad)
 
     @property
     def cause(self) -> str | None:
@@ -152,7 +154,7 @@ class Case:
     def description(self) -> str | None:
         if self.first_bad:
             return self.first_bad.description
-        return "; ".join(f"{problem.name}: {problem.message}" for problem in self.problems[:5]) or self.doubt
+        return "; ".join(map(str, self.problems[:5])) or self.doubt
 
 
 @dataclass
@@ -163,6 +165,7 @@ class Judgement:
     provenance: dict[str, str] = field(default_factory=dict)  # versions and hashes
     command: str = ""
     allowed: list[str] = field(default_factory=list)  # the ids of known departures
+    left_out: list[str] = field(default_factory=list)  # what the user has taken out of the check
     from_goldens: bool = False  # so no cause was sought, and each case's command seeks it
 
     @property
@@ -177,6 +180,10 @@ class Judgement:
 
 def crashed(name: str, why: Exception) -> Case:
     return Case(name, problems=[Problem("engine", " ".join(str(why).split()))])
+
+
+def unjudged(name: str, why: object) -> Case:
+    return Case(name, account=Account(lacking={RESULTS: " ".join(str(why).split())}))
 
 
 def depends_on(tap: str, factor: str) -> Problem:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from dumps.format import Array
 from dumps.taps import TapTable
 from parity.verdict.describe import describe, unusable
@@ -24,7 +26,9 @@ def judged(
 ) -> Row:
     """One tap against the limit that its floor gives. `measure` is called only if it can be measured."""
     limit = limit_of(floor, ceiling)
-    row = Row(name, "fail", shape=actual.shape, floor=Distance(*floor.parts), limit=limit)
+    row = Row(
+        name, "fail", shape=actual.shape, floor=Distance(*floor.parts), limit=limit, widened=floor.widened
+    )
     row.description = unusable(actual, shape)
     if row.description is None:
         row.error, looks_like = measure(floor)
@@ -37,6 +41,9 @@ def judged(
                 lenient = replace(floor, lenient=True)
                 if actual.any() and measure(lenient)[0].within(limit_of(lenient)):
                     row.status = "inconclusive"
+            if row.status == "fail" and actual.any() and row.error.share_of(limit) <= floor.withheld:
+                row.status = "inconclusive"
+                row.description += "; what --allow names makes the model this sensitive to rounding"
     return row
 
 
@@ -53,45 +60,50 @@ def measured(name: str, actual: Array, expected: Array, floor: Floor, ceiling: f
     return judged(name, actual, expected.shape, floor, measure, ceiling)
 
 
+def identical(name: str, actual: Array, expected: Array, ties: Array | None = None) -> Row:
+    """A tap with no limit. `ties` pairs a flat index with another value that rounding may put there."""
+    if actual.shape != expected.shape:
+        return Row(name, "fail", shape=actual.shape, description=unusable(actual, expected.shape))
+    found, wanted = actual.ravel(), expected.ravel()
+    places = np.flatnonzero((found != wanted) & ~(np.isnan(found) & np.isnan(wanted)))
+    near = set() if ties is None else set(map(tuple, ties.tolist()))
+    wrong = [place for place in places.tolist() if (place, found[place].item()) not in near]
+    error, none = Distance(len(wrong) / max(found.size, 1), 0, 0), Distance(0, 0, 0)
+    row = Row(name, "fail" if wrong else "pass", shape=actual.shape, error=error, limit=none)
+    if wrong:
+        at = list(map(int, np.unravel_index(wrong[0], actual.shape)))
+        first = f"{found[wrong[0]]:.9g}, not {wanted[wrong[0]]:.9g}"
+        row.description = f"{len(wrong)} of {found.size} values differ; the first, at {at}, is {first}"
+    return row
+
+
 def tabulate(
     taps: Sequence[str],
     present: Collection[str],
     required: Collection[str],
-    table: TapTable | None,
+    table: TapTable,
     judge: Callable[[str], Row],
 ) -> list[Row]:
     """A row for every tap: judged if the engine gave it, else missing or left to the next one that it gave."""
-    aliases = table.aliases(taps) if table else {}
-    constants = table.constants if table else ()
-    rows: list[Row] = []
-    absent: list[str] = []
+    aliases, rows, absent = table.aliases(taps), list[Row](), list[str]()
     for name in taps:
         if name in present:
             row = judge(name)
-            if name not in constants:
+            if name not in table.constants:
                 row.covers, absent = absent, []
         else:
             absent.append(name)
-            row = (
-                Row(name, "fail", description="missing from the dump")
-                if name in required
-                else Row(name, "skipped")
-            )
+            row = Row(name, "skipped")
+            if name in required:
+                key = table.keys.get(name, name)
+                way_out = f"; if it is not ported, pass --leave-out {key}" if len(table.results) > 1 else ""
+                row.status, row.description = (
+                    "fail",
+                    f"missing from the dump{way_out if name in table.results else ''}",
+                )
         row.aliases = [alias for alias, target in aliases.items() if target == name]
         rows.append(row)
     return rows
-
-
-def mark_echoes(rows: Sequence[Row], present: Collection[str]) -> None:
-    """With no replay, a later failure may be the first one's echo."""
-    for row in [row for row in rows if row.status == "fail"][1:]:
-        row.follows = row.name in present
-
-
-def coverage(rows: Sequence[Row]) -> list[str]:
-    skipped = sum(row.status == "skipped" for row in rows)
-    note = f"the dump holds {len(rows) - skipped} of {len(rows)} taps; each row also covers the absent ones before it"
-    return [note] * bool(skipped)
 
 
 def attach_tensors(
@@ -99,7 +111,7 @@ def attach_tensors(
 ) -> None:
     """Keep what a report needs to draw the error."""
     case.tensors = _Pairs(expected, actual)
-    for name in (row.name for row in case.rows if row.error):
+    for name in (row.name for row in case.rows if row.error and row.name in floors):
         case.profiles[name] = floors[name].weigh(*slice_errors(actual[name], expected[name])[1:])
 
 

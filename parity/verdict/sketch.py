@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dumps.format import Array
-from parity.verdict.blocks import Change
+from parity.verdict.blocks import WorkError
 from parity.verdict.limits import Distance, Floor, as_rows, relative
 
 PROJECTIONS = 4
@@ -81,9 +81,9 @@ def work_sketch(name: str, work: Array) -> Array:
     return np.append(along.T @ (rows @ across), np.linalg.norm(rows))
 
 
-def estimate_work(actual: Array, expected: Array) -> Change:
+def estimate_work(actual: Array, expected: Array) -> WorkError:
     size = abs(float(actual[-1]) / float(expected[-1]) - 1)
-    return Change(max(Change.between(actual[:-1], expected[:-1].astype(np.float64)).error, size), size)
+    return WorkError(max(WorkError.between(actual[:-1], expected[:-1].astype(np.float64)).error, size), size)
 
 
 @dataclass(frozen=True)

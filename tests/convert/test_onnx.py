@@ -13,7 +13,7 @@ import transformers
 import convert
 import native.onnx
 from convert.formats import onnx_writer
-from convert.verify import verify_table
+from convert.formats.embedding_table import verify as verify_table
 from native import EngineError
 from native.onnx_providers import CPU, CUDA, TENSORRT
 

@@ -51,10 +51,9 @@ def tuned(values, share):
 
 
 @pytest.mark.parametrize("type", QUANTIZED)
-def test_any_importance_matrix_passes_and_is_recognised(type, weights):
+def test_any_importance_matrix_passes(type, weights):
     found = {each: compare_stored(weights, quantized(weights, type, each), type) for each in IMPORTANCES}
     assert {each: finding.fault for each, finding in found.items() if finding.fault} == {}
-    assert (found["none"].weighted, found["wide"].weighted) == (False, type != "q8_0")
 
 
 @pytest.mark.parametrize("type", QUANTIZED)

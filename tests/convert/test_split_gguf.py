@@ -9,7 +9,7 @@ import native
 from convert.formats import registry
 from convert.formats.gguf_reader import GgufFile
 from convert.verify import verify
-from parity.models.file import ModelFile
+from parity.subjects.file import ModelFile
 
 ARCH, TOKENS = "qwen3-embedding", np.arange(5)
 READERS = pytest.mark.parametrize(

@@ -21,7 +21,7 @@ import native
 from convert.formats.whisper_cpp_reader import FILE_TYPES, WhisperCppFile
 from convert.verify import verify
 from parity.cache import Cache
-from parity.jobs.job import Job
+from parity.settings.job import Job
 
 FC1 = "encoder.blocks.2.mlp.0.weight"
 HEADER = b"lmgg" + struct.pack("<10i", 51865, 1500, 384, 6, 4, 448, 384, 6, 4, 80)
@@ -72,7 +72,7 @@ def test_the_default_type_is_one_that_it_can_run(small_whisper, tmp_path):
     assert done.types[FC1] == done.types["encoder.conv1.weight"] == "f16"
     with Cache() as store:
         job = Job.of({"model": str(small_whisper), "engine": "whisper-cpp"})
-        assert "f16" in job.needed_file(job.reference(), store).encoder_types
+        assert "f16" in job.prepare_file(job.reference(), store).encoder_types
 
 
 @needs("whisper-quantize")

@@ -48,9 +48,9 @@ def computed(monkeypatch):
     """The length of each input whose truth `freeze` computes."""
     lengths, real = [], freeze.frozen_window
 
-    def noting(baseline, precisions):
-        lengths.append(len(baseline.request.source))
-        return real(baseline, precisions)
+    def noting(passes, precisions):
+        lengths.append(len(passes.request.source))
+        return real(passes, precisions)
 
     monkeypatch.setattr(freeze, "frozen_window", noting)
     return lengths

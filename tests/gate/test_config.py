@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from parity.cli import main
 from parity.errors import ParityError
-from parity.gates.config import Accepted, Entry, load, select
-from parity.jobs.job import Job
+from parity.gates.config import Accepted, Entry, select
+from parity.settings.job import Job
 
 CASE = '[[case]]\nname = "a"\narch = "whisper"\n'
 
@@ -16,7 +16,7 @@ CASE = '[[case]]\nname = "a"\narch = "whisper"\n'
 def loaded(tmp_path):
     def write_and_load(text, encoding="utf-8"):
         (tmp_path / "parity.toml").write_bytes(text.encode(encoding))
-        return load(tmp_path / "parity.toml")
+        return select(tmp_path / "parity.toml", {}).entries
 
     return write_and_load
 
@@ -130,7 +130,7 @@ def test_init_writes_paths_relative_to_its_file_and_never_overwrites(tmp_path, m
     flags = ["--model", "tuned", "--gguf", "my.gguf", "--audio", 'say "你好".wav', "--no-flash"]
     assert main(["init", "ci/parity.toml", *flags]) == 0
     assert main(["init", "ci/parity.toml"]) == 2
-    (entry,) = load(Path("ci/parity.toml"))
+    (entry,) = select(Path("ci/parity.toml"), {}).entries
     assert entry.name == "my"
     assert entry.job.settings == {
         "arch": "whisper",

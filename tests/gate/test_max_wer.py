@@ -4,7 +4,7 @@ import pytest
 from gates import CASE
 
 from parity.gates.needs import requirements
-from parity.transcripts.upstream import UpstreamTexts
+from parity.studies.transcripts.upstream import UpstreamTexts
 
 
 def test_a_gate_holds_transcripts_to_upstreams_frozen_texts(project, gguf_of, monkeypatch):

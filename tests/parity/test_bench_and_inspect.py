@@ -9,16 +9,16 @@ import pytest
 import torch
 from command_line import parity, reported
 
-from parity.bench.peers import PEERS, PyTorch
-from parity.bench.report import as_json
-from parity.bench.timing import Benchmark, Timing
-from parity.bench.work import Work
 from parity.cache import Cache
-from parity.jobs.job import Job
+from parity.settings.job import Job
+from parity.studies.bench.peers import PEERS, PyTorch
+from parity.studies.bench.report import as_json
+from parity.studies.bench.timing import Benchmark, Timing
+from parity.studies.bench.work import Work
 from parity.verdict.limits import distance
 
 FRAIL = """
-from parity.bench.peers import Ours
+from parity.studies.bench.peers import Ours
 class Frail(Ours):
     name = "frail"
     prepare = classmethod(lambda cls, work, store: ())
@@ -91,7 +91,7 @@ def test_the_pytorch_peer_runs_funasr_in_half_precision(arch):
         reference = job.reference()
         (clip,) = job.clips(reference)
         peer = PyTorch(
-            Work.of(reference, job.needed_file(reference, store), {"device": "cpu", "threads": 1}, clip, 1)
+            Work.of(reference, job.prepare_file(reference, store), {"device": "cpu", "threads": 1}, clip, 1)
         )
     full = peer.output()
     peer.move("cpu", torch.float16)

@@ -13,7 +13,7 @@ from command_line import edited, parity, reported, seeded
 
 from dumps.architectures import ARCHITECTURES
 from parity import cache
-from parity.models.reference import Reference
+from parity.subjects.reference import Reference
 
 
 @pytest.fixture

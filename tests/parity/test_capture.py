@@ -16,7 +16,7 @@ from other_runtimes import PYTHON, TRANSCRIBE, changed, needs
 import convert
 import dumps
 import parity as api
-from parity.capture.program import Program
+from parity.capture.program import Captured
 from parity.engines.capture import Capture
 
 SHORT = ("--signal", "speech:20000", "--cause-budget", "0")
@@ -41,8 +41,8 @@ def allowing(outcome):
 @pytest.mark.parametrize("way", ["context", "backend"])
 def test_a_graph_with_no_scheduler_gives_its_stream_and_none_of_its_branches(way, tmp_path):
     script = Path(__file__).with_name("ggml_program.py")
-    program = Program([sys.executable, str(script), way], tmp_path, tmp_path, [(10, 16)])
-    (tensors,) = program.graphs()
+    with Captured(lambda _: [sys.executable, str(script), way], tmp_path).running([(10, 16)]) as program:
+        (tensors,) = program.graphs()
     x = [np.linspace(-1, 1, 160).reshape(10, 16)]
     for _ in range(2):
         x.append(x[-1] + np.tanh(x[-1] ** 2))

@@ -1,5 +1,6 @@
-import pickle
+import copy
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -71,11 +72,10 @@ def test_a_fault_that_shows_only_without_taps_fails(judged, gguf_of, tmp_path, m
         [good, edited(good, tmp_path / "bad.gguf", "dec.blocks.0.attn.v.weight", lambda w: 1.01 * w)]
     )
 
-    def decoding(self, samples, asked, folder, real=TranscribeCpp.decoding):
-        launch, request = real(self, samples, asked, folder), folder / "request.pickle"
-        (_, *settings), asking = pickle.loads(request.read_bytes())
-        request.write_bytes(pickle.dumps(((next(files), *settings), asking)))
-        return launch
+    def decoding(self, samples, asked, real=TranscribeCpp.decoding):
+        other = copy.copy(self)
+        other.task = replace(self.task, file=replace(self.task.file, path=next(files)))
+        return real(other, samples, asked)
 
     monkeypatch.setattr(TranscribeCpp, "decoding", decoding)
     outcome = judged("--file", good, "--allow", "convolution-input-rounded=f16")

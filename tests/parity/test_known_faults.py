@@ -9,7 +9,7 @@ from port import MISTAKES
 import parity
 from parity.cache import Cache
 from parity.errors import ParityError
-from parity.replay.catalogue import CATALOGUE
+from parity.faults.catalogue import CATALOGUE
 
 # The first is random, and the second leaves nothing to compare.
 NEVER_NAMED = {"dither", "one-nan"}

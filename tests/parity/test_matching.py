@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dumps.taps import Tap, TapTable
 from parity.capture.candidates import Candidate
-from parity.capture.guides import Replayed, Sketched
-from parity.capture.matching import Matcher
-from parity.capture.notes import matching_notes
 from parity.capture.pieces import by_node, joined
+from parity.match.matching import Matcher
+from parity.match.notes import matching_notes
+from parity.match.targets import ReplayedTargets, SketchedTargets
 from parity.verdict.sketch import sketch
 
 ROWS, WIDTH, DEPTH = 24, 32, 6
@@ -44,13 +45,14 @@ def engine(gains=(), start=INPUT):
     return tensors | {"out": finish(x)}
 
 
-REPLAYED = Replayed(dict.fromkeys(TAPS, INPUT.shape), (), step)
-SKETCHED = Sketched({tap: sketch(tap, engine()[tap]) for tap in TAPS}, ())
+TABLE, SHAPES = TapTable(*map(Tap, TAPS)), dict.fromkeys(TAPS, INPUT.shape)
+REPLAYED = ReplayedTargets(TABLE, SHAPES, step)
+SKETCHED = SketchedTargets(TABLE, SHAPES, {tap: sketch(tap, engine()[tap]) for tap in TAPS})
 RIGHT = {tap: tap for tap in TAPS}
 
 
-def matched(tensors, guide=REPLAYED, ordered=True, **named):
-    matcher = Matcher(guide, ordered, named)
+def matched(tensors, targets=REPLAYED, ordered=True, **named):
+    matcher = Matcher(targets, ordered, named)
     matcher.add([Candidate(name, value) for name, value in tensors.items()])
     return matcher
 
@@ -59,10 +61,10 @@ def names(matcher):
     return {tap: match.view.candidate.name for tap, match in matcher.found.items()}
 
 
-@pytest.mark.parametrize("guide", [REPLAYED, SKETCHED], ids=["replay", "sketches"])
+@pytest.mark.parametrize("targets", [REPLAYED, SKETCHED], ids=["replay", "sketches"])
 @given(st.permutations(list(engine())))
-def test_every_tap_is_found_in_any_order(guide, order):
-    assert names(matched({name: engine()[name] for name in order}, guide, ordered=False)) == RIGHT
+def test_every_tap_is_found_in_any_order(targets, order):
+    assert names(matched({name: engine()[name] for name in order}, targets, ordered=False)) == RIGHT
 
 
 @given(st.integers(0, DEPTH - 1), st.sampled_from([1.01, 1.5, 3.0, 30.0, -1.0]))
@@ -94,10 +96,10 @@ def test_padding_rows_are_cut_off_unless_they_reach_the_output():
     assert {value.shape for value in trimmed.tensors().values()} == {INPUT.shape}
 
 
-@pytest.mark.parametrize("guide", [REPLAYED, SKETCHED], ids=["replay", "sketches"])
+@pytest.mark.parametrize("targets", [REPLAYED, SKETCHED], ids=["replay", "sketches"])
 @pytest.mark.parametrize("spoil", [lambda x: x * 1.001, lambda x: x * 5, np.negative, lambda x: x[:-1]])
-def test_a_right_output_that_is_then_spoiled_is_not_the_output(guide, spoil):
-    assert names(matched(engine() | {"later": spoil(engine()["out"])}, guide))["out"] == "later"
+def test_a_right_output_that_is_then_spoiled_is_not_the_output(targets, spoil):
+    assert names(matched(engine() | {"later": spoil(engine()["out"])}, targets))["out"] == "later"
 
 
 def test_with_no_order_two_outputs_are_no_match():
@@ -116,11 +118,11 @@ def test_two_tensors_about_as_near_are_no_match():
     assert "missing" in matching_notes(matcher)[1] and "block2" in matching_notes(matcher)[1]
 
 
-@pytest.mark.parametrize("guide", [REPLAYED, SKETCHED], ids=["replay", "sketches"])
+@pytest.mark.parametrize("targets", [REPLAYED, SKETCHED], ids=["replay", "sketches"])
 @given(st.sets(st.sampled_from(TAPS)))
-def test_an_absent_tap_is_not_taken_from_its_neighbours(guide, kept):
+def test_an_absent_tap_is_not_taken_from_its_neighbours(targets, kept):
     tensors = {tap: engine()[tap] for tap in TAPS if tap in kept} | {"noise": INPUT[::-1]}
-    assert names(matched(tensors, guide, ordered=False)) == {tap: tap for tap in kept}
+    assert names(matched(tensors, targets, ordered=False)) == {tap: tap for tap in kept}
 
 
 def test_a_skipped_block_is_matched_to_its_input():

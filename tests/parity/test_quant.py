@@ -7,16 +7,16 @@ from command_line import parity, reported, seeded, wav
 from convert.formats.gguf_reader import GgufFile
 from convert.formats.recipe import Recipe
 from dumps.architectures import ARCHITECTURES
-from dumps.decoders.speech import Asked
+from dumps.decoders.speech import DecodeOptions
 from parity.cache import Cache
 from parity.engines.ggml import Native
-from parity.models.reference import Reference
-from parity.quant.report import as_text
-from parity.quant.search import Choice, Found, frontier, ladder
-from parity.quant.study import Request, Study
-from parity.quant.trials import Point, Trials
-from parity.transcripts.result import Recording, Speaker, Text, Transcript
-from parity.transcripts.upstream import UpstreamTexts
+from parity.studies.quant.report import as_text
+from parity.studies.quant.search import Choice, Found, frontier, ladder
+from parity.studies.quant.study import Request, Study
+from parity.studies.quant.trials import Point, Trials
+from parity.studies.transcripts.result import Recording, Text, Transcript, TranscriptSet
+from parity.studies.transcripts.upstream import UpstreamTexts
+from parity.subjects.reference import Reference
 
 
 def test_the_ladder_spends_each_byte_where_it_removes_the_most_harm():
@@ -57,7 +57,7 @@ def test_quant_measures_types_and_writes_a_recipe_that_converts_and_passes(tmp_p
 
 
 def test_quant_writes_no_recipe_that_fails_on_unseen_audio(tmp_path, speech, monkeypatch):
-    monkeypatch.setattr("parity.quant.search.MARGIN", 1000)
+    monkeypatch.setattr("parity.studies.quant.search.MARGIN", 1000)
     flags = ("--types", "q8_0", "--max-error", 1e-3, "--recipe", tmp_path / "r.json")
     outcome = parity("quant", "--arch", "qwen3-asr", "--model", "seeded", *flags)
     assert outcome.status == 1 and "does NOT hold" in outcome.out
@@ -80,7 +80,7 @@ def test_one_huge_matrix_leaves_no_gap_among_the_recipes():
 
 def test_gradients_predict_what_real_files_lose(speech, tmp_path):
     with Cache() as store:
-        upstream = UpstreamTexts(Reference(ARCHITECTURES["qwen3-asr"], "seeded"), Asked(), store)
+        upstream = UpstreamTexts(Reference(ARCHITECTURES["qwen3-asr"], "seeded"), DecodeOptions(), store)
         trials = Trials(upstream, Native(threads=1), tmp_path, [speech[:48000], speech[48000:96000]], [])
         kl, error = trials.costs("kl"), trials.costs("error")
     exact = trials.measure("f32", Recipe("qwen3-asr", "f32"))
@@ -95,7 +95,7 @@ def test_gradients_predict_what_real_files_lose(speech, tmp_path):
 @pytest.mark.parametrize("arch", ["whisper", "funasr-nano"])
 def test_kl_is_nothing_at_f32_and_counts_every_kind_of_matrix(arch, speech, tmp_path):
     with Cache() as store:
-        upstream = UpstreamTexts(Reference(ARCHITECTURES[arch], "seeded"), Asked(), store)
+        upstream = UpstreamTexts(Reference(ARCHITECTURES[arch], "seeded"), DecodeOptions(), store)
         trials = Trials(upstream, Native(threads=1), tmp_path, [speech[:16000]], [])
         assert set(trials.costs("kl")) == {each.name for each in trials.tensors if each.kind == "matrix"}
     assert trials.measure("f32", Recipe(arch, "f32")).kl < 1e-9
@@ -106,7 +106,7 @@ def test_kl_is_nothing_at_f32_and_counts_every_kind_of_matrix(arch, speech, tmp_
 def study_of(check_kl=0.1, limit=0.2, words="a b", crash=None, **asked):
     """A search whose recipe is 10 bytes, beside a q5_0 of 9."""
     clip = Recording("a.wav", 1, "en", Text(words, words), None)
-    spoken = Speaker("recipe", transcripts=[Transcript(clip, clip.upstream, crash)])
+    spoken = TranscriptSet("recipe", transcripts=[Transcript(clip, clip.upstream, crash)])
     point = Point("recipe", 10, 5, 1, 0, 0, 1, check_error=0.1, check_kl=check_kl, spoken=spoken)
     request = Request([], [], [], {}, **{"measure": "kl", "limit": "q5_0"} | asked)
     uniform = Point("q5_0", 9, 5, 1, 0, 0, 1, check_error=limit, check_kl=limit)

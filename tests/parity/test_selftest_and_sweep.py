@@ -1,21 +1,16 @@
-import numpy as np
 import pytest
 from command_line import reported, seeded
 
 import parity
 from convert.formats import registry
-from dumps import Dump
 from dumps.architectures import ARCHITECTURES
 from parity.cache import Cache
 from parity.engines.ggml import Native
-from parity.models.file import ConvertedFile
-from parity.models.reference import Reference
-from parity.runs import invariance
-from parity.runs.live import task_of
-from parity.runs.replay_judge import ReplayJudge
-from parity.runs.session import Session
-from parity.runs.sweep import invariance_cases
-from parity.selftest import Selftest
+from parity.runs.against_replay import AgainstReplay
+from parity.runs.invariance import invariance_cases
+from parity.runs.run import Session, task_of
+from parity.studies.selftest.planting import Selftest
+from parity.subjects.reference import Reference
 from parity.verdict import blocks, limits
 from parity.verdict.precision import Precision
 
@@ -107,10 +102,10 @@ def test_the_sweep_names_what_a_result_depends_on(factor):
 
     reference = Reference(ARCHITECTURES["qwen3-embedding"], "seeded")
     with Cache() as store:
-        file = ConvertedFile(registry.named("llama-cpp"), reference, "f32", store)
+        file = reference.convert(registry.named("llama-cpp"), "f32", store)
         with Unsteady(threads=2).started(task_of(reference, file)) as engine:
-            session = Session(engine, ReplayJudge(reference, file, Precision(), store))
-            cases = invariance_cases(session, *map(reference.inputs.signal, reference.inputs.pair))
+            session = Session(engine, AgainstReplay(reference, file, Precision(), store))
+            cases = list(invariance_cases(session, *map(reference.inputs.signal, reference.inputs.pair)))
     assert [problem.message for case in cases for problem in case.problems] == [
         f"the result depends on {factor}"
     ]
@@ -119,7 +114,7 @@ def test_the_sweep_names_what_a_result_depends_on(factor):
 def test_the_selftest_judges_at_the_limits_of_a_run_at_the_same_precision():
     reference = Reference(ARCHITECTURES["qwen3-embedding"], "seeded")
     with Cache() as store:
-        file = ConvertedFile(registry.named("llama-cpp"), reference, "f32", store)
+        file = reference.convert(registry.named("llama-cpp"), "f32", store)
         test = Selftest(reference, file, reference.inputs.signal("tokens:9"), "bf16")
         limits = [row.limit.tensor for row in test.replay(test.honest).rows]
     report = parity.run(
@@ -129,10 +124,14 @@ def test_the_selftest_judges_at_the_limits_of_a_run_at_the_same_precision():
 
 
 def test_a_variant_that_loses_a_tap_is_not_identical():
-    baseline = Dump({"a": np.ones(2), "out": np.ones(2)})
-    lossy = Dump({"a": np.ones(2)})
-    assert invariance.Variant(invariance.THREADS, lossy, exact=False).first_difference(baseline) == "out"
-    assert (
-        invariance.Variant(invariance.TAPS, Dump({}), exact=False, tapped=False).first_difference(baseline)
-        == "a"
+    class Forgetful(Native):
+        def run(self, sources, *, tapped=True):
+            found = super().run(sources, tapped=tapped)
+            if len(sources) > 1:
+                del found[-1].tensors["block_1_out"]
+            return found
+
+    report = parity.run(
+        arch="qwen3-embedding", model="seeded", signal=["tokens:3", "tokens:4"], engine=Forgetful()
     )
+    assert (report.first_bad, report.to_dict()["cases"][-1]["verdict"]) == ("block_1_out", "fail")

@@ -5,6 +5,7 @@ import logging
 import shlex
 import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -16,8 +17,9 @@ from dumps import spool
 from dumps.architectures import ARCHITECTURES
 from dumps.reference import HookedModel, Pass, parameters, pieces
 from parity import progress
+from parity.causes import search, step
 from parity.inputs import signals
-from parity.replay import baseline, search, step
+from parity.replay import passes
 
 SIGNAL = ("--signal", "speech:9000")
 
@@ -54,18 +56,18 @@ def test_no_failure_inside_the_search_changes_the_verdict(unexplained, monkeypat
     ) and "the search broke off" in outcome.out
 
 
-def test_a_spent_budget_says_what_was_left_untried_and_is_not_recalled(unexplained, monkeypatch):
+def test_a_spent_budget_says_what_was_left_untried_and_is_not_recalled(unexplained):
     assert "cause:" not in seeded(*unexplained, "--cause-budget", 0).out
-    with monkeypatch.context() as patched:
-        calls = itertools.count()
-
-        def check_time(self):
-            if next(calls) > 5:
-                raise step.OutOfTime
-
-        patched.setattr(step.Step, "check_time", check_time)
-        assert "within --cause-budget; left untried were" in seeded(*unexplained).out
+    assert "within --cause-budget; left untried were" in seeded(*unexplained, "--cause-budget", 0.05).out
     assert "no fault in the catalogue" in seeded(*unexplained).out
+    assert "within --cause-budget; left untried were" in seeded(*unexplained, "--cause-budget", 0.05).out
+
+
+def test_the_search_gets_as_far_whatever_the_clock_says(unexplained, monkeypatch):
+    usual = seeded(*unexplained, "--cause-budget", 0.3).rows["proj_out"]["no_cause"]
+    hours = itertools.count(step=3600)
+    monkeypatch.setattr(time, "monotonic", lambda: next(hours))
+    assert "left untried" in usual == seeded(*unexplained, "--cause-budget", 0.3).rows["proj_out"]["no_cause"]
 
 
 def test_a_long_wait_gets_lines_in_a_log_with_an_estimate(monkeypatch, capsys):
@@ -80,7 +82,7 @@ def test_a_long_wait_gets_lines_in_a_log_with_an_estimate(monkeypatch, capsys):
 
 
 def test_memory_that_runs_out_is_exit_2_and_no_bug(monkeypatch):
-    monkeypatch.setattr(baseline.Baseline, "run", lambda *arguments: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(passes.Passes, "run", lambda *arguments: torch.empty(1 << 60, dtype=torch.uint8))
     outcome = seeded("qwen3-asr", "--signal", "speech:9001")
     assert outcome.refused("out of memory", "shorter input") and "bug" not in outcome.err
 

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from parity.verdict.account import CLAIMS, Account
 from parity.verdict.limits import Floor
 from parity.verdict.result import Case, Cause, Judgement, Problem, Row
 from parity.verdict.rows import measured
@@ -14,7 +15,7 @@ def case_of():
 
     def make(name, taps=3, shape=(60, 32), edits=None):
         expected = np.random.default_rng(0).normal(size=shape)
-        case = Case(name, command=f"parity run --audio {name}")
+        case = Case(name, command=f"parity run --audio {name}", account=Account(dict.fromkeys(CLAIMS, "")))
         for index in range(taps):
             tap, actual = f"block_{index}_out", expected.astype(np.float32)
             actual = (edits or {}).get(index, lambda same: same)(actual)

@@ -41,14 +41,10 @@ def test_a_half_precision_engine_passes_at_f16_and_no_finer(name):
 
 
 @pytest.mark.parametrize("name", ["spelled", "functional", "attending", "unet"])
-def test_floors_come_from_the_products_however_they_are_spelled(name, monkeypatch):
+def test_floors_come_from_the_products_however_they_are_spelled(name):
     """Taps are left unrounded here, so a product that was not recognised would keep float32's floor."""
-    from parity.runs import live
-    from parity.verdict.precision import Precision
-
-    monkeypatch.setattr(live, "allowed", lambda *_: (Precision("f16"), "for this test"))
     module, inputs = made(name)
-    assert rows(judged(module, inputs, ported(module, inputs)))["layers.1"]["floor"] > 3e-5
+    assert rows(judged(module, inputs, ported(module, inputs), precision="f16"))["layers.1"]["floor"] > 3e-5
 
 
 def setting(path, **values):

@@ -8,8 +8,8 @@ import dumps
 import parity as api
 from dumps.architectures import ARCHITECTURES
 from dumps.weights import read_all
-from parity.models.reference import Reference
-from parity.selftest import Selftest
+from parity.studies.selftest.planting import Selftest
+from parity.subjects.reference import Reference
 
 # No module gives the convolutions' results after their GELU, so a fault there shows where they are next read.
 STEM = dict.fromkeys(("conv1_out", "conv2_out", "embed_out"), "layers.0.input")

@@ -10,11 +10,11 @@ from other_runtimes import needs
 
 import convert
 from dumps import decoders
-from dumps.decoders.speech import Asked
+from dumps.decoders.speech import DecodeOptions
 from dumps.weights import read_all
 from parity.engines.transcribe import TranscribeCpp
 from parity.errors import EngineCrash
-from parity.transcripts.upstream import UpstreamTexts
+from parity.studies.transcripts.upstream import UpstreamTexts
 
 TEXT = (resources.files("parity") / "data" / "speech.txt").read_text(encoding="utf-8").strip()
 
@@ -102,7 +102,9 @@ def test_upstream_decodes_as_transformers_own_generate_does(layout, checkpoint, 
         source = convert.open_source("whisper", variants.write_openai_pt(folder, tmp_path / "tiny.pt"))
     decoder = decoders.load("whisper", source)
     read_all(decoder.model)
-    _, prompt, tokens, _ = decoder.transcribe(encoded.last_hidden_state[0], Asked(prompt="Parity, ggml"))
+    _, prompt, tokens, _ = decoder.transcribe(
+        encoded.last_hidden_state[0], DecodeOptions(prompt="Parity, ggml")
+    )
     assert np.array_equal(prompt + tokens, expected[0])
 
 

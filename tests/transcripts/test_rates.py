@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.transcripts import rates
-from parity.transcripts.pieces import cut
-from parity.transcripts.rates import Alignment
+from parity.studies.transcripts import rates
+from parity.studies.transcripts.pieces import cut
+from parity.studies.transcripts.rates import Alignment
 
 
 def aligned(expected, actual):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from parity.errors import ParityError
-from parity.transcripts.references import matched
+from parity.studies.transcripts.references import matched
 
 CLIPS = {"a": Path("/data/set/a.wav"), "b": Path("/data/set/b c.v2.flac")}
 A, B = '"Well, yes', "grüß dich"

@@ -1,0 +1,24 @@
+"""The objects of one case."""
+
+from dataclasses import dataclass
+
+from parity.cache import Cache
+from parity.engines.base import Engine
+from parity.gates.config import Entry
+from parity.subjects.file import ModelFile
+from parity.subjects.reference import Reference
+
+
+@dataclass(frozen=True)
+class PreparedCase:
+    entry: Entry
+    reference: Reference
+    file: ModelFile | None
+    engine: Engine
+
+
+def prepare(entry: Entry, store: Cache) -> PreparedCase:
+    job, reference = entry.job, entry.job.reference()
+    return PreparedCase(
+        entry, reference, job.prepare_file(reference, store) if job.has_file else None, job.engine()
+    )

@@ -1,0 +1,1 @@
+"""Finding taps among tensors by their values. It needs NumPy alone."""

@@ -1,0 +1,218 @@
+"""A dump against upstream, replayed on it. The engine always runs; our work on the very same bits is recalled."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache as once
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from dumps import Dump
+from dumps.format import Array
+from dumps.spool import Spool
+from parity import cache
+from parity.inputs.clip import Clip
+from parity.match.outputs import Matched
+from parity.match.targets import ReplayedTargets
+from parity.progress import waiting
+from parity.runs.explain import Failure
+from parity.subjects.file import ModelFile
+from parity.subjects.reference import Reference
+from parity.verdict.account import Account
+from parity.verdict.align import TapNames, align, our_names
+from parity.verdict.judge import Untapped
+from parity.verdict.limits import distance
+from parity.verdict.precision import Precision
+from parity.verdict.result import Case, Judgement, Row
+from parity.verdict.rows import attach_tensors
+
+if TYPE_CHECKING:
+    from dumps.reference import HookedModel
+    from dumps.upstream import Options
+    from parity.replay.passes import Passes
+    from parity.replay.replay import Replay
+
+SMALL_MODEL = 30_000_000  # parameters; under this, the details cost little
+
+
+@dataclass(eq=False)
+class AgainstReplay:
+    reference: Reference
+    file: ModelFile | None
+    precision: Precision
+    store: cache.Cache | None = None
+    allow: Sequence[str] = ()  # the ids of known departures
+    leave_out: Sequence[str] = ()
+    deep: bool | None = None  # by default, where the engine rounds
+    details: bool | None = None  # compute what is shown and not judged; by default, for a small model
+    draws: bool = False  # keep the tensors, for a report that draws them
+    failures: list[Failure] = field(default_factory=list)
+    unneeded: list[dict[str, str]] = field(
+        default_factory=list
+    )  # the allowances that each dump did not show, and why
+    library: str | None = None  # upstream's, once a dump has been judged
+
+    def passes(self, model: HookedModel, source: Array, options: Options, allow: Sequence[str]) -> Passes:
+        from parity.replay.passes import Passes
+
+        return Passes(
+            model, source, options, allow, self.reference.verify(self.file).source_types if self.file else {}
+        )
+
+    def targets(self, clip: Clip) -> ReplayedTargets:
+        passes = self.passes(
+            self.reference.hooked(self.file), clip.source, self.reference.options, self.allow
+        )
+        model, table = passes.model, passes.table
+
+        def step(tap: str, given: Mapping[str, Array]) -> Array:
+            found = model.run(replace(passes.request, float64=False, given=given, only=tap))
+            # An allowance may leave upstream unable to go on, which the whole pass explains.
+            return (found if tap in found else passes.truth)[tap]
+
+        shapes = {name: shape for name, shape in (model.shapes or {}).items() if name not in table.exact}
+        stream: dict[str, Array] = {}
+        for tap in () if shapes else model.taps:
+            # The blocks of a stack all have one shape, so only its first is run.
+            same = [
+                value
+                for name, value in stream.items()
+                if table.ends_block(name) and _stack(name) == _stack(tap)
+            ]
+            value = same[0] if same else step(tap, stream)
+            shapes[tap], stream = value.shape, stream if tap in table.constants else {tap: value}
+        return ReplayedTargets(table, shapes, step, model.knows)
+
+    def replay(
+        self, model: HookedModel, source: Array, options: Options, dump: Dump, names: TapNames
+    ) -> Replay:
+        """With those of the allowed departures that the dump shows."""
+        from parity.faults import allowances
+        from parity.replay.replay import Replay
+
+        passes = self.passes(model, source, options, self.allow)
+        with waiting("checking what is allowed"):
+            taps = align(dump, model.taps, passes.table, names).tensors if self.allow else {}
+            unneeded = allowances.unneeded(model, passes.request, self.allow, taps) if self.allow else {}
+        self.unneeded.append(unneeded)
+        needed = [each for each in self.allow if each not in unneeded]
+        return Replay(passes.allowing(needed) if unneeded else passes, self.precision)
+
+    def judge(
+        self, clip: Clip, matched: Matched, names: TapNames, untapped: Untapped, minor: bool = False
+    ) -> Case:
+        dump, reference, draws = matched.dump, self.reference, self.draws and not minor
+        store, tensors, manifest = (
+            self.store if reference.cacheable else None,
+            Spool(dump.tensors),
+            dump.manifest,
+        )
+
+        @once
+        def judged() -> tuple[Replay, Case]:
+            whole = Dump(dict(tensors), manifest)
+            with waiting("loading the reference"):
+                model = reference.hooked(self.file).on(
+                    clip.source, dict(our_names(whole, None, names.renames)), names.label
+                )
+            replay = self.replay(model, clip.source, reference.options, whole, names)
+            return replay, replay.judged(whole, names, untapped, self.leave_out)
+
+        settings = [
+            repr(self.precision),
+            self.allow,
+            self.leave_out,
+            self.deep,
+            self.details,
+            minor,
+            untapped.exact,
+        ]
+        bits = [
+            clip.digest,
+            _digest(dump),
+            untapped.dump and _digest(untapped.dump),
+            repr(replace(names, label="")),
+        ]
+        key = cache.key(
+            ("convert", "dumps", "parity"),
+            reference.identity(),
+            self.file and self.file.digest,
+            settings,
+            bits,
+        )
+        if store and not draws and (kept := store.recall(key)):
+            case = Case("", list(map(Row.restored, kept["rows"])), [], kept["notes"], kept["facts"])
+            case.account, self.library = Account(**kept["account"]), kept["library"]
+            self.unneeded.append(kept["unneeded"])
+        else:
+            replay, case = judged()
+            self.look_closer(case, replay, minor)
+            if not minor and (replay.model.size < SMALL_MODEL if self.details is None else self.details):
+                self._add_details(case, replay)
+            self.library = replay.model.upstream.library
+            if store:
+                store.keep(
+                    key,
+                    asdict(replace(case, tensors={}, profiles={}))
+                    | {"library": self.library, "unneeded": self.unneeded[-1]},
+                )
+        if case.first_bad:
+            self._add_hints(case, manifest)
+            self.failures.append(Failure(case, lambda: judged()[0], matched.finer, store, f"{key}-causes"))
+        return case
+
+    def look_closer(self, case: Case, replay: Replay, minor: bool = False) -> None:
+        if (self.precision.inputs != "f32" and not minor) if self.deep is None else self.deep:
+            from parity.causes.deep import seek
+
+            with waiting("seeking faults under the rounding noise"):
+                case.notes.append(seek(replay))
+        if self.draws and not minor:
+            attach_tensors(case, replay.engine.tensors, replay.expected, replay.floors)
+
+    def add_facts(self, found: Judgement) -> None:
+        if self.library:
+            found.facts["reference"] = f"{self.library}, float64"
+            for id in (id for id in self.unneeded[0] if all(id in each for each in self.unneeded)):
+                found.notes.append(f"warning: --allow {id} is no longer needed: {self.unneeded[0][id]}")
+
+    def _add_hints(self, case: Case, made: Mapping[str, object]) -> None:
+        """Where a dump says that it was made otherwise than it is judged."""
+        if made.get("gguf_hash") not in (None, self.file and self.file.digest):
+            case.notes.append(
+                "the dump was made from a model file that this run does not use; pass its --file or --type"
+            )
+        if made.get("precision") not in (None, self.precision.name):
+            case.if_no_cause.append(f"the dump's engine declares --precision {made['precision']}")
+
+    def _add_details(self, case: Case, replay: Replay) -> None:
+        reference, passes, output = self.reference, replay.passes, replay.table.output
+        replay.add_accumulated()
+        if not case.failed and (finer := replay.finest_precision()):
+            case.notes.append(f"the engine would also pass at --precision {finer}")
+        if self.file and reference.verify(self.file).lossy:
+            with waiting("measuring what the weights lost"):
+                exact = reference.hooked().run(replace(passes.request, only=output))[output]
+            loss = distance(passes.truth[output], exact).tensor
+            case.facts["weight rounding"] = (
+                f"moves {output} by {loss:.2g}, whatever the engine; no limit includes it"
+            )
+        if (remarks := reference.architecture.remarks) and output in replay.request.given:
+            case.facts |= remarks(reference.checkpoint, passes.truth[output], replay.engine.tensors[output])
+
+
+def _stack(tap: str) -> str:
+    return re.sub(r"\d+(?=\D*$)", "", tap)
+
+
+def _digest(dump: Dump) -> str:
+    state = hashlib.sha256(json.dumps(dump.promised).encode())
+    for name, value in dump.tensors.items():
+        state.update(json.dumps([name, value.shape, value.dtype.str]).encode())
+        state.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    return state.hexdigest()

@@ -1,0 +1,1 @@
+"""Commands that measure, each with a report of its own."""

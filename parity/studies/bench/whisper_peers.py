@@ -1,0 +1,109 @@
+"""The peers that run Whisper alone."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from convert.formats import whisper_cpp
+from dumps.format import Array
+from parity.cache import Cache
+from parity.errors import ParityError
+from parity.studies.bench.export import made_once
+from parity.studies.bench.peer import Peer, first_of
+from parity.studies.bench.work import Work
+from parity.verdict.precision import precision_for
+
+_FORMAT = whisper_cpp.WhisperCpp()
+
+
+class _WhisperPeer(Peer):
+    _type: str
+
+    @classmethod
+    def runs(cls, arch: str) -> bool:
+        return _FORMAT.holds(arch)
+
+    def version(self) -> str:
+        return f"{super().version()} ({self._type})"
+
+
+class CTranslate2(_WhisperPeer):
+    """faster-whisper's runtime. Its one quantized type, int8, stands beside each of ours."""
+
+    name = package = "ctranslate2"
+
+    @classmethod
+    def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
+        return *super().prepare(work, store), made_once(_ForCTranslate2, "model.bin", work, store).parent
+
+    def __init__(self, work: Work, folder: Path) -> None:
+        import ctranslate2
+
+        self.count_memory_from_here()
+        self._type = "int8" if precision_for(work.file.encoder_types) == "q8" else "float32"
+        self._model = ctranslate2.models.Whisper(
+            str(folder), compute_type=self._type, intra_threads=work.threads
+        )
+        self._features, self._batch = np.ascontiguousarray(work.batched.transpose(0, 2, 1)), work.batch
+        self._view = ctranslate2.StorageView.from_array(self._features)
+
+    def output(self) -> Array:
+        return first_of(np.array(self._model.encode(self._view)), self._batch)
+
+
+class _ForCTranslate2:
+    """Its own converter, on upstream's encoder. It needs a decoder too, and gets a small one that never runs."""
+
+    def __init__(self, work: Work, out: Path) -> None:
+        from ctranslate2.converters.transformers import WhisperLoader
+        from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+        upstream = work.upstream()
+        if upstream.library != "transformers":
+            raise ParityError("its converter takes only the checkpoints of transformers")
+        encoder: Any = upstream.model
+        small = {"decoder_layers": 1, "decoder_ffn_dim": 8, "vocab_size": 8, "pad_token_id": 0}
+        heads = {"decoder_attention_heads": encoder.config.encoder_attention_heads}
+        whole = WhisperForConditionalGeneration(WhisperConfig(**encoder.config.to_dict() | small | heads))
+        whole.model.encoder = encoder
+        spec = WhisperLoader().get_model_spec(whole)
+        spec.register_vocabulary([str(token) for token in range(small["vocab_size"])])
+        spec.validate()
+        spec.optimize()
+        spec.save(str(out.parent))
+
+
+class WhisperCpp(_WhisperPeer):
+    """`whisper_encode`, which also computes the decoder's keys and values, and shows no output."""
+
+    name, package = "whisper-cpp", "pywhispercpp"
+
+    @classmethod
+    def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
+        super().prepare(work, store)
+        if work.batch > 1:
+            raise ParityError("it is timed on one recording only")
+        types = set(work.file.encoder_types)
+        type, *others = types - {"f32", "f16"} or {_FORMAT.default_type}
+        if others:
+            raise ParityError("its files cannot mix types")
+        return replace(work.reference).convert(_FORMAT, type, store).path, type
+
+    def __init__(self, work: Work, path: Path, type: str) -> None:
+        import _pywhispercpp as library
+
+        self.count_memory_from_here()
+        self._library, self._type, self._threads = library, type, work.threads
+        settings = library.whisper_context_default_params()
+        settings.use_gpu = False
+        self._context = library.whisper_init_from_file_with_params(str(path), settings)
+        library.whisper_set_mel(self._context, np.ascontiguousarray(work.start.T), *work.start.shape)
+
+    def version(self) -> str:
+        return f"of {self.package} {super().version()}"
+
+    def output(self) -> None:
+        if self._library.whisper_encode(self._context, 0, self._threads):
+            raise ParityError("whisper_encode failed")

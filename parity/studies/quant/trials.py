@@ -1,0 +1,147 @@
+"""Convert with a recipe, run the file's encoder on our engine, and measure it."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import convert
+from convert.formats import registry, weight_types
+from convert.formats.gguf_reader import GgufFile
+from convert.formats.recipe import Recipe
+from dumps.format import Array
+from dumps.spool import Spool
+from parity.engines.ggml import Native
+from parity.progress import counted, waiting
+from parity.runs.run import task_of
+from parity.studies.quant import sensitivity
+from parity.studies.quant.divergence import UpstreamScores, pooled
+from parity.studies.quant.sensitivity import Costs, Measure
+from parity.studies.transcripts.result import TranscriptSet
+from parity.studies.transcripts.upstream import UpstreamTexts, digest
+from parity.subjects.file import ModelFile
+
+_RANKING_PIECES = 8
+_TIMED_SECONDS = 2.0  # a shorter run is repeated, and the best of three counts
+
+
+@dataclass(frozen=True)
+class Point:
+    """Each `check_` figure is the same over the audio that no choice depends on."""
+
+    name: str
+    file_bytes: int
+    encoder_bytes: int
+    seconds: float  # of the encoder
+    error: float  # relative L2 of the encoder's output
+    kl: float
+    unchanged: float  # the share of top tokens
+    check_error: float | None = None
+    check_kl: float | None = None
+    check_unchanged: float | None = None
+    agreement: float | None = None  # the share of frames with the same greedy CTC token as the f32 file
+    spoken: TranscriptSet | None = field(default=None, compare=False)  # in its runtime, on that audio too
+
+    def on(self, measure: Measure, unseen: bool = False) -> float:
+        value: float | None = getattr(self, "check_" * unseen + measure)
+        return math.inf if value is None else value
+
+
+class Trials:
+    def __init__(
+        self, upstream: UpstreamTexts, engine: Native, folder: Path, search: list[Array], check: list[Array]
+    ) -> None:
+        self._upstream, self._reference, self._engine = upstream, upstream.reference, engine
+        self.arch, self._pieces, self._scratch = (
+            self._reference.architecture.name,
+            search + check,
+            folder / "trial.gguf",
+        )
+        numbers = [str(number) for number in range(len(self._pieces))]
+        self._search, self._check = numbers[: len(search)], numbers[len(search) :]
+        self.tensors = convert.plan(self.arch, self._reference.checkpoint).tensors
+        self._by_source = {source: tensor for tensor in self.tensors for source in tensor.sources}
+        self._teacher = UpstreamScores(
+            upstream, self._pieces, {name: each.name for name, each in self._by_source.items()}
+        )
+        self._written: Recipe | None = None
+        # The decoder is not run from this file, so it may be of any type.
+        exact = {tensor.name: "f32" for tensor in self.tensors if tensor.encoder}
+        convert.convert(self.arch, self._reference.checkpoint, self._scratch, keep=exact)
+        self._baseline = self._encode(numbers)[0]
+
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """How many places a KL is the mean of: in the search's audio, and in the unseen."""
+        seen, unseen = (sum(map(self._teacher.tokens, each)) for each in (self._search, self._check))
+        return seen, unseen
+
+    def file(self, name: str | None = None) -> ModelFile:
+        """That of the last measurement."""
+        return ModelFile(registry.of_file(self.arch, self._scratch), self._scratch, name)
+
+    def _encode(self, numbers: Sequence[str], timed: bool = False) -> tuple[Spool, float]:
+        output, outputs, times = self._reference.architecture.taps.output, Spool(), list[float]()
+        with self._engine.started(task_of(self._reference, self.file())) as engine:
+            while not times or (timed and len(times) < 3 and times[0] < _TIMED_SECONDS):
+                started = time.perf_counter()
+                for number in counted("encoding", numbers):
+                    outputs[number] = engine.run([self._pieces[int(number)]], tapped=False)[0].tensors[output]
+                times.append(time.perf_counter() - started)
+        return outputs, min(times)
+
+    def measure(self, name: str, recipe: Recipe, unseen: bool = True, timed: bool = False) -> Point:
+        if recipe != self._written:
+            with waiting("converting"):
+                convert.convert(self.arch, self._reference.checkpoint, self._scratch, recipe=recipe)
+            self._written = recipe
+        outputs, seconds = self._encode(self._search + self._check * unseen, timed)
+        file, figures = GgufFile(self._scratch), dict[str, Any]()
+        followed = self._teacher.follow(file, outputs)
+        for prefix, numbers in (("", self._search), ("check_", self._check * unseen)):
+            if numbers:
+                whole = pooled([followed[number] for number in numbers])
+                found = {"error": self._error(outputs, numbers), "kl": whole.kl, "unchanged": whole.unchanged}
+                figures |= {prefix + key: value for key, value in found.items()}
+        if self._reference.architecture.scores:
+            same = [outputs[each].argmax(axis=1) == self._baseline[each].argmax(axis=1) for each in outputs]
+            figures["agreement"] = float(np.concatenate(same).mean())
+        encoder = sum(file.tensors[tensor.name].nbytes for tensor in self.tensors if tensor.encoder)
+        return Point(name, self._scratch.stat().st_size, encoder, seconds, **figures)
+
+    def _error(self, outputs: Mapping[str, Array], numbers: Sequence[str]) -> float:
+        errors = sum(
+            np.square(outputs[each] - self._baseline[each], dtype=np.float64).sum() for each in numbers
+        )
+        error = math.sqrt(
+            errors / sum(np.square(self._baseline[each], dtype=np.float64).sum() for each in numbers)
+        )
+        return error if math.isfinite(error) else math.inf
+
+    def costs(self, measure: Measure) -> Costs:
+        """Of each matrix that `measure` depends on, by its name in the file."""
+        seen = self._pieces[: len(self._search)]
+        pieces = seen[:: math.ceil(len(seen) / _RANKING_PIECES)]
+
+        def types(source: str) -> list[str]:
+            return sorted(
+                {weight_types.type_for(self._by_source[source], wanted) for wanted in convert.TYPES}
+            )
+
+        found = self._upstream.recalled(
+            ["costs", measure, list(map(digest, pieces))],
+            lambda: sensitivity.costs(self._upstream, pieces, measure, types),
+            also="parity",
+        )
+        costs: Costs = {}
+        for source, own in found.items():  # one tensor of the file may join several
+            if (tensor := self._by_source[source]).kind == "matrix":
+                earlier = costs.get(tensor.name, dict.fromkeys(own, (0.0, 0.0)))
+                costs[tensor.name] = {
+                    type: (a + own[type][0], b + own[type][1]) for type, (a, b) in earlier.items()
+                }
+        return costs

@@ -1,0 +1,30 @@
+"""Long audio is cut at its pauses, and both sides get the same pieces."""
+
+import numpy as np
+
+from dumps.format import Array
+from dumps.front_end import SAMPLE_RATE
+from parity.inputs.clip import Clip
+from parity.subjects.reference import Reference
+
+LONGEST = 30 * SAMPLE_RATE
+_PAUSE = SAMPLE_RATE // 5
+
+
+def cut(samples: Array, longest: int = LONGEST) -> list[Array]:
+    """Each piece ends at the quietest moment of its last third, and leaves a sixth or more for the last piece."""
+    pieces = []
+    while len(samples) > longest:
+        first, last = 2 * longest // 3, min(longest, len(samples) - longest // 6)
+        energy, pause = (
+            np.cumsum(np.square(samples[first:last], dtype=np.float64)),
+            min(_PAUSE, longest // 12),
+        )
+        at = first + int(np.argmin(energy[pause:] - energy[:-pause])) + pause // 2
+        pieces.append(samples[:at])
+        samples = samples[at:]
+    return [*pieces, samples]
+
+
+def pieces_of(clip: Clip, reference: Reference) -> list[Array]:
+    return cut(clip.source, min(LONGEST, clip.window() or reference.architecture.input.window or LONGEST))

@@ -1,0 +1,141 @@
+"""The reference: an architecture, a checkpoint and options. Each part is loaded when first used."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import convert
+from convert.checkpoint import Checkpoint
+from convert.formats.base import Format
+from convert.formats.stored import Verification
+from convert.sources import local_path, open_from
+from convert.system.files import file_digest
+from dumps import loaders
+from dumps.upstream import Architecture, AudioInput, Options
+from parity import cache
+from parity.inputs.kinds import Inputs
+from parity.inputs.registry import kind_of
+from parity.progress import log, waiting
+from parity.subjects.audit import converter_faults
+from parity.subjects.file import ModelFile
+from parity.subjects.recorded import open_recorded
+
+if TYPE_CHECKING:
+    from dumps.reference import HookedModel
+
+_DIGESTS = "sha256"
+
+
+@dataclass(eq=False)
+class Reference:
+    architecture: Architecture
+    source: str | None = None  # by default, the published model
+    base: str | None = None
+    options: Options = field(default_factory=dict)  # those left out get their defaults
+    folder: Path = Path()  # relative paths start here
+    recorded_by: ModelFile | None = None  # with no `source`, this file may name one
+
+    cacheable = True  # `identity` covers all the code that it runs
+
+    def __post_init__(self) -> None:
+        self.options = {**self.architecture.defaults, **self.options}
+        self._verified: dict[ModelFile, Verification] = {}
+        self._hooked: dict[ModelFile | None, HookedModel] = {}
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint:
+        if self.source is None and self.recorded_by:
+            return open_recorded(self.recorded_by, self.architecture.name, self.base, self.folder)
+        return open_from(self.folder, self.architecture.name, self.source, self.base)
+
+    @cached_property
+    def upstream(self) -> Checkpoint:
+        """The source as upstream's loaders read it. `checkpoint` is the converter's reading."""
+        return loaders.read(self.checkpoint)
+
+    @property
+    def is_local(self) -> bool:
+        return any(local_path(self.folder, source) for source in (self.source, self.base) if source)
+
+    @property
+    def inputs(self) -> Inputs:
+        return kind_of(self.architecture)(
+            self.architecture, lambda: self.checkpoint, self.folder, self._window
+        )
+
+    def _window(self) -> int | None:
+        """An engine that runs on a file alone needs no checkpoint, so then the file says."""
+        declared, file = self.architecture.input, self.recorded_by if self.source is None else None
+        if not isinstance(declared, AudioInput) or declared.window_of is None:
+            return None
+        return declared.window_of(file.format.open(file.path).tensors if file else self.checkpoint.tensors)
+
+    def identity(self) -> list[object]:
+        """Everything that builds the reference, as JSON: what a cached result must be keyed by."""
+        return [self.architecture.name, self._checkpoint_identity, dict(self.options)]
+
+    @cached_property
+    def _checkpoint_identity(self) -> list[object]:
+        return self.checkpoint.identity()
+
+    def code_files(self) -> list[Path]:
+        """The user's own files that build it."""
+        return []
+
+    def require_usual_decoder(self) -> None:
+        """Upstream's decoder is built with its head tied to its embedding, and a whole plan refuses any other."""
+        convert.plan(self.architecture.name, self.checkpoint)
+
+    def convert(self, format: Format, type: str, store: cache.Cache) -> ModelFile:
+        """The checkpoint as a file, which is kept in the cache."""
+        name = f"model{format.suffix}"
+
+        def digests(folder: Path) -> bytes:
+            files = sorted(file for file in folder.iterdir() if file.is_file() and file.name != _DIGESTS)
+            return "".join(f"{file_digest(file)}  {file.name}\n" for file in files).encode()
+
+        def fill(folder: Path) -> None:
+            convert.convert(
+                self.architecture.name, self.checkpoint, folder / name, type=type, format=format.name
+            )
+            (folder / _DIGESTS).write_bytes(digests(folder))
+
+        def sound(folder: Path) -> bool:
+            return (folder / _DIGESTS).is_file() and (folder / _DIGESTS).read_bytes() == digests(folder)
+
+        key = cache.key(("convert",), self.identity(), self.checkpoint.label, format.name, type)
+        with waiting("preparing the model file"):
+            return ModelFile(format, store.folder(key, fill, sound) / name)
+
+    def verify(self, file: ModelFile) -> Verification:
+        if file not in self._verified:
+            name = self.architecture.name
+            with waiting("checking the model file against the checkpoint"):
+                found = file.format.verify(name, self.checkpoint, file.path)
+            faults = converter_faults(name, self.checkpoint, lambda: self.upstream, self._checkpoint_identity)
+            self._verified[file] = replace(found, problems=faults + found.problems)
+        return self._verified[file]
+
+    def weights(self, file: ModelFile | None = None) -> Checkpoint:
+        """Upstream's reading of the source, with the weights rounded as `file` stores them."""
+        stored = self.verify(file).stored.tensors if file else {}
+        rounded = {
+            name: each for name, each in stored.items() if each is not self.checkpoint.tensors.get(name)
+        }
+        return self.upstream.with_tensors(
+            {name: rounded[name] for name in rounded.keys() & self.upstream.tensors}
+        )
+
+    def hooked(self, file: ModelFile | None = None) -> HookedModel:
+        """Upstream's model, with the checkpoint's weights rounded as `file` stores them. This imports torch."""
+        if file and not self.verify(file).lossy:
+            file = None
+        if file not in self._hooked:
+            log(f"loading the {self.architecture.name} reference")
+            from dumps.reference import HookedModel
+
+            self._hooked[file] = HookedModel(self.architecture, self.weights(file))
+        return self._hooked[file]
