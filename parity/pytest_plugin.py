@@ -65,7 +65,7 @@ class Parity:
 
 @pytest.fixture(scope="session")
 def parity() -> Parity:
-    """Assert parity in a test: `parity.run(arch="whisper", gguf=path)`, `.compare(a, b)` or `.gate(file)`."""
+    """Assert parity in a test: `parity.run(arch="whisper", file=path)`, `.compare(a, b)` or `.gate(file)`."""
     return Parity()
 
 

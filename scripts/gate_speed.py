@@ -35,7 +35,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for step in (
             ["convert", "whisper", MODEL, "tiny.gguf", "--type", "f32"],
-            ["init", "--model", MODEL, "--gguf", "tiny.gguf"],
+            ["init", "--model", MODEL, "--file", "tiny.gguf"],
             ["freeze"],
             RUN,
         ):

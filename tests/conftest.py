@@ -8,6 +8,7 @@ from hypothesis import settings
 
 import convert
 
+collect_ignore = ["released/e19b10f"]  # its own tests give it the files that it lacks
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -103,17 +103,17 @@ class Bench:
         inputs = self.reference.inputs
         return inputs.clips([audio_for(id)])[0] if inputs.flag.name == "audio" else inputs.signal(TOKENS)
 
-    def judged(self, clip, *mistakes, deep=False):
+    def judged(self, clip, *mistakes, **flags):
         with np.errstate(all="ignore"):
             taps = self.port.taps(clip.source, *mistakes, rounding=self.precision)
         settings = {
             "dump": taps,
             "precision": self.precision,
-            "deep": deep,
+            "deep": False,
             "details": False,
             "cause_budget": 600,
         }
-        job = Job.of({**self.job.settings, **clip.settings, **settings})
+        job = Job.of({**self.job.settings, **clip.settings, **settings, **flags})
         with mock.patch("parity.causes.naming.new_memo", lambda: self._memo):
             judgement = run(job, self.reference)
         return Outcome(Report(judgement), taps)

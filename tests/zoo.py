@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from dumps.traced import nested
+
 WIDTH, HEADS, ROWS = 32, 4, 24
 
 
@@ -217,7 +219,10 @@ def ported(module, inputs, names=None, dtype=torch.float32, change=lambda port: 
 
         args, keywords = ((), inputs) if isinstance(inputs, dict) else (inputs, {})
         result = port(*map(cast, args), **{name: cast(x) for name, x in keywords.items()})
-    return taps | {"output": first(result)}
+    others = {
+        name: value for name, value in nested.named_arrays({"output": result}) if value is not first(result)
+    }
+    return taps | others | {"output": first(result)}
 
 
 def faint(name):

@@ -187,10 +187,8 @@ def read_checkpoint(path: Path, label: str) -> Checkpoint:
     container, side = weights.container, weights.side
     config = {"dims": container.dims} if container.dims is not None else _config(weights)
     checkpoint = Checkpoint(label, container.tensors, config, side, weights.files, notes=weights.notes)
-    checkpoint.saved, checkpoint.maker = (
-        Saved(path, dict(container.tensors), copy.deepcopy(config)),
-        container.maker,
-    )
+    checkpoint.saved = Saved(path, dict(container.tensors), copy.deepcopy(config))
+    checkpoint.maker = container.maker
     checkpoint.rename(lambda name: _WRAPPERS.sub("", name))
     return checkpoint
 

@@ -10,13 +10,7 @@ from convert.formats.onnx_format import Onnx
 from convert.formats.whisper_cpp import WhisperCpp
 from convert.models import REGISTRY
 
-FORMATS: list[Format] = [
-    TranscribeCpp(),
-    LlamaCpp(),
-    LlamaCppPair(),
-    WhisperCpp(),
-    Onnx(),
-]
+FORMATS: list[Format] = [TranscribeCpp(), LlamaCpp(), LlamaCppPair(), WhisperCpp(), Onnx()]
 
 
 def names() -> list[str]:

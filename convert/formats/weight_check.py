@@ -73,11 +73,9 @@ class _Floats:
         self.count += int(wrong.sum())
 
     def verdict(self, type: str, size: int) -> str | None:
-        return (
-            f"differs from the checkpoint in {self.count:,} of {size:,} values: {self.example}"
-            if self.count
-            else None
-        )
+        if self.count:
+            return f"differs from the checkpoint in {self.count:,} of {size:,} values: {self.example}"
+        return None
 
 
 class _Blocks:

@@ -104,11 +104,8 @@ def funasr_audio(plan: Plan, config: Settings) -> Settings:
 
 def transformers_audio(plan: Plan, config: Settings) -> Settings:
     """Add everything before the decoder. Returns the decoder's config."""
-    audio, own, root = (
-        config.section("audio_config"),
-        config.section("adaptor_config"),
-        "model.audio_tower.layers",
-    )
+    audio, own = config.section("audio_config"), config.section("adaptor_config")
+    root = "model.audio_tower.layers"
     depth = audio.size("num_hidden_layers", plan.depth(root))
     normed = (
         index for index in range(depth) if f"{root}.{index}.final_layernorm.weight" in plan.checkpoint.tensors

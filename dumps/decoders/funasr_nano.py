@@ -37,10 +37,8 @@ class FunAsrNano(Qwen3):
         low_rate = present(config.get("audio_adaptor_conf")).get(
             "use_low_frame_rate", "text_config" in config
         )
-        self._self, self._settings = (
-            SimpleNamespace(use_low_frame_rate=low_rate),
-            present(config, "dataset_conf"),
-        )
+        self._self = SimpleNamespace(use_low_frame_rate=low_rate)
+        self._settings = present(config, "dataset_conf")
 
     def check(self, asked: DecodeOptions) -> None:
         """Any language will do, as it is only a word of the prompt."""

@@ -8,10 +8,7 @@ def normaliser(spellings: Mapping[str, str]) -> Callable[[str, bool], str]:
     """From a text, and whether it is English."""
     from transformers.models.whisper.english_normalizer import BasicTextNormalizer, EnglishTextNormalizer
 
-    basic, english = (
-        BasicTextNormalizer(),
-        EnglishTextNormalizer(dict(spellings)),
-    )
+    basic, english = BasicTextNormalizer(), EnglishTextNormalizer(dict(spellings))
 
     @functools.cache
     def normalised(text: str, is_english: bool) -> str:

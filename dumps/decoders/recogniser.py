@@ -18,10 +18,8 @@ _SHARE_OF_MEMORY = 0.25  # that a decoder's weights may take while it generates
 
 class Recogniser:
     def __init__(self, architecture: Architecture, checkpoint: Checkpoint, options: Options) -> None:
-        self.encoder, self.decoder = (
-            architecture.load(checkpoint),
-            decoders.load(architecture.name, checkpoint),
-        )
+        self.encoder = architecture.load(checkpoint)
+        self.decoder = decoders.load(architecture.name, checkpoint)
         self.options = options
         self.encoding, self.decoding = (
             streamed.Streamed(each.model) for each in (self.encoder, self.decoder)

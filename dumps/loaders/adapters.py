@@ -66,10 +66,8 @@ def merged(
     )
     if alone and base:
         tensors = base.tensors | {_in(base.tensors, name): tensor for name, tensor in tensors.items()}
-    shelf, settings = (
-        _Shelf() if factors else None,
-        checkpoint.side_json("adapter_config.json") if factors else None,
-    )
+    shelf = _Shelf() if factors else None
+    settings = checkpoint.side_json("adapter_config.json") if factors else None
     for module, parts in factors.items():
         assert shelf
         place = _in(tensors, f"{module}.weight").removesuffix("weight")

@@ -52,11 +52,9 @@ class ModuleHooks:
 
     def _tap(self, at: str, name: str, nth: int, value: Tensor) -> Tensor:
         site = self._sites[self._steps.current]
-        return (
-            through_tap(self._steps, site, value)
-            if (site.at, site.name, site.nth) == (at, name, nth)
-            else value
-        )
+        if (site.at, site.name, site.nth) == (at, name, nth):
+            return through_tap(self._steps, site, value)
+        return value
 
     def _forward(
         self,

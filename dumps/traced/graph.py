@@ -113,9 +113,8 @@ class Graph(Watch):
         self.inputs: dict[str, Value] = {}
         self.visits = {ROOT: Visit(ROOT, None, [], 0)}
         self.weights: dict[str, Value] = {}
-        self.narrowed: dict[
-            torch.dtype, str
-        ] = {}  # each type of few bits, and the first module to cast to it
+        # Each type of few bits, and the first module to cast to it.
+        self.narrowed: dict[torch.dtype, str] = {}
         self.finite: set[str] = set()  # the model's results that have values, each a number or a mask value
         self.sums: dict[Scope, list[float]] = {}  # of what each module returned
         self._known: Any = WeakIdKeyDictionary()

@@ -165,11 +165,9 @@ class TracedModel(HookedModel):
 
 def _gap(value: Array, truth: Array) -> float:
     value = conform(value, truth.shape)[0]
-    return (
-        float(np.nan_to_num(np.linalg.norm(value - truth), nan=1e300))
-        if value.shape == truth.shape
-        else np.inf
-    )
+    if value.shape == truth.shape:
+        return float(np.nan_to_num(np.linalg.norm(value - truth), nan=1e300))
+    return np.inf
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from numbers import Number
 from typing import Any
 
 Path = tuple[str, ...]
@@ -36,8 +37,11 @@ def leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def named_arrays(dump: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """A dump may hold a module's whole result under its name. Each array in that is named by its path."""
     for name, value in dump.items():
-        inside = [(".".join(path), leaf) for path, leaf in leaves(value, (name,)) if hasattr(leaf, "shape")]
-        yield from inside or [(name, value)]
+        inside = [(".".join(path), leaf) for path, leaf in leaves(value, (name,))]
+        if not any(hasattr(leaf, "shape") for _, leaf in inside):
+            yield name, value
+        else:
+            yield from (each for each in inside if hasattr(each[1], "shape") or isinstance(each[1], Number))
 
 
 def found(value: Any, kind: Kind) -> list[Any]:

@@ -58,11 +58,9 @@ class Outline:
             return None
         if any(name in paths for paths in self._graph.subject.paths.values()):
             return "which the model never calls on this input"
-        return (
-            "and the model has no such module"
-            if _unnumbered(name) in map(_unnumbered, self._called)
-            else None
-        )
+        if _unnumbered(name) in map(_unnumbered, self._called):
+            return "and the model has no such module"
+        return None
 
     # Names
 

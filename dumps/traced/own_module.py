@@ -92,10 +92,11 @@ def in_file(path: Path, name: str) -> Any:
     importlib.invalidate_caches()
     before, module = set(sys.modules), types.ModuleType(_NAME)
     module.__file__, sys.modules[_NAME] = str(path), module
+    # Which an edit within a second would outlive.
     cached, sys.dont_write_bytecode = (
         sys.dont_write_bytecode,
         True,
-    )  # which an edit within a second would outlive
+    )
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # it stays, for what the model imports as it runs
     sys.path.insert(0, str(folder))

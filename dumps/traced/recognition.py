@@ -37,10 +37,8 @@ def weighted_calls(graph: Graph) -> int:
 
 def guesses(graph: Graph) -> list[Pattern]:
     """Of two that share a call, the earlier is to be preferred."""
-    calls, weighted = (
-        [value for value in graph.values if value.func and not value.leaf],
-        weighted_calls(graph),
-    )
+    calls = [value for value in graph.values if value.func and not value.leaf]
+    weighted = weighted_calls(graph)
     found = [
         *(pattern for value in calls for pattern in spelled(graph, value)),
         *(pattern for value in calls for pattern in called(graph, value)),

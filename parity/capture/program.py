@@ -81,12 +81,8 @@ class Program:
         embedding: Shape | None,
     ) -> None:
         words = how.words(scratch)
-        self.name, self._scratch, self.trace, self._timeout = (
-            words[0],
-            scratch,
-            CaptureFolder(scratch),
-            how.timeout,
-        )
+        self.name, self._scratch, self.trace = words[0], scratch, CaptureFolder(scratch)
+        self._timeout = how.timeout
         room = _ROOM_PER_TAP * sum(4 * row_count(shape) * shape[-1] for shape in shapes) + _SPARE_ROOM
         request = [os.getpid(), room, *(only or (-1, -1))]
         for width, fewest, most in map(_wanted, sorted(set(shapes))):

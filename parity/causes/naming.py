@@ -48,10 +48,8 @@ def name_causes(
         except BudgetSpent:
             left = [fault.name for fault in search.untried]
             untried = f"{len(left)} faults: {some(left)}" if left else "pairs of faults"
-            row.no_cause, row.unfinished = (
-                f"none found within --cause-budget; left untried were {untried}",
-                True,
-            )
+            row.no_cause = f"none found within --cause-budget; left untried were {untried}"
+            row.unfinished = True
         except Exception as error:  # the verdict stands, whatever went wrong here
             in_vain += 1
             row.no_cause, row.unfinished = f"none found; the search broke off ({error!r})", True

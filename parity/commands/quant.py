@@ -142,10 +142,8 @@ def run(arguments: argparse.Namespace) -> int:
     limit = _kl_limit(settings["max_kl"]) if by_kl else settings.get("max_error", 0.0)
     yardstick = [limit] if isinstance(limit, str) else []
     types = [*settings.get("types", (yardstick or _BESIDE_A_KL_SEARCH) if by_kl else TYPES), *yardstick]
-    recipe, table = (
-        settings.get("recipe", Path("recipe.json")) if searching else None,
-        settings.get("references"),
-    )
+    recipe = settings.get("recipe", Path("recipe.json")) if searching else None
+    table = settings.get("references")
     reference = job.reference()
     seen, unseen, told = _split(job, reference, list(settings.get("check_audio", ())), searching)
     inputs = [*job.input_files(), *filter(None, [table, *(clip.file for clip in (*seen, *unseen))])]

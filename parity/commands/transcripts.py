@@ -20,10 +20,8 @@ from parity.subjects.facts import model_facts, model_notes
 from parity.subjects.file import ModelFile
 from parity.subjects.reference import Reference
 
-_OF_THE_MODEL, _OF_THE_RUNTIME = (
-    ("arch", "model", "base", "audio", "attention"),
-    ("threads", "flash", "timeout"),
-)
+_OF_THE_MODEL = ("arch", "model", "base", "audio", "attention")
+_OF_THE_RUNTIME = ("threads", "flash", "timeout")
 _OWN = by_name(
     [
         Flag("file", "a model file; repeatable", Path, metavar="FILE", many=True, listed=True),
@@ -97,10 +95,8 @@ def run(arguments: argparse.Namespace) -> int:
         found = [study.run(file, engine) for file, engine in zip(files, engines, strict=True)]
     if all(each.refusal for each in found):
         raise ParityError(found[0].refusal)
-    facts, left_out = (
-        model_facts(reference) | study.facts,
-        {name: one_line(why) for name, why in unreadable.items()},
-    )
+    facts = model_facts(reference) | study.facts
+    left_out = {name: one_line(why) for name, why in unreadable.items()}
     outcome = Outcome(facts, notes + study.notes, study.upstream, found, left_out, settings.get("max_wer"))
 
     print(report.as_text(outcome), end="")

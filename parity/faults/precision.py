@@ -61,10 +61,8 @@ class _SummedInF16(Attention):
 
     def run(self) -> Tensor:
         q, k, v = (to_f16(each).float() for each in (self.q, self.k, self.v))
-        mask, state = (
-            self.mask if self.bias is None else self.whole_mask,
-            hashlib.sha256(repr((q.shape, k.shape, self.scale, self.causal)).encode()),
-        )
+        mask = self.mask if self.bias is None else self.whole_mask
+        state = hashlib.sha256(repr((q.shape, k.shape, self.scale, self.causal)).encode())
         for each in (q, k, v) if mask is None else (q, k, v, mask):
             state.update(each.contiguous().numpy().data)
         if state.digest() not in _recent:

@@ -170,10 +170,8 @@ def _require_a_known_start(
 
 
 def _own(prepared: PreparedCase, first: str, dump: Dump, truth: Window, table: TapTable) -> Window:
-    names, left_out = (
-        list(truth),
-        table.results.keys() - wanted_results(table, prepared.entry.job["leave_out"]),
-    )
+    names = list(truth)
+    left_out = table.results.keys() - wanted_results(table, prepared.entry.job["leave_out"])
     shapes = {name: tap.value.shape for name, tap in truth.items()}
     masks = {name: tap.mask for name, tap in truth.items() if tap.mask is not None}
     engine = align(dump, shapes, table, prepared.engine.info.names).shaped(shapes, masks)

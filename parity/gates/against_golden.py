@@ -39,9 +39,8 @@ class AgainstGolden:
                 f"the golden holds no limits for {self.precision.name}, which the engine declares.\n"
                 "Set `precision` in the case, and run parity freeze."
             )
-        blocks = (
-            table.block_inputs(self.targets(clip).shapes) if self.version == 1 else {}
-        )  # which it does not list
+        # Which it does not list.
+        blocks = table.block_inputs(self.targets(clip).shapes) if self.version == 1 else {}
         window = window | {
             block: replace(window[block], work=StoredWork(before)) for block, before in blocks.items()
         }

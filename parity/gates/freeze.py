@@ -59,10 +59,8 @@ def freeze(
     for entry in entries:
         log(f"freezing {entry.name}")
         with Cache() as store, entry.blamed():
-            prepared, siblings = (
-                prepare(entry, store),
-                [each.golden for each in outcomes if not each.entry.accept],
-            )
+            prepared = prepare(entry, store)
+            siblings = [each.golden for each in outcomes if not each.entry.accept]
             outcomes.append(_with_texts(prepared, _frozen(prepared, unused, siblings, agreed, again), store))
     for outcome in outcomes:
         if outcome.data is not None:

@@ -69,10 +69,8 @@ def check(prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair], cases: 
     known = run_flags() | {MAX_WER.name: MAX_WER}
     settings = {name: job.settings[name] for name in _OF_THE_COMMAND if name in job.settings}
     case = unjudged(_NAME, "; ".join(outcome.gaps))
-    case.problems, case.notes = (
-        [Problem(MAX_WER.name, each) for each in outcome.failures],
-        report.troubles(outcome),
-    )
+    case.problems = [Problem(MAX_WER.name, each) for each in outcome.failures]
+    case.notes = report.troubles(outcome)
     case.command = flags.command_line(
         [_NAME], known, settings | {"file": job.path or file.path, MAX_WER.name: limit}
     )

@@ -18,9 +18,8 @@ class Clip:
     source: Array  # 16 kHz mono float32 samples, int64 token ids, or a record of named arrays
     settings: Mapping[str, Any] = field(default_factory=dict)  # the flags that ask for this input alone
     file: Path | None = None  # what it was decoded from
-    window: Callable[[], int | None] = lambda: (
-        None
-    )  # the model's own, where it may differ from its architecture's
+    # The model's own, where it may differ from its architecture's.
+    window: Callable[[], int | None] = lambda: None
 
     @cached_property
     def digest(self) -> str:

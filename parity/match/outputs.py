@@ -22,9 +22,8 @@ _MOST_FINER_BYTES = 1 << 30
 @dataclass(frozen=True)
 class Matched:
     dump: Dump
-    sources: Mapping[str, str] = field(
-        default_factory=dict
-    )  # each tap that was sought, and where it was found
+    # Each tap that was sought, and where it was found.
+    sources: Mapping[str, str] = field(default_factory=dict)
     notes: Sequence[str] = ()
     # Of a captured program: the tensor of each result, the result after which its graph goes on, and a way to get
     # more of its tensors.

@@ -168,11 +168,8 @@ class Passes:
 
     def ties(self, given: Mapping[str, Array], name: str, floors: Iterable[Floor]) -> Array:
         """The other values that noise within the limits gives a result of integers, each after its flat index."""
-        size, usual, found = (
-            max(limit_of(floor).tensor for floor in floors),
-            given[name].ravel(),
-            set[tuple[int, float]](),
-        )
+        size, usual = max(limit_of(floor).tensor for floor in floors), given[name].ravel()
+        found = set[tuple[int, float]]()
         for seed in range(_TIE_TRIALS if usual.size else 0):
             other = self.model.run(replace(self.request, given=given, only=name, jitter=(seed, size)))[
                 name

@@ -35,7 +35,7 @@ class Replay(Expected):
 
     def __init__(self, passes: Passes, precision: Precision) -> None:
         self.passes, self.precision, self.model = passes, precision, passes.model
-        self.table, self.taps = passes.table, passes.model.taps
+        self.table, self.taps, self.notes = passes.table, passes.model.taps, passes.model.notes
 
     def judged(
         self, dump: Dump, names: TapNames, untapped: Untapped | None, leave_out: Collection[str] = ()

@@ -34,9 +34,8 @@ def render(report: Judgement) -> str:
     notes = [f"note: {note}" for note in report.notes]
     seen: dict[str, int] = {}
     for case in cases:
-        seen[case.name] = (
-            seen.get(case.name, 0) + 1
-        )  # servers merge tests of one name, and may hide a failure
+        # Servers merge tests of one name, and may hide a failure.
+        seen[case.name] = seen.get(case.name, 0) + 1
         name = case.name + (f" #{seen[case.name]}" if seen[case.name] > 1 else "")
         test = ElementTree.SubElement(
             suite, "testcase", classname="parity", name=printable(name), time=f"{case.seconds:.3f}"

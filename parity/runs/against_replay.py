@@ -52,9 +52,8 @@ class AgainstReplay:
     details: bool | None = None  # compute what is shown and not judged; by default, for a small model
     draws: bool = False  # keep the tensors, for a report that draws them
     failures: list[Failure] = field(default_factory=list)
-    unneeded: list[dict[str, str]] = field(
-        default_factory=list
-    )  # the allowances that each dump did not show, and why
+    # The allowances that each dump did not show, and why.
+    unneeded: list[dict[str, str]] = field(default_factory=list)
     library: str | None = None  # upstream's, once a dump has been judged
 
     def passes(self, model: HookedModel, source: Array, options: Options, allow: Sequence[str]) -> Passes:
@@ -107,11 +106,8 @@ class AgainstReplay:
         self, clip: Clip, matched: Matched, names: TapNames, untapped: Untapped, minor: bool = False
     ) -> Case:
         dump, reference, draws = matched.dump, self.reference, self.draws and not minor
-        store, tensors, manifest = (
-            self.store if reference.cacheable else None,
-            Spool(dump.tensors),
-            dump.manifest,
-        )
+        store, tensors = self.store if reference.cacheable else None, Spool(dump.tensors)
+        manifest = dump.manifest
 
         @once
         def judged() -> tuple[Replay, Case]:

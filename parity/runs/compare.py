@@ -141,20 +141,16 @@ def _stored(
         for name, value in truth.items():
             work, before, exact = None, inputs.get(name), name in table.exact
             if before and not np.array_equal(value, truth[before]):
-                of_work, skip = (
-                    made.get("work_floors", {}).get(precision, {}).get(name),
-                    made.get("skips", {}).get(name),
-                )
+                of_work = made.get("work_floors", {}).get(precision, {}).get(name)
+                skip = made.get("skips", {}).get(name)
                 work = StoredWork(
                     before,
                     {str(precision): WorkError.restored(of_work)} if of_work else {},
                     skip and float(skip),
                 )
             floors = {} if exact else {key: Floor.restored(made["floors"][key][name]) for key in kept}
-            mask, ties = (
-                None if exact else mask_of(value),
-                np.array(made.get("ties", {}).get(name, ()), float).reshape(-1, 2),
-            )
+            mask = None if exact else mask_of(value)
+            ties = np.array(made.get("ties", {}).get(name, ()), float).reshape(-1, 2)
             value = blanked(value, mask)
             found[name] = StoredTap(value, floors, float(np.abs(value).max(initial=0)), work, mask, ties)
     except (KeyError, TypeError, ValueError, AttributeError):

@@ -52,11 +52,8 @@ def explain(failures: list[Failure], budget: Budget) -> None:
 def _explain(failure: Failure, budget: Budget) -> None:
     case, store, before = failure.case, failure.store, budget.left
     if store and (kept := store.recall(failure.key)) and kept["spent"] <= budget.left:
-        case.rows[:], case.narrowed, coarser = (
-            map(Row.restored, kept["rows"]),
-            kept["narrowed"],
-            kept["coarser"],
-        )
+        case.rows[:], case.narrowed = map(Row.restored, kept["rows"]), kept["narrowed"]
+        coarser = kept["coarser"]
         budget.left -= kept["spent"]
     else:
         from parity.causes.naming import name_causes, widen_ids

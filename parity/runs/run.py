@@ -44,11 +44,8 @@ def run(
         file = job.prepare_file(reference, store) if job.has_file else None
         found = Judgement([], facts.model_facts(reference, file), facts.model_notes(reference, file))
         found.provenance = facts.model_provenance(reference, file)
-        found.command, found.allowed, found.left_out = (
-            job.command_line(),
-            list(job.allow),
-            list(job["leave_out"]),
-        )
+        found.command, found.allowed = job.command_line(), list(job.allow)
+        found.left_out = list(job["leave_out"])
         try:
             with engine.started(
                 task_of(reference, file, not job["precision"] or with_f16_sums(job["precision"]))
@@ -160,11 +157,8 @@ class Session:
                 case = (single := self.single(window, minor)).case
             except EngineCrash as crash:
                 case = self.crashed(window.name, crash)
-            case.command, case.minor, case.seconds = (
-                self.repeat(clip.settings),
-                minor,
-                time.monotonic() - started,
-            )
+            case.command, case.minor = self.repeat(clip.settings), minor
+            case.seconds = time.monotonic() - started
             yield case, single
 
     def crashed(self, name: str, crash: EngineCrash) -> Case:

@@ -75,10 +75,8 @@ def judge_work(row: Row, found: WorkError, floor: WorkError) -> None:
     row.catches = min(limit.error + found.error, limit.size + found.size)
     if row.status != "fail" and not (found.error <= limit.error and found.size <= limit.size):
         how = f"where the limit is {limit.error:.2g}" if found.error > limit.error else "and of another size"
-        row.status, row.description = (
-            "fail",
-            f"what the block adds to the stream is {found.error:.2g} off, {how}",
-        )
+        row.status = "fail"
+        row.description = f"what the block adds to the stream is {found.error:.2g} off, {how}"
         if found.error == found.size == 1:
             row.description = "the block adds nothing to the stream"
 

@@ -26,6 +26,7 @@ class Expected:
     shapes: Mapping[str, tuple[int, ...]]
     masks: Mapping[str, Array]  # where taps have mask values
     blocks: Mapping[str, str]  # each block's tap, and the tap that it reads
+    notes: Sequence[str] = ()
     every_tap = True  # the model has no others
     replays = False  # each step starts from the engine's own taps
     remedies: Sequence[str] = ()  # for a check that proves too little, beside more taps and a finer precision
@@ -97,7 +98,7 @@ def judge(
             judge_work(each, *measures)
     for later in [] if expected.replays else [each for each in rows if each.status == "fail"][1:]:
         later.follows = later.name in engine.tensors  # it may be the first one's echo
-    case.notes = list(engine.notes)
+    case.notes = [*expected.notes, *engine.notes]
     if (held := len(engine.tensors)) < len(rows) - len(unwanted):
         case.notes.append(
             f"the dump holds {held} of {len(rows)} taps; each row also covers the absent ones before it"

@@ -97,10 +97,8 @@ def tabulate(
             if name in required:
                 key = table.keys.get(name, name)
                 way_out = f"; if it is not ported, pass --leave-out {key}" if len(table.results) > 1 else ""
-                row.status, row.description = (
-                    "fail",
-                    f"missing from the dump{way_out if name in table.results else ''}",
-                )
+                row.status = "fail"
+                row.description = f"missing from the dump{way_out if name in table.results else ''}"
         row.aliases = [alias for alias, target in aliases.items() if target == name]
         rows.append(row)
     return rows

@@ -12,7 +12,7 @@ from dumps.masks import mask_of, mask_sized
 from dumps.taps import TapTable
 from parity.verdict.account import BLOCKS, LIMITS, RESULTS
 from parity.verdict.align import Aligned
-from parity.verdict.blocks import WorkError, norm, room
+from parity.verdict.blocks import WorkError, norm, room, work
 from parity.verdict.describe import describe_estimate
 from parity.verdict.judge import Expected
 from parity.verdict.limits import TENSOR_FACTOR, Floor
@@ -105,11 +105,9 @@ class StoredTaps(Expected):
 
     def _whole_work(self, block: str) -> Array | None:
         after, before = (self._stored[name].value for name in (block, self.blocks[block]))
-        return (
-            None
-            if isinstance(after, Sketch) or isinstance(before, Sketch)
-            else after.astype(np.float64) - before
-        )
+        if isinstance(after, Sketch) or isinstance(before, Sketch):
+            return None
+        return after.astype(np.float64) - before
 
     def work(self, block: str, actual: Array) -> tuple[WorkError, WorkError] | None:
         stored, whole = self._stored[block].work, self._whole_work(block)
@@ -123,29 +121,27 @@ class StoredTaps(Expected):
         value = self._stored[name].value
         return norm(value.frames[:, -1] if isinstance(value, Sketch) else value)
 
-    def _work_size(self, block: str) -> float:
-        stored, after, before = (
-            self._stored[block].work,
-            *(self._stored[name].value for name in (block, self.blocks[block])),
-        )
+    def _work_size(self, block: str, rows: Sequence[Row]) -> float:
+        stored, pair, whole = self._stored[block].work, (block, self.blocks[block]), self._whole_work(block)
+        if whole is not None:
+            return norm(whole)
         if stored and stored.sketch is not None:
             return float(stored.sketch[-1])
-        if isinstance(after, Sketch) and isinstance(
-            before, Sketch
-        ):  # it is no less than it changes the norms
-            return max(
-                norm(a[:, -1] - b[:, -1])
-                for a, b in ((after.frames, before.frames), (after.channels, before.channels))
-            )
-        whole = self._whole_work(block)
-        return 0.0 if whole is None else norm(whole)
+        # It is no less than the change in the taps' size, or than the engine's work less the engine's errors.
+        errors = [row.error.tensor * self._size(row.name) for row in rows if row.name in pair and row.error]
+        own = (
+            norm(work(self.engine.tensors, block, self.engine.tensors[pair[1]])) - sum(errors)
+            if errors[1:]
+            else 0
+        )
+        return max(own, abs(self._size(block) - self._size(pair[1])))
 
     def skip_effects(
         self, skipped: Sequence[str], at: Row, rows: Sequence[Row]
     ) -> Iterator[tuple[str, Row, float]]:
         table, output = self.table, rows[-1]
         for block in skipped:
-            stored, size = self._stored[block].work, self._work_size(block)
+            stored, size = self._stored[block].work, self._work_size(block, rows)
             if stored and stored.skip is not None and table.feeds(block, output.name):
                 yield block, output, stored.skip
             else:

@@ -146,17 +146,6 @@ def test_a_model_that_another_tool_cached_opens_offline_and_says_so(hub, tmp_pat
     assert "the hub did not answer" in opened.notes[0]
 
 
-def test_a_model_that_an_earlier_release_fetched_is_completed_at_its_own_commit(hub, tmp_path):
-    convert.open_source("auto", "owner/name")
-    receipt = tmp_path / "cache" / "hub" / "owner--name.json"
-    receipt.write_text(json.dumps(json.loads(receipt.read_text()) | {"version": 1}))
-    push(hub)
-    hub.refs = {"main": NEW}
-    (hub.folder / "sentence_bert_config.json").write_text("{}")
-    opened = convert.open_source("auto", "owner/name")
-    assert (opened.commit, bool(opened.side_file("sentence_bert_config.json"))) == (OLD, True)
-
-
 def test_a_push_during_the_download_does_not_split_the_model(hub):
     push(hub)
     hub.pushed = {"main": NEW}

@@ -88,3 +88,12 @@ def test_llama_cpp_loads_the_pair_and_its_quantizers_text_model_passes(pair, spe
     flags = ["--audio", wav(tmp_path / "a.wav", speech, 2), "-p", "x", "-n", "1", "-c", "512", "-t", "1"]
     done = subprocess.run(["llama-mtmd-cli", "-m", text, "--mmproj", projector, *flags], capture_output=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["text", "projector"])
+@pytest.mark.parametrize(
+    "content", [b"", b"version https://git-lfs.github.com/spec/v1\n", b"<html>", b"GGUF"]
+)
+def test_a_damaged_partner_is_refused_by_name(which, content, pair):
+    pair[which].write_bytes(content)
+    assert parity("verify", pair[1 - which]).refused(pair[which].name)

@@ -80,3 +80,14 @@ def test_an_importance_matrix_does_not_excuse_a_fault_that_keeps_the_order(type,
     block[5, :256] = 0
     for wrong in (weights * 1.03, weights * 0.95, row, block):
         assert compare_stored(weights, quantized(wrong, type, "mild"), type).fault
+
+
+@pytest.mark.parametrize("type", QUANTIZED)
+@pytest.mark.parametrize(
+    "part", [np.s_[:, -256:], np.s_[:30], np.s_[::3, :256]], ids=["columns", "rows", "blocks"]
+)
+@pytest.mark.parametrize("gain", [0.1, 0.5])
+def test_an_importance_matrix_does_not_excuse_a_part_that_is_too_small(gain, part, type, weights):
+    wrong = weights.copy()
+    wrong[part] *= gain
+    assert compare_stored(weights, quantized(wrong, type, "mild"), type).fault

@@ -113,3 +113,26 @@ def test_a_faulty_recipe_is_refused(change, cause, tmp_path):
     )
     with pytest.raises(convert.ConvertError, match=cause):
         Recipe.read(tmp_path / "r.json")
+
+
+@pytest.mark.parametrize(
+    ("type", "keep", "notes"),
+    [
+        (
+            "f32",
+            "blk.0.attn_q.weight=q4_k",
+            ["stored as q5_0, since q4_k needs rows that divide by 256: 1 of the matrices"],
+        ),
+        ("q4_k", "*=f32", []),
+        (
+            "f32",
+            "output_norm.weight=f16",
+            ["stored as f32, since f16 is for matrices alone: 1 of the tensors that --keep names"],
+        ),
+    ],
+)
+def test_the_notes_say_what_became_of_a_keep(type, keep, notes, checkpoint, tmp_path):
+    done = convert.convert(
+        "qwen3-embedding", checkpoint("qwen3-embedding"), tmp_path / "m.gguf", type=type, keep=[keep]
+    )
+    assert [note for note in done.notes if note.startswith("stored as")] == notes

@@ -48,7 +48,7 @@ def test_a_dump_keeps_its_values_order_and_manifest(tmp_path_factory, tensors):
     path = tmp_path_factory.getbasetemp() / "round-trip"
     path.write_bytes(Dump(tensors, {"arch": "whisper"}).to_bytes())
     loaded = dumps.load(path)
-    assert loaded.manifest == {"arch": "whisper", "version": 2, "order": list(tensors)}
+    assert loaded.manifest == {"arch": "whisper", "version": 3, "order": list(tensors)}
     assert list(loaded.tensors) == list(tensors)
     assert all(np.array_equal(loaded.tensors[k], v, equal_nan=True) for k, v in tensors.items())
 
@@ -73,7 +73,7 @@ def test_other_float_types_are_read(tmp_path, dtype):
 @pytest.mark.parametrize(
     ("manifest", "message"),
     [
-        ('{"version": 3}', "Upgrade"),
+        ('{"version": 4}', "Upgrade"),
         ("{", "damaged"),
         ('{"version": 1, "order": 3}', "damaged"),
         ("[]", "damaged"),

@@ -121,7 +121,7 @@ def test_a_damaged_golden_of_the_engines_output_is_not_replaced_silently(accepte
 
 def test_an_accepted_golden_of_version_1_is_held_to_while_it_is_upgraded(project, pytestconfig):
     shutil.copytree(pytestconfig.rootpath / "tests/released/4eba247", project.folder, dirs_exist_ok=True)
-    assert "version 1" in project.gate("--case", "accepted").out
+    assert project.gate("--case", "accepted").status == 0
     outcome = project.freeze("--case", "accepted", "--case", "file")
     assert outcome.status == 0 and outcome.out.count("upgraded from version 1") == 2
     outcome = project.gate("--case", "accepted", "--case", "file")

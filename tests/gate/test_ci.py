@@ -47,7 +47,7 @@ def test_the_action_passes_its_inputs_to_the_shell_as_text(project, tmp_path, py
     assert not any("${{" in step.get("run", "") for step in steps)
     name = "a b; $(touch ran) *"
     project.write(CASE | {"name": name}, CASE | {"name": "unfrozen"})
-    (project.folder / GOLDEN).rename(config.load(project.file)[0].golden)
+    (project.folder / GOLDEN).rename(config.select(project.file, {}).entries[0].golden)
     (tmp_path / "ggml-parity").symlink_to(sys.prefix)
     inputs = {
         "RUNNER_TEMP": str(tmp_path),

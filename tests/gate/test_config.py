@@ -26,7 +26,7 @@ def test_keys_are_the_flags_of_run(loaded):
     (entry,) = loaded(CASE + keys + 'accept = { tap = "conv1_out", reason = "tanh GELU" }')
     assert entry.job.settings == {
         "arch": "whisper",
-        "gguf": Path("m.gguf"),
+        "file": Path("m.gguf"),
         "audio": (Path("a.wav"),),
         "threads": 2,
         "flash": False,
@@ -135,7 +135,7 @@ def test_init_writes_paths_relative_to_its_file_and_never_overwrites(tmp_path, m
     assert entry.job.settings == {
         "arch": "whisper",
         "model": "../tuned",
-        "gguf": Path("../my.gguf"),
+        "file": Path("../my.gguf"),
         "audio": (Path('../say "你好".wav'),),
         "flash": False,
     }

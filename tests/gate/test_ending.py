@@ -15,7 +15,7 @@ from gates import CASE
 from parity.engines.child import Child
 from parity.engines.command import Command
 from parity.errors import EngineCrash, ParityError
-from parity.processes import run_program
+from parity.processes import Process, run_program
 
 
 def eventually(condition):
@@ -139,3 +139,34 @@ def test_a_closed_or_full_stream_or_folder_gives_no_traceback(project, line, sta
 def test_a_library_that_the_engine_lacks_is_no_failure_of_parity():
     with pytest.raises(ParityError, match="No module named 'absent'"):
         Child(__import__, "absent")
+
+
+def test_a_helper_that_leaves_the_process_group_is_ended_too(tmp_path):
+    helper = (
+        "setsid sh -c 'echo $$ > helper.pid; exec sleep 600' & until [ -s helper.pid ]; do sleep 0.01; done"
+    )
+    run_program(["sh", "-c", helper], 60, tmp_path)
+    assert gone(tmp_path / "helper.pid")
+
+
+def test_only_both_ends_of_a_flood_of_output_are_kept():
+    with Process(["sh", "-c", "echo first; head -c 20000000 /dev/zero; echo last"]) as process:
+        process.finish(60)
+        kept = process.output()
+    assert len(kept) < 1 << 20 and kept.startswith(b"first") and kept.endswith(b"last\n")
+
+
+@pytest.mark.parametrize("make", ['mkfifo "$1"', 'mkdir "$1"; mkfifo "$1/proj_out.npy"', 'mkfifo "$1.npz"'])
+def test_a_pipe_in_place_of_the_dump_is_not_waited_for(project, make):
+    project.write(CASE | {"command": f"sh -c '{make}' {{audio}} {{out}}"})
+    assert "is a pipe or a device" in project.gate().problems["engine"]
+
+
+@pytest.mark.parametrize("kind", ["json", "junit", "markdown", "html"])
+def test_a_refusal_leaves_no_earlier_report_and_removes_no_other_file(project, kind):
+    report, other = project.folder / "report", project.folder / "other"
+    other.write_text('{"version": 2}')
+    assert parity("gate", project.file, f"--{kind}", report).status == 0 and report.exists()
+    project.file.write_text("not TOML")
+    assert [parity("gate", project.file, f"--{kind}", each).status for each in (report, other)] == [2, 2]
+    assert (report.exists(), other.exists()) == (False, True)

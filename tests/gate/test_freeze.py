@@ -75,12 +75,12 @@ def test_no_cut_and_no_changed_byte_of_a_golden_goes_unnoticed(project):
 def test_a_newer_or_absent_golden_exits_2_and_says_so_in_the_job_summary(project, monkeypatch, tmp_path):
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path / "summary.md"))
     path = project.folder / GOLDEN
-    path.write_bytes(path.read_bytes().replace(rb"\"version\":2", rb"\"version\":3", 1))
+    path.write_bytes(path.read_bytes().replace(rb"\"version\":3", rb"\"version\":4", 1))
     project.write(CASE, CASE | {"name": "new"})
     outcome = project.gate()
     assert outcome.status == 2
     for text in (outcome.err, (tmp_path / "summary.md").read_text()):
-        assert "is a version 3 golden" in text
+        assert "is a version 4 golden" in text
         assert "new.safetensors does not exist" in text
 
 

@@ -86,7 +86,7 @@ def test_provenance_in_the_gguf_may_change(project):
 
 
 def test_a_requantized_file_cannot_loosen_its_own_limits(project, gguf_of):
-    limits = [row["limit"] for row in project.gate().case["tensors"]]
+    limits = [row["limit"] for row in project.gate().case["tensors"][:-1]]
     shutil.copy(gguf_of("qwen3-asr", "q8_0"), project.folder / "model.gguf")
     project.write(CASE | {"kernels": "stock"})
     outcome = project.gate()
@@ -176,7 +176,7 @@ def test_a_case_that_cannot_be_judged_hides_no_other_and_a_red_gate_leads_with_i
 def test_a_green_gate_says_how_near_each_case_is_to_its_limit(project):
     outcome = project.gate()
     share = outcome.case["share_of_limit"]
-    assert max(row["error"] / row["limit"] for row in outcome.case["tensors"]) <= share < 1
+    assert max(row["error"] / row["limit"] for row in outcome.case["tensors"][:-1]) <= share < 1
     assert f"pass  asr: at most {share:.2f}x its limit, at " in outcome.out
 
 

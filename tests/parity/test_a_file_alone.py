@@ -51,10 +51,10 @@ def test_run_the_api_and_a_gate_need_only_the_file(gguf_of, tmp_path):
     assert parity("gate", tmp_path).status == 1
 
 
-def test_an_onnx_file_names_its_model_too_and_is_not_verified_in_vain(tmp_path):
+def test_an_onnx_file_names_its_model_too(tmp_path):
     convert.convert(ARCH, "seeded", path := tmp_path / "m.onnx")
     assert reported("run", "--file", path).report["facts"]["model"] == f"{ARCH}, seeded"
-    assert parity("verify", path).refused("cannot be listed", "parity run")
+    assert parity("verify", path).status == 0
 
 
 def test_a_local_source_is_found_here_or_beside_the_file_and_else_refused(tuned, monkeypatch):

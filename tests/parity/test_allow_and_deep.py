@@ -131,9 +131,9 @@ def test_deep_finds_a_fault_that_the_limits_pass_and_none_in_an_honest_engine(gg
         Port(file).taps(speech[:80000], *mistakes, rounding="q8")
         for mistakes in ([], [Mistake(MISTAKES["unbiased-variance"], at=f"block_{n}_out") for n in range(4)])
     )
-    assert api.run(**flags, dump=faulty, details=False).passed
-    assert api.run(**flags, dump=honest, details=False, deep=True).passed
-    report = api.run(**flags, dump=faulty, details=False, deep=True, cause_budget=0)
+    assert api.run(**flags, dump=faulty, details=False, deep=False).passed
+    assert api.run(**flags, dump=honest, details=False).passed
+    report = api.run(**flags, dump=faulty, details=False, cause_budget=0)
     assert (report.passed, ids(report)) == (False, [f"unbiased-variance@block_{n}_out" for n in range(4)])
 
 
@@ -142,6 +142,6 @@ def test_deep_finds_a_fault_that_the_limits_pass_and_none_in_an_honest_engine(gg
 def test_deep_on_whisper_tiny_at_q8(gguf_of, speech, fault):
     file = gguf_of("whisper", "q8_0", TINY)
     dump = Port(file).taps(speech, *[Mistake(MISTAKES[fault])] if fault else [], rounding="q8")
-    report = api.run(arch="whisper", file=file, dump=dump, precision="q8", deep=True, details=False)
+    report = api.run(arch="whisper", file=file, dump=dump, precision="q8", details=False)
     print(report)
     assert report.passed == (fault is None) and (fault is None or ids(report)[0].startswith(fault))

@@ -84,7 +84,7 @@ def test_the_report_is_the_commands(tmp_path):
         ({"language": "zh"}, "language does not apply to qwen3-asr"),
         ({"model": "/no/such/folder"}, "does not exist"),
         ({"dump": {}}, "no named tensors"),
-        ({"dump": {"proj_out": "text"}}, "not real numbers"),
+        ({"dump": {"proj_out": "text"}}, "not numbers"),
         ({"dump": {"proj_out": [[1], [1, 2]]}}, "not an array"),
         ({"dump": {"other": np.ones(3)}}, "no known tap"),
         ({"html": "no/such/folder/r.html"}, "no folder"),

@@ -79,12 +79,8 @@ def test_a_fault_that_shows_only_without_taps_fails(judged, gguf_of, tmp_path, m
 
     monkeypatch.setattr(TranscribeCpp, "decoding", decoding)
     outcome = judged("--file", good, "--allow", "convolution-input-rounded=f16")
-    assert outcome.status == 1 and [each["verdict"] for each in outcome.report["cases"]] == [
-        "fail",
-        "pass",
-        "pass",
-    ]
-    assert outcome.failing == ["dec_logits"] and "depends on the choice of taps" in outcome.out
+    assert outcome.status == 1 and [each["verdict"] for each in outcome.report["cases"]] == ["fail", "pass"]
+    assert outcome.failing == ["dec_logits (untapped)"] and "depends on the choice of taps" in outcome.out
 
 
 def test_a_head_that_is_not_the_embedding_is_refused(gguf_of, tmp_path):

@@ -45,6 +45,7 @@ def test_whisper_tiny_passes_on_its_published_weights(flags):
         "embed_out",
         *blocks,
         "final_out",
+        "final_out (untapped)",
     ]
     assert all(f"\n{name} " in outcome.out for name in outcome.rows)
     assert "seeded" not in outcome.out

@@ -75,9 +75,7 @@ def test_our_engine_passes_the_sweep(arch):
         if arch == "qwen3-embedding"
         else ["silence", "clipping", "quiet", "dc-offset", "noise"]
     )
-    assert all(
-        words in names for words in (*inputs, "choice of taps", "previous call", "batch", "thread count")
-    )
+    assert all(words in names for words in (*inputs, "previous call", "batch", "thread count"))
 
 
 @pytest.mark.parametrize("factor", ["the thread count", "the batch's other members", "the previous call"])

@@ -109,7 +109,7 @@ def test_an_honest_output_that_could_hide_a_skipped_block_is_inconclusive_with_t
     assert JUnitXml.fromfile(str(bench.folder / "report.xml")).errors == 1
 
 
-def test_version_1_dumps_and_a_given_limit_pass_as_they_did_with_a_warning(bench):
+def test_version_1_dumps_and_a_given_limit_get_no_excuse(bench):
     def of_version_1(dump, path):
         kept = {key: value for key, value in dump.manifest.items() if key not in ("work_floors", "skips")}
         manifest = json.dumps(kept | {"version": 1, "order": list(dump.tensors)})
@@ -125,5 +125,6 @@ def test_version_1_dumps_and_a_given_limit_pass_as_they_did_with_a_warning(bench
     ):
         outcome = parity(*words)
         assert (
-            outcome.status == 0 and "warning: this check could not have seen a skipped block" in outcome.out
+            outcome.status == 2
+            and "INCONCLUSIVE: this check could not have seen a skipped block" in outcome.out
         )

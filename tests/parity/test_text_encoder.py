@@ -44,7 +44,10 @@ def test_an_export_with_other_names_is_judged_on_its_output(export):
     onnx.save(onnx.compose.add_prefix(onnx.load(export), "theirs/"), export)
     outcome = seeded(ARCH, "--onnx", export)
     assert outcome.status == 0, outcome.out
-    assert [name for name, row in outcome.rows.items() if row["status"] == "pass"] == ["hidden_states"]
+    assert [name for name, row in outcome.rows.items() if row["status"] == "pass"] == [
+        "hidden_states",
+        "hidden_states (untapped)",
+    ]
 
 
 def test_a_provider_asked_for_by_name_never_falls_back():

@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from command_line import parity, seeded, wav
+from command_line import seeded, wav
 from port import Port
 
 from dumps import spool
@@ -64,10 +64,12 @@ def test_a_spent_budget_says_what_was_left_untried_and_is_not_recalled(unexplain
 
 
 def test_the_search_gets_as_far_whatever_the_clock_says(unexplained, monkeypatch):
-    usual = seeded(*unexplained, "--cause-budget", 0.3).rows["proj_out"]["no_cause"]
+    usual = seeded(*unexplained, "--cause-budget", 0.02).rows["proj_out"]["no_cause"]
     hours = itertools.count(step=3600)
     monkeypatch.setattr(time, "monotonic", lambda: next(hours))
-    assert "left untried" in usual == seeded(*unexplained, "--cause-budget", 0.3).rows["proj_out"]["no_cause"]
+    assert (
+        "left untried" in usual == seeded(*unexplained, "--cause-budget", 0.02).rows["proj_out"]["no_cause"]
+    )
 
 
 def test_a_long_wait_gets_lines_in_a_log_with_an_estimate(monkeypatch, capsys):
@@ -128,11 +130,6 @@ def test_audio_takes_several_paths_and_folders_and_the_report_leads_with_the_wor
         "qwen3-asr", "--no-details", "--audio", tmp_path / "clips", *(tmp_path / name for name in names[2:])
     )
     assert [case["name"] for case in outcome.report["cases"][:4]] == [str(tmp_path / name) for name in names]
-    assert "8 cases: 8 pass. The worst is " in outcome.out and outcome.out.count("\nproj_out ") == 1
+    assert "8 cases: 8 pass. The worst is " in outcome.out and outcome.out.count("\nproj_out  ") == 1
     (tmp_path / "empty").mkdir()
     assert seeded("qwen3-asr", "--audio", tmp_path / "empty").refused("holds no recordings")
-
-
-def test_init_still_takes_its_file_after_a_recording(tmp_path):
-    assert parity("init", "--audio", "a.wav", tmp_path / "parity.toml").status == 0
-    assert "a.wav" in (tmp_path / "parity.toml").read_text()

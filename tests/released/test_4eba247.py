@@ -53,4 +53,5 @@ def test_every_key_of_its_json_report_is_still_written():
 
     old = json.loads((STORED / "report.json").read_text())
     old["provenance"] = {key: value for key, value in old["provenance"].items() if key.endswith("sha256")}
-    assert missing(old, reported("run", *MODEL, "--gguf", STORED / "model.gguf").report) == []
+    new = reported("run", *MODEL, "--gguf", STORED / "model.gguf").report
+    assert new["cases"][0]["tensors"].pop()["name"] == "hidden_states (untapped)" and missing(old, new) == []

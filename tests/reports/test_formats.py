@@ -1,4 +1,3 @@
-import argparse
 import json
 from importlib import resources
 from xml.etree import ElementTree
@@ -8,9 +7,9 @@ import pytest
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 
-from parity.commands.publish import publish, report_files
+from parity.commands.publish import publish
 from parity.reports import junit, markdown
-from parity.reports.files import RENDERERS
+from parity.reports.files import RENDERERS, ReportFiles
 from parity.reports.format import printable
 from parity.verdict.result import Judgement
 
@@ -77,11 +76,11 @@ def test_markdown_fits_a_job_summary_and_keeps_the_failure(case_of, failing):
 
 def test_the_job_summary_is_appended_to_and_cannot_change_the_verdict(failing, tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO", "parity")
-    arguments, summary = argparse.Namespace(**dict.fromkeys(RENDERERS)), tmp_path / "summary.md"
+    summary = tmp_path / "summary.md"
     summary.write_text("earlier")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary))
-    assert publish(failing, report_files(arguments)) == 1
+    assert publish(failing, ReportFiles({})) == 1
     assert summary.read_text() == "earlier\n" + markdown.render(failing)
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(tmp_path))
-    assert publish(Judgement(failing.cases[:1]), report_files(arguments)) == 0
+    assert publish(Judgement(failing.cases[:1]), ReportFiles({})) == 0
     assert "warning: cannot append" in caplog.text

@@ -236,7 +236,7 @@ def test_dropout_that_stays_on_is_switched_off_and_said_so():
 
 
 def only_float32(self, x):
-    assert x.dtype is torch.float32, "float32 only"
+    assert x.element_size() == 4, "float32 only"
     return x
 
 

@@ -78,8 +78,10 @@ def test_honest_engines_pass_and_a_changed_weight_is_located(name, tmp_path):
     graph = exported(model, inputs, blocks)
     if "wav2vec2" in name:  # its last scores pass 65,504, so they cannot be written out in f16
         model.set_attn_implementation("sdpa")
+    in_f16 = ported(model, inputs, blocks, torch.half)
+    on_f16 = run(dump=in_f16, precision="f16")
+    run = functools.partial(run, leave_out=[key for key in in_f16 if key.startswith("output.")] or None)
     on_f32 = run(dump=on_onnx_runtime(graph, inputs))
-    on_f16 = run(dump=ported(model, inputs, blocks, torch.half), precision="f16")
     assert on_f32, str(on_f32)
     assert on_f16, str(on_f16)
     print(

@@ -37,6 +37,7 @@ public:
     }
 
     void build(Scope root, Tensor mel, const Segments& frames, const Options& options) const override {
+        const bool windowed = options.count("attention") && options.at("attention") == "windowed";
         const Scope m = root["enc"];
         Segments chunks, rows;
         std::vector<int32_t> chunked,
@@ -63,7 +64,7 @@ public:
         x = m.tap("pos_add_out", gather(m, ggml_reshape_2d(m, x, width_, ggml_nrows(x)), kept), rows);
 
         const Block block{
-            {options.count("attention") ? windows(rows) : rows, heads_}, hidden_, Activation::gelu};
+            {windowed ? windows(rows) : rows, heads_}, hidden_, Activation::gelu};
         for (int i = 0; i < layers_; ++i)
             x = m.tap(text("block_", i, "_out"), transformer_block(m["blocks"][i], x, block), rows);
         m.alias("block_last_out");

@@ -56,11 +56,8 @@ class Trials:
         self, upstream: UpstreamTexts, engine: Native, folder: Path, search: list[Array], check: list[Array]
     ) -> None:
         self._upstream, self._reference, self._engine = upstream, upstream.reference, engine
-        self.arch, self._pieces, self._scratch = (
-            self._reference.architecture.name,
-            search + check,
-            folder / "trial.gguf",
-        )
+        self.arch, self._pieces = self._reference.architecture.name, search + check
+        self._scratch = folder / "trial.gguf"
         numbers = [str(number) for number in range(len(self._pieces))]
         self._search, self._check = numbers[: len(search)], numbers[len(search) :]
         self.tensors = convert.plan(self.arch, self._reference.checkpoint).tensors

@@ -182,11 +182,9 @@ def second_chances(test: Selftest, plantings: Sequence[Planting]) -> list[Planti
 
 def hand_set_gates(taps: Mapping[str, Array], truth: Mapping[str, Array]) -> dict[str, bool]:
     def cosine(a: Array, b: Array) -> float:
-        return (
-            float(np.vdot(a, b) / np.linalg.norm(a.astype(np.float64)) / np.linalg.norm(b))
-            if a.any()
-            else 0.0
-        )
+        if a.any():
+            return float(np.vdot(a, b) / np.linalg.norm(a.astype(np.float64)) / np.linalg.norm(b))
+        return 0.0
 
     pairs = [(value, truth[name]) for name, value in taps.items()]
     misshapen = any(a.shape != b.shape for a, b in pairs)

@@ -16,10 +16,8 @@ def cut(samples: Array, longest: int = LONGEST) -> list[Array]:
     pieces = []
     while len(samples) > longest:
         first, last = 2 * longest // 3, min(longest, len(samples) - longest // 6)
-        energy, pause = (
-            np.cumsum(np.square(samples[first:last], dtype=np.float64)),
-            min(_PAUSE, longest // 12),
-        )
+        energy = np.cumsum(np.square(samples[first:last], dtype=np.float64))
+        pause = min(_PAUSE, longest // 12)
         at = first + int(np.argmin(energy[pause:] - energy[:-pause])) + pause // 2
         pieces.append(samples[:at])
         samples = samples[at:]

@@ -89,9 +89,8 @@ def _variance(runs: Sequence[Difference], errors: Sequence[int], totals: Sequenc
     between = sum((count - mean * total) ** 2 for count, total in zip(errors, totals, strict=True))
     if clips < 2:
         return within
-    student = 1 + (_Z**2 + 1) / (
-        4 * (clips - 1)
-    )  # t over z, to first order: few clips show their spread poorly
+    # T over z, to first order: few clips show their spread poorly.
+    student = 1 + (_Z**2 + 1) / (4 * (clips - 1))
     return max(within, between * clips / (clips - 1) * student**2)
 
 

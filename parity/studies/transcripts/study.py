@@ -82,10 +82,8 @@ class TranscriptStudy:
     @property
     def facts(self) -> dict[str, str]:
         clips, asked = [clip for clip, _ in self._clips], self._asked
-        seconds, count = (
-            sum(clip.seconds for clip in clips),
-            sum(len(rates.words(c.upstream.normalised)) for c in clips),
-        )
+        seconds = sum(clip.seconds for clip in clips)
+        count = sum(len(rates.words(c.upstream.normalised)) for c in clips)
         languages = ", ".join(dict.fromkeys(clip.language for clip in clips if clip.language))
         told = [
             "greedy",
