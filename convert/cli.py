@@ -50,16 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        done = convert(
-            args.arch,
-            args.source,
-            args.out,
-            type=args.type,
-            keep=args.keep,
-            base=args.base,
-            recipe=args.recipe,
-            format=args.format,
-        )
+        choices = {name: getattr(args, name) for name in ("type", "keep", "base", "recipe", "format")}
+        done = convert(args.arch, args.source, args.out, **choices)
     except ConvertError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -85,11 +85,8 @@ def _require_tied_head(checkpoint: Checkpoint, naming: Naming) -> None:
 def _refuse_retrained_embedding(checkpoint: Checkpoint, naming: Naming) -> None:
     """PEFT trains a copy of a module to save, and a head that was tied to it keeps the old values."""
     base = checkpoint.base
-    if (
-        not naming.head
-        or not base
-        or checkpoint.tensors[naming.embedding] is base.tensors.get(naming.embedding)
-    ):
+    embedding = naming.embedding
+    if not (naming.head and base) or checkpoint.tensors[embedding] is base.tensors.get(embedding):
         return
     adapter = Settings.of(checkpoint, "adapter_config.json")
     if "embed_tokens" in str(adapter.values.get("modules_to_save")) and not adapter.values.get(

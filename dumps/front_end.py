@@ -80,11 +80,8 @@ class FrontEndSpec:
         log: Array = np.log(energy) if (self.decades is None) != self.other_logarithm else np.log10(energy)
         if self.decades is None:
             return log[:kept]
-        parts = (
-            np.split(log, range(self.clamp_frames, len(log), self.clamp_frames))
-            if self.clamp_frames
-            else [log]
-        )
+        size = self.clamp_frames or len(log)
+        parts = np.split(log, range(size, len(log), size))
         log = np.concatenate([np.maximum(part, part.max() - self.decades) for part in parts])[:kept]
         return (log + 4) / 4 if self.rescaled else log
 
@@ -117,12 +114,7 @@ class FrontEndSpec:
     def _window(self) -> Array:
         cosine = np.cos(2 * np.pi * np.arange(self.frame) / (self.frame - (not self.periodic)))
         hann = 0.5 - 0.5 * cosine
-        shapes = {
-            "hann": hann,
-            "hamming": 0.54 - 0.46 * cosine,
-            "povey": hann**0.85,
-            "flat": np.ones(self.frame),
-        }
+        shapes = {"hann": hann, "hamming": 0.54 - 0.46 * cosine, "povey": hann**0.85, "flat": hann**0}
         return np.asarray(shapes[self.window])
 
     def _filters(self) -> Array:

@@ -142,11 +142,8 @@ def _raw(path: Path) -> Array:
         shape = [int(size) for size in json.loads(sidecar.read_bytes())["shape"]]
     except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         raise DumpError(f"{sidecar} is missing or gives no shape.\nWrite the dump again.") from error
-    if (
-        not all(0 <= size < 2**31 for size in shape)
-        or len(shape) > 8
-        or path.stat().st_size != 4 * math.prod(shape)
-    ):
+    sane = len(shape) <= 8 and all(0 <= size < 2**31 for size in shape)
+    if not sane or path.stat().st_size != 4 * math.prod(shape):
         raise DumpError(
             f"{path} holds {path.stat().st_size} bytes, which is not float32 of shape {shape}.\n"
             "Write the dump again."

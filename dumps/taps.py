@@ -65,10 +65,9 @@ class TapTable:
 
     def block_inputs(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
         """Each block that could be skipped, with the tap that it reads. `shapes` has every tap, in order."""
+        pairs = pairwise(name for name in shapes if name not in self.constants)
         return {
-            block: before
-            for before, block in pairwise(name for name in shapes if name not in self.constants)
-            if self.ends_block(block) and shapes[block] == shapes[before]
+            tap: before for before, tap in pairs if self.ends_block(tap) and shapes[tap] == shapes[before]
         }
 
     def supply_results(self, tensors: dict[str, Array], others: dict[str, Array]) -> None:

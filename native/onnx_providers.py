@@ -50,11 +50,8 @@ def tensorrt_options(
     """`shapes` is each input's, with 0 for a free axis."""
 
     def profile(length: int) -> str:
-        return ",".join(
-            f"{name}:{shape[0] or 1}x{shape[-1] or length}"
-            for name, shape in shapes.items()
-            if not all(shape)
-        )
+        dynamic = ((name, shape) for name, shape in shapes.items() if not all(shape))
+        return ",".join(f"{name}:{shape[0] or 1}x{shape[-1] or length}" for name, shape in dynamic)
 
     return {
         "trt_fp16_enable": "False",  # the norms overflow in f16

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import html
+import json
 import os
 import threading
 from collections.abc import Iterator, Mapping
@@ -48,9 +49,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON report."""
-        from parity.reports import json
+        from parity.reports.json import render
 
-        return json.document(self._judgement)
+        return dict(json.loads(render(self._judgement)))
 
     def __bool__(self) -> bool:
         return self.passed
@@ -108,11 +109,8 @@ def judge(module: Any, inputs: Any, actual: Tensors, precision: str = "f32", **f
         from parity.settings.job import in_memory
 
         files.check([actual] if isinstance(actual, str | os.PathLike) else [])
-        return _concluded(
-            files.write(
-                run(*in_memory(module, inputs, actual, {"precision": precision, **flags}), files.draws)
-            )
-        )
+        job, reference = in_memory(module, inputs, actual, {"precision": precision, **flags})
+        return _concluded(files.write(run(job, reference, files.draws)))
 
 
 def gate(file: str | os.PathLike[str] = "parity.toml", **flags: Any) -> Report:

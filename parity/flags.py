@@ -15,13 +15,8 @@ from parity.errors import ParityError
 Spelling = Callable[[str], str]  # a setting's name as the user wrote it
 FILE_SPELLINGS = ("gguf", "onnx")  # other names for the setting `file`
 
-_WANTED = {
-    str: "text in quotes",
-    Path: "text in quotes",
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-}
+_WANTED: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number"}
+_WANTED |= dict.fromkeys((str, Path), "text in quotes")
 
 
 def as_flag(name: str) -> str:

@@ -130,12 +130,8 @@ class Process:
         """Running out of memory or of disk says nothing of parity. Any other bad end is the engine's failure."""
         status, log = self.wait(), self.output(_TAIL)
         # Python's heading, on a line of ours, would read as our own crash.
-        lines = (
-            log.decode(errors="replace")
-            .replace("Traceback (most recent call last):", "")
-            .strip()
-            .splitlines()
-        )
+        text = log.decode(errors="replace").replace("Traceback (most recent call last):", "")
+        lines = text.strip().splitlines()
         last_lines = " | ".join(filter(None, lines[-3:]))[-600:]
         if self._overdue:
             said = f"its last output was: {last_lines}" if last_lines else "it printed nothing"
@@ -173,14 +169,9 @@ class Process:
                 pipe.close()
 
 
-def run_program(
-    words: Sequence[str],
-    timeout: float | None,
-    cwd: Path | None = None,
-    environment: Mapping[str, str] | None = None,
-) -> None:
+def run_program(words: Sequence[str], timeout: float | None, cwd: Path | None = None) -> None:
     """Run an engine to its end. A bad end or a hang raises `Process.failure`."""
-    with Process(words, cwd, environment) as process:
+    with Process(words, cwd) as process:
         process.finish(timeout)
 
 

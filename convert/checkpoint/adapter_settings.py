@@ -53,9 +53,8 @@ def _refuse_variants(settings: Settings, *, alone: bool) -> None:
         if value and key not in known:
             raise settings.refuse(key, _VARIANTS.get(key, f"that kind of LoRA is not merged here. {_MERGE}"))
     start = settings.values.get("init_lora_weights")
-    if (
-        alone and start not in _KEEPS_THE_BASE
-    ):  # weights that were saved with the factors are already rewritten
+    # Weights that were saved with the factors are already rewritten.
+    if alone and start not in _KEEPS_THE_BASE:
         name = _REWRITES_THE_BASE.get(str(start).lower().partition("_niter")[0], "that method")
         raise settings.refuse(
             "init_lora_weights",

@@ -147,11 +147,8 @@ def _download(address: Address, commit: str, listed: list[str]) -> list[str]:
 
     path = PurePosixPath(address.path)
     folder = path.parent if address.path in listed else path
-    inside = {
-        file.relative_to(folder).parts[0]
-        for name in listed
-        if (file := PurePosixPath(name)).is_relative_to(folder)
-    }
+    paths = map(PurePosixPath, listed)
+    inside = {file.relative_to(folder).parts[0] for file in paths if file.is_relative_to(folder)}
     if not inside:
         raise ConvertError(
             f"{address.repository} has no {address.path or 'files'} at {address.revision}. Check the name."

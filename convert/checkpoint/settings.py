@@ -105,11 +105,8 @@ class Settings:
         """Leave no setting unmentioned: what is neither used nor harmless is refused, or named in a note."""
         self.expect(**known.fixed)
         given = {key: value for key, value in self.values.items() if value is not None}
-        left = [
-            f"{self.prefix}{key} = {given[key]!r:.40}"
-            for key in known.noted
-            if given.get(key, known.noted[key]) != known.noted[key]
-        ]
+        unusual = (key for key, usual in known.noted.items() if given.get(key, usual) != usual)
+        left = [f"{self.prefix}{key} = {given[key]!r:.40}" for key in unusual]
         if left:
             self.checkpoint.note(f"{self.file} has {', '.join(left)}, which the converted file does not hold")
         names = known.names

@@ -122,16 +122,12 @@ class Format:
                 return file.raw(name)
             values = file.values(name)  # whose last bits depend on the machine that computed them
             with np.errstate(all="ignore"):
-                return (
-                    bytes((np.rint(values * 1021 / np.abs(values).max()) + 0).data) + b"%.3g" % values.max()
-                )
+                coarse = np.rint(values * 1021 / np.abs(values).max()) + 0  # which leaves no -0
+                return bytes(coarse.data) + b"%.3g" % values.max()
 
         tensors = {
             name: (each.type, short_hash(each.shape, content(name))) for name, each in file.tensors.items()
         }
-        metadata = {
-            key: short_hash([file.value_types[key], value])
-            for key, value in file.metadata.items()
-            if self.acts_on(key)
-        }
+        keys = filter(self.acts_on, file.metadata)
+        metadata = {key: short_hash([file.value_types[key], file.metadata[key]]) for key in keys}
         return Fingerprint(tensors, metadata)

@@ -55,11 +55,8 @@ def encoded_chunks(plan: Plan, tensor: PlannedTensor, type: str) -> Iterator[Arr
     for source, values in plan.parts(tensor):
         where = f"{plan.checkpoint.label}: {source}"
         for rows in row_chunks(values):
-            yield (
-                weight_types.encode_checked(rows, type, source=where, name=tensor.name)
-                .reshape(-1)
-                .view(np.uint8)
-            )
+            encoded = weight_types.encode_checked(rows, type, source=where, name=tensor.name)
+            yield encoded.reshape(-1).view(np.uint8)
 
 
 def write_gguf(plan: Plan, types: Mapping[str, str], path: Path, architecture: str) -> None:

@@ -110,7 +110,7 @@ class LlamaCppPair(Gguf):
         found = self.parts(file.path)
         own, *others = (f"{'projector' if part == PROJECTOR else 'text model'}" for part in found)
         partner = "".join(f", with the {other} {list(found.values())[1].name}" for other in others)
-        known = " of qwen3-asr" * (PROJECTOR in found)
+        known = " of qwen3-asr" if PROJECTOR in found else ""
         return f"a llama.cpp GGUF: a {own}{known}{partner}"
 
     def architecture(self, path: Path) -> str:
@@ -179,11 +179,8 @@ def _put_text(plan: Plan, ours: Mapping[str, Any]) -> None:
     plan.put(
         f"{prefix}.rope", dimension_sections=[*(ours[f"rope_mrope_section_{axis}"] for axis in "thw"), 0]
     )
-    neutral = {
-        "attention.causal": True,
-        "rope.dimension_count": ours["head_dim"],
-        "vocab_size": ours["vocab_size"],
-    }
+    neutral = {"attention.causal": True, "rope.dimension_count": ours["head_dim"]}
+    neutral |= {"vocab_size": ours["vocab_size"]}
     neutral |= {"rope.scaling.type": "none", "rope.scaling.factor": 1.0, "expert_count": 0}
     plan.implied |= {f"{prefix}.{key}": value for key, value in neutral.items()}
     plan.closed = (f"{prefix}.",)

@@ -134,12 +134,8 @@ class _Blocks:
     def weighted(self, size: int) -> bool:
         """Whether most blocks were searched otherwise than we do: they differ from ours, and not by a scale."""
         signal, our_error, _, along, _, change = self.sums
-        return bool(
-            self.may_be_weighted
-            and signal
-            and 2 * self.changed_blocks * self.block > size
-            and change - along**2 / signal > our_error / 8
-        )
+        most = 2 * self.changed_blocks * self.block > size
+        return bool(self.may_be_weighted and signal and most and change - along**2 / signal > our_error / 8)
 
     def verdict(self, type: str, size: int) -> str | None:
         signal, our_error, their_error, along, along_squares, change = self.sums.tolist()

@@ -16,19 +16,8 @@ from convert.spec import Plan, PlannedTensor
 
 FLOATS = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 # Type -> general.file_type. The K types share their numbers with llama.cpp's _S mixes.
-FILE_TYPES = {
-    "f32": 0,
-    "f16": 1,
-    "bf16": 32,
-    "q8_0": 7,
-    "q5_0": 8,
-    "q5_1": 9,
-    "q4_0": 2,
-    "q4_1": 3,
-    "q6_k": 18,
-    "q5_k": 16,
-    "q4_k": 14,
-}
+FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q5_0": 8, "q5_1": 9, "q4_0": 2, "q4_1": 3}
+FILE_TYPES |= {"q6_k": 18, "q5_k": 16, "q4_k": 14}
 TYPES = tuple(FILE_TYPES)
 ALL_TYPES = (*TYPES, "q3_k", "q2_k")  # these are read in any file, and written for whisper.cpp alone
 # For rows that a block does not divide: the next type with a smaller block and no more error. Then f16.

@@ -154,11 +154,8 @@ def _rewrites(step: Any) -> list[str]:
     if not step:
         return []
     if step["type"] == "Sequence":
-        return [
-            name
-            for inner in step.get("normalizers") or step.get("pretokenizers") or ()
-            for name in _rewrites(inner)
-        ]
+        steps = step.get("normalizers") or step.get("pretokenizers") or ()
+        return [name for inner in steps for name in _rewrites(inner)]
     if step.get("add_prefix_space"):
         return ["add_prefix_space"]
     return [] if step["type"] in ("NFC", "Split", "ByteLevel") else [str(step["type"])]

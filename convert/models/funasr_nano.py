@@ -59,9 +59,8 @@ def funasr_audio(plan: Plan, config: Settings) -> Settings:
     """Add everything before the decoder. Returns the decoder's config."""
     checkpoint = plan.checkpoint
     config.expect(**known.FUNASR_NANO.fixed)
-    if (
-        "sensevoice" not in str(config.values.get("audio_encoder") or "sensevoice").lower()
-    ):  # a class or a hub id
+    # A class or a hub id.
+    if "sensevoice" not in str(config.values.get("audio_encoder") or "sensevoice").lower():
         raise config.refuse("audio_encoder", "only SenseVoiceEncoderSmall can be converted. Correct it.")
     llm = config.section("llm_conf")
     if llm.values.get("use_lora") and llm.section("lora_conf").values.get("init_param_path"):
@@ -178,12 +177,8 @@ def seed(folder: Path, full: bool) -> None:
         from funasr.models.sense_voice.model import SenseVoiceEncoderSmall
 
     encoder, width = sanm.seed_config(full), 1024 if full else 256
-    own = {
-        "downsample_rate": 1,
-        "use_low_frame_rate": True,
-        "ffn_dim": 2048 if full else 320,
-        "llm_dim": width,
-    }
+    own = {"downsample_rate": 1, "use_low_frame_rate": True}
+    own |= {"ffn_dim": 2048 if full else 320, "llm_dim": width}
     own |= {"encoder_dim": encoder["output_size"], "n_layer": 2}
     text = qwen3.seed_config(hidden_size=width, max_position_embeddings=40960)
     shapes = random_weights.shapes_of(
@@ -219,12 +214,5 @@ def seed(folder: Path, full: bool) -> None:
     sanm.save_config(folder, config, {"llm_conf": {"init_param_path": LLM_FOLDER}})
 
 
-CONVERTER = Converter(
-    "funasr_nano",
-    "FunAudioLLM/Fun-ASR-Nano-2512",
-    (FUNASR, TRANSFORMERS),
-    model,
-    tokenizer,
-    seed,
-    ("funasr", "transformers"),
-)
+_PUBLISHED, _NEEDS = "FunAudioLLM/Fun-ASR-Nano-2512", ("funasr", "transformers")
+CONVERTER = Converter("funasr_nano", _PUBLISHED, (FUNASR, TRANSFORMERS), model, tokenizer, seed, _NEEDS)

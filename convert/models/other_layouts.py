@@ -79,22 +79,16 @@ def _from_mlx(checkpoint: Checkpoint) -> None:
     rows = Settings.of(checkpoint).section("dims").size("n_audio_ctx", default=1500)
     width = max(checkpoint.shape("encoder.conv1.weight")[:1], default=0)
     if rows > 1 << 16:
-        raise (
-            Settings.of(checkpoint)
-            .section("dims")
-            .refuse("n_audio_ctx", "no Whisper is that long. Correct it.")
-        )
+        dims = Settings.of(checkpoint).section("dims")
+        raise dims.refuse("n_audio_ctx", "no Whisper is that long. Correct it.")
     # MLX computes this table, and stores none.
     table = LazyTensor((rows, width), "float32", lambda: log_mel.sinusoids(rows, width).astype(np.float32))
     checkpoint.tensors.setdefault("encoder.positional_embedding", table)
 
 
 def _from_ctranslate2(checkpoint: Checkpoint) -> None:
-    scalars = {
-        name: checkpoint.tensors.pop(name).read().item()
-        for name in checkpoint.names
-        if not checkpoint.shape(name)
-    }
+    shapeless = [name for name in checkpoint.names if not checkpoint.shape(name)]
+    scalars = {name: checkpoint.tensors.pop(name).read().item() for name in shapeless}
     for name, value in scalars.items():
         key = name.rpartition("/")[2]
         if key not in _CTRANSLATE2_HARMLESS and value != _CTRANSLATE2_SETTINGS.get(key, 0):
@@ -113,10 +107,8 @@ def _from_ctranslate2(checkpoint: Checkpoint) -> None:
             whole = checkpoint.tensors.pop(name)
             count = whole.shape[0] // len(fused[1])
             for index, part in enumerate(fused[1]):
-                if (part, name[-4:]) != (
-                    "k",
-                    "bias",
-                ):  # it moves a query's scores all alike, so it has no effect
+                # It moves a query's scores all alike, so it has no effect.
+                if (part, name[-4:]) != ("k", "bias"):
                     checkpoint.tensors[name.replace(fused[0], f".{part}_proj.")] = _rows(
                         whole, index * count, count
                     )

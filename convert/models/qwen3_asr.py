@@ -60,11 +60,8 @@ def model(plan: Plan) -> None:
 
     # The three sections get equal positions, so only their sum has any effect.
     pairs = text.size("head_dim") // 2
-    sections = (
-        text.section("rope_scaling").ids("mrope_section", pairs + 1)
-        if text.values.get("rope_scaling")
-        else None
-    )
+    stated = text.values.get("rope_scaling")
+    sections = text.section("rope_scaling").ids("mrope_section", pairs + 1) if stated else None
     if not sections or len(sections) != 3 or sum(sections) != pairs:
         sections = mrope_sections(pairs)
     plan.put("stt.qwen3_asr.decoder", rope_mrope_interleaved=True)

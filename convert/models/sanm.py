@@ -122,9 +122,8 @@ def seed_weights(shapes: random_weights.Shapes, gains: Mapping[str, float]) -> d
         if "linear_q_k_v" in name:
             values[: len(values) // 3 * 2] *= random_weights.QUERY_KEY_GAIN
             values[len(values) // 3 * 2 :] *= 0.03
-        if (
-            "fsmn_block" in name
-        ):  # v + conv(v) then passes what changes in time, and little of what is constant
+        # V + conv(v) then passes what changes in time, and little of what is constant.
+        if "fsmn_block" in name:
             values -= random_weights.row_means(values) + 0.8 / values.shape[-1]
     return tensors
 

@@ -15,14 +15,8 @@ from convert.system.imports import quiet_import
 FUNASR = Naming("funasr", "", ("encoder.encoders0", "encoder.tp_norm"))
 TOKENIZER = "chn_jpn_yue_eng_ko_spectok.bpe.model"
 # Rows of embed.weight, fixed in funasr's class.
-PREFIX_ROWS = {
-    "lang_auto": 0,
-    "event_speech": 1,
-    "emotion_neutral": 2,
-    "lang_zh": 3,
-    "lang_en": 4,
-    "lang_yue": 7,
-}
+PREFIX_ROWS = {"lang_auto": 0, "event_speech": 1, "emotion_neutral": 2}
+PREFIX_ROWS |= {"lang_zh": 3, "lang_en": 4, "lang_yue": 7}
 PREFIX_ROWS |= {"lang_ja": 11, "lang_ko": 12, "lang_nospeech": 13, "withitn": 14, "woitn": 15}
 LANGUAGES = ["zh", "yue", "en", "ja", "ko"]
 
@@ -91,20 +85,13 @@ def tokenizer(plan: Plan) -> None:
         )
 
     types = [bpe.CONTROL if re.fullmatch(r"<\|.*\|>", token) else bpe.NORMAL for token in tokens]
-    for code, test in (
-        (2, pieces.IsUnknown),
-        (3, pieces.IsControl),
-        (5, pieces.IsUnused),
-        (6, pieces.IsByte),
-    ):
+    tests = {2: pieces.IsUnknown, 3: pieces.IsControl, 5: pieces.IsUnused, 6: pieces.IsByte}
+    for code, test in tests.items():
         types = [code if flag else old for flag, old in zip(test(ids), types, strict=True)]
     spare = range(len(tokens), classes)
     plan.put("tokenizer.ggml", model="bpe", tokens=tokens + [f"<|unused_{index}|>" for index in spare])
-    plan.put(
-        "tokenizer.ggml",
-        token_type=types + [5] * len(spare),
-        scores=pieces.GetScore(ids) + [0.0] * len(spare),
-    )
+    scores = pieces.GetScore(ids) + [0.0] * len(spare)
+    plan.put("tokenizer.ggml", token_type=types + [5] * len(spare), scores=scores)
     roles = {"unknown": pieces.unk_id(), "bos": pieces.bos_id(), "eos": pieces.eos_id(), "blank": 0}
     plan.put("tokenizer.ggml", **{f"{role}_token_id": index for role, index in roles.items() if index >= 0})
 
@@ -137,15 +124,8 @@ def seed_tokenizer(path: Path, classes: int) -> None:
     """Made-up syllables, with the tags at their published distance from the end."""
     from sentencepiece import sentencepiece_model_pb2
 
-    tags = {
-        24884: "zh",
-        24885: "en",
-        24888: "yue",
-        24892: "ja",
-        24896: "ko",
-        24992: "nospeech",
-        24993: "Speech",
-    }
+    tags = {24884: "zh", 24885: "en", 24888: "yue", 24892: "ja", 24896: "ko"}
+    tags |= {24992: "nospeech", 24993: "Speech"}
     tags |= {25001: "HAPPY", 25002: "SAD", 25003: "ANGRY", 25004: "NEUTRAL", 25016: "withitn", 25017: "woitn"}
     syllables = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiou"]
     proto = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
@@ -159,12 +139,5 @@ def seed_tokenizer(path: Path, classes: int) -> None:
     path.write_bytes(proto.SerializeToString(deterministic=True))
 
 
-CONVERTER = Converter(
-    "sensevoice",
-    "FunAudioLLM/SenseVoiceSmall",
-    (FUNASR,),
-    model,
-    tokenizer,
-    seed,
-    ("funasr", "sentencepiece"),
-)
+_PUBLISHED, _NEEDS = "FunAudioLLM/SenseVoiceSmall", ("funasr", "sentencepiece")
+CONVERTER = Converter("sensevoice", _PUBLISHED, (FUNASR,), model, tokenizer, seed, _NEEDS)

@@ -113,11 +113,8 @@ def _stock_tokenizer(rows: int) -> Any:
     """openai-whisper's tokenizer, if installed. Its module is loaded alone, as the package imports torch."""
     package = importlib.util.find_spec("whisper")
     path = Path(package.origin).with_name("tokenizer.py") if package and package.origin else None
-    spec = (
-        importlib.util.spec_from_file_location("_whisper_tokenizer", path)
-        if path and path.is_file()
-        else None
-    )
+    there = path and path.is_file()
+    spec = importlib.util.spec_from_file_location("_whisper_tokenizer", path) if there else None
     if spec is None or spec.loader is None:
         return None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

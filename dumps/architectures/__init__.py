@@ -6,16 +6,8 @@ from dumps.architectures import funasr_nano, qwen3_asr, qwen3_embedding, sensevo
 from dumps.format import Array
 from dumps.upstream import Architecture
 
-ARCHITECTURES = {
-    architecture.name: architecture
-    for architecture in (
-        whisper.ARCHITECTURE,
-        qwen3_asr.ARCHITECTURE,
-        sensevoice.ARCHITECTURE,
-        funasr_nano.ARCHITECTURE,
-        qwen3_embedding.ARCHITECTURE,
-    )
-}
+_FILES = whisper, qwen3_asr, sensevoice, funasr_nano, qwen3_embedding
+ARCHITECTURES: dict[str, Architecture] = {each.ARCHITECTURE.name: each.ARCHITECTURE for each in _FILES}
 
 OPTIONS = {option.name: option for each in ARCHITECTURES.values() for option in each.options}
 

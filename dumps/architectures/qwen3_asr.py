@@ -58,15 +58,8 @@ def load(checkpoint: Checkpoint) -> Upstream:
         "output_dim": len(projector["linear_2.weight"]),
     }
     stored = (checkpoint.config.get("thinker_config") or checkpoint.config).get("audio_config")
-    settings |= present(
-        stored,
-        *settings,
-        "num_mel_bins",
-        "n_window",
-        "n_window_infer",
-        "activation_function",
-        "max_position_embeddings",
-    )
+    others = "num_mel_bins", "n_window", "n_window_infer", "activation_function", "max_position_embeddings"
+    settings |= present(stored, *settings, *others)
     config = Qwen3ASRConfig(audio_config=settings, attn_implementation="sdpa")
     audio = config.audio_config
     extractor = Qwen3ASRFeatureExtractor(feature_size=audio.num_mel_bins, n_window=audio.n_window)

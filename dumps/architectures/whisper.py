@@ -117,9 +117,5 @@ def load(checkpoint: Checkpoint) -> Upstream:
     return (_openai if weights.blocks("blocks") else _transformers)(checkpoint, weights)
 
 
-ARCHITECTURE = Architecture(
-    "whisper",
-    TAPS,
-    load,
-    AudioInput((160, 320, 400, WINDOW - 200, WINDOW), window=WINDOW, window_of=window_of),
-)
+_INPUT = AudioInput((160, 320, 400, WINDOW - 200, WINDOW), window=WINDOW, window_of=window_of)
+ARCHITECTURE = Architecture("whisper", TAPS, load, _INPUT)

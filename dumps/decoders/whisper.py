@@ -100,7 +100,7 @@ class Whisper(base.Decoder):
             [tokens.previous, *tokens.encode(" " + asked.prompt.strip())[-room:]] if asked.prompt else []
         )
         task = [tokens.languages[asked.language or "en"], tokens.transcribe] if tokens.languages else []
-        return [*context, tokens.start, *task, *[tokens.no_timestamps] * (not asked.timestamps)]
+        return [*context, tokens.start, *task, *([] if asked.timestamps else [tokens.no_timestamps])]
 
     def scores(self, ids: Tensor, encoded: Tensor, rows: Sequence[int] | slice) -> Tensor:
         found = self.model.model.decoder(ids[None], encoder_hidden_states=encoded[None], use_cache=False)

@@ -60,18 +60,8 @@ def _own(checkpoint: Checkpoint) -> Tokens | None:
         return list(tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     languages = {code: ids[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in ids}
-    return Tokens(
-        encode,
-        tokenizer.decode,
-        end,
-        start,
-        previous,
-        transcribe,
-        no_timestamps,
-        languages,
-        [],
-        [*encode(" "), end],
-    )
+    special = end, start, previous, transcribe, no_timestamps
+    return Tokens(encode, tokenizer.decode, *special, languages, [], [*encode(" "), end])
 
 
 def _stock(checkpoint: Checkpoint, vocabulary: int) -> Tokens:

@@ -57,7 +57,9 @@ def merged(
     for name, tensor in saved.items():
         if found := re.fullmatch(r"(.+?)\.(lora_\w+|ranknum)((?:\.[\w-]+)*)", name):
             leaf = found[3].rpartition(".")[2]  # the adapter's own name goes, as when PEFT saves it
-            factors.setdefault(found[1], {})[found[2] + f".{leaf}" * (leaf in ("weight", "bias"))] = tensor
+            factors.setdefault(found[1], {})[
+                f"{found[2]}.{leaf}" if leaf in ("weight", "bias") else found[2]
+            ] = tensor
         elif ".original_module." not in name:
             tensors[re.sub(r"modules_to_save\.[\w-]+\.", "", name)] = tensor
     alone = (
@@ -128,11 +130,8 @@ def _by_peft(module: str, layer: Tensors, parts: Tensors, settings: Mapping[str,
 
         adaptive = settings.get("peft_type") == "ADALORA"
         kind: Any = peft.AdaLoraConfig if adaptive else peft.LoraConfig
-        given = {
-            field.name: settings[field.name]
-            for field in dataclasses.fields(kind)
-            if settings.get(field.name) is not None
-        }
+        names = (field.name for field in dataclasses.fields(kind))
+        given = {name: settings[name] for name in names if settings.get(name) is not None}
         given.setdefault("use_dora", any("magnitude" in name for name in parts))
         given |= dict.fromkeys(
             ("task_type", "modules_to_save", "layers_to_transform", "layers_pattern", "exclude_modules")
@@ -140,11 +139,8 @@ def _by_peft(module: str, layer: Tensors, parts: Tensors, settings: Mapping[str,
         given |= {"target_modules": [module], "ensure_weight_tying": False, "base_model_name_or_path": None}
         state = {f"base_model.model.{module}.{name}": _wide(part) for name, part in parts.items()}
         if adaptive:  # each module's list of the ranks that were kept
-            kept = {
-                name: ranks
-                for name, ranks in given.get("rank_pattern", {}).items()
-                if name.startswith(f"{module}.")
-            }
+            pattern = given.get("rank_pattern", {})
+            kept = {name: ranks for name, ranks in pattern.items() if name.startswith(f"{module}.")}
             given["rank_pattern"] = kept if "ranknum" not in parts else None
         wrapped: Any = peft.get_peft_model(model, kind(**given)).double()
         if given.get("rank_pattern") and adaptive:

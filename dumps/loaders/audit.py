@@ -106,9 +106,8 @@ def _expected(theirs: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, Any]
     from transformers import Qwen3Config
 
     expected = {}
-    if (
-        text := config.get("thinker_config", config).get("text_config")
-    ) is None:  # funasr keeps it in a folder
+    # Funasr keeps it in a folder.
+    if (text := config.get("thinker_config", config).get("text_config")) is None:
         folder = inside(theirs, funasr_paths(theirs).get("llm_conf", {}).get("init_param_path"))
         name = f"{folder.name if folder else theirs.funasr_name('llm_conf', 'init_param_path') or 'Qwen3-0.6B'}/config.json"
         text = completed(theirs.side_json(name) or {}, (theirs.base and theirs.base.side_json(name)) or {})

@@ -32,9 +32,7 @@ class Pass:
     only: str | None = None  # compute this tap alone, from the given taps before it
     # With `only`, earlier steps need not run. An edit that reshapes one of them forbids that.
     skip: bool = True
-    jitter: tuple[int, float] | None = (
-        None  # a seed, and the size of noise on the values that decide integers
-    )
+    jitter: tuple[int, float] | None = None  # a seed, and the size of noise on what decides integers
 
 
 class HookedModel:

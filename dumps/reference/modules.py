@@ -74,11 +74,8 @@ class ModuleHooks:
             value = torch.zeros(shape, dtype=self._dtype)
         else:
             call = partial(forward, x, *args, **kwargs)
-            output = (
-                steps.perform(self._norm(name, module, x), call)
-                if steps.watching and _is_norm(module)
-                else call()
-            )
+            watched = steps.watching and _is_norm(module)
+            output = steps.perform(self._norm(name, module, x), call) if watched else call()
             value, rest = _split(output)
             if not steps.reshaped:
                 self._outputs[name, self._dtype] = (x.shape, value.shape, rest)

@@ -28,9 +28,7 @@ class Context:
     frames: int = 0
     step_input: Tensor | None = None
     earlier: tuple["Op", ...] = ()  # in this step
-    traced: bool = (
-        False  # the model is none of ours, so nothing can be taken for a layer that only those have
-    )
+    traced: bool = False  # the model is none of ours, so it has no layer that only those have
 
 
 @dataclass(frozen=True, eq=False)

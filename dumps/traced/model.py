@@ -66,7 +66,7 @@ class TracedModel(HookedModel):
                 )
         meant = {name: taps for name in named if (taps := trace.outline.meant_by(name))}
         if repeated := [tap for taps in meant.values() if len(taps) > 1 for tap in taps]:
-            truth = self._cut(trace, repeated).run(Pass(source))
+            truth = self._cut(trace, repeated, {}).run(Pass(source))
             meant = {
                 name: [min(taps, key=lambda tap: _gap(named[name], truth[tap])) if taps[1:] else taps[0]]
                 for name, taps in meant.items()
@@ -76,7 +76,7 @@ class TracedModel(HookedModel):
         }
         return self._cut(trace, [tap for (tap,) in meant.values()], aliases)
 
-    def _cut(self, trace: _Trace, more: list[str], aliases: Mapping[str, str] | None = None) -> "TracedModel":
+    def _cut(self, trace: _Trace, more: list[str], aliases: dict[str, str]) -> "TracedModel":
         model, plan = copy.copy(self), StepPlan(trace.graph, trace.outline, trace.patterns, more, aliases)
         model._trace, model._plan, model.shapes = trace, plan, plan.shapes
         model.architecture, model.taps = replace(self.architecture, taps=plan.table), list(plan.taps)
@@ -133,7 +133,7 @@ class TracedModel(HookedModel):
         strays = [each for each in self._trace.unrecognised.items() if graph.weights[each[0]].is_matrix]
         if precision == "f32" or not strays:
             return None
-        (name, call), more = strays[0], f" (one of {len(strays)})" * (len(strays) > 1)
+        (name, call), more = strays[0], f" (one of {len(strays)})" if strays[1:] else ""
         return (
             f"no limits can be derived for {precision}: the matrix {name}{more} takes part in no recognised "
             f"operation, but in {call.name} of {self._subject.label(call.key[0][0])}, so it is not known what an "

@@ -30,11 +30,8 @@ class Outline:
         self._called = {path for first, _ in graph.visits for path in graph.subject.paths[first]}
         self._name_results()
         self._name_uncalled(patterns)
-        self._residuals = {
-            value: pair
-            for value in graph.values
-            if (pair := residual_of(value, self._weighted)) and value.measurable
-        }
+        pairs = ((value, residual_of(value, self._weighted)) for value in graph.values if value.measurable)
+        self._residuals = {value: pair for value, pair in pairs if pair}
         self.steps: list[Value] = []
         self.blocks: dict[str, str] = {}  # with the tap that each reads
         self._find_steps()
@@ -81,7 +78,7 @@ class Outline:
             name = (
                 paths[nth] if len(paths) == calls[path] else f"{path}#{nth + 1}" if calls[path] > 1 else path
             )
-            name += "#1" * (name == OUTPUT)
+            name += "#1" if name == OUTPUT else ""
             if self._name_visit(name, visit) and len(paths) != calls[path]:
                 for each in paths:
                     self.repeated.setdefault(each, []).append(name)
@@ -108,7 +105,7 @@ class Outline:
     def _name_visit(self, name: str, visit: Visit) -> bool:
         results = [(".".join((name, *path)), value) for path, value in visit.results.items() if value.real]
         for number, (full, value) in enumerate(results):
-            full += "+" * (full != name and full in self._called)  # a submodule keeps its name
+            full += "+" if full != name and full in self._called else ""  # a submodule keeps its name
             self._add(full if number else name, value)
             if not number and full != name:
                 self.aliases[full] = name
@@ -117,10 +114,7 @@ class Outline:
     def _name_uncalled(self, patterns: Collection[Pattern]) -> None:
         """nn.MultiheadAttention uses the weights of its `out_proj` and never calls it."""
         for pattern in patterns:
-            if pattern.module in self._graph.subject.modules and pattern.module not in {
-                *self._called,
-                *self.values,
-            }:
+            if pattern.module in self._graph.subject.modules.keys() - self._called - self.values.keys():
                 self._add(pattern.module, pattern.end)
 
     # Steps
@@ -131,22 +125,14 @@ class Outline:
         for visit in visits:
             results = [value for value in visit.results.values() if value in self._names and value.measurable]
             results[1:] = [each for each in results[1:] if each.dynamic and each.readers]
-            self.steps += [
-                each
-                for each in results
-                if (visit.holds(each.source) or (each is results[0] and not self._step_at(each)))
-                and (each.dynamic or each.weights)
-            ]
+            own = (v for v in results if visit.holds(v.source) or (v is results[0] and not self._step_at(v)))
+            self.steps += [each for each in own if each.dynamic or each.weights]
         loose = [value for value in self._residuals if not any(visit.holds(value) for visit in visits)]
         branches = set()
         for number, value in enumerate(loose, 1):
             stream, branch = self._residuals[value]
-            inside = [
-                visit
-                for visit in visits
-                for result in visit.results.values()
-                if result in self.steps and branch.descends_from(result) and not stream.descends_from(result)
-            ]
+            in_branch = {v for v in self.steps if branch.descends_from(v) and not stream.descends_from(v)}
+            inside = [visit for visit in visits if in_branch.intersection(visit.results.values())]
             branches |= set(inside[-1:])
             last = (
                 next(each for each in inside[-1].results.values() if each in self.steps) if inside else None
@@ -207,7 +193,7 @@ class Outline:
 
     def _step(self, value: Value, name: str) -> str:
         self._add(name, value)
-        self.steps += [value] * (value not in self.steps)
+        self.steps += [] if value in self.steps else [value]
         return self.name_of(value)
 
     def _block(self, name: str, argument: Value) -> None:

@@ -93,10 +93,7 @@ def in_file(path: Path, name: str) -> Any:
     before, module = set(sys.modules), types.ModuleType(_NAME)
     module.__file__, sys.modules[_NAME] = str(path), module
     # Which an edit within a second would outlive.
-    cached, sys.dont_write_bytecode = (
-        sys.dont_write_bytecode,
-        True,
-    )
+    cached, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # it stays, for what the model imports as it runs
     sys.path.insert(0, str(folder))

@@ -1,7 +1,7 @@
 """A traced graph, cut into steps at a choice of taps."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -30,13 +30,12 @@ class StepPlan:
         self,
         graph: Graph,
         outline: Outline,
-        patterns: Iterable[Pattern],
-        more: Collection[str] = (),
-        aliases: Mapping[str, str] | None = None,
+        patterns: list[Pattern],
+        more: list[str],
+        aliases: dict[str, str],
     ) -> None:
         """`more` are taps beside the ends of the steps."""
         self.graph, output = graph, outline.values[OUTPUT]
-        aliases = dict(aliases or {})
         values = {*outline.steps, *(outline.values[name] for name in more)}
         order = sorted(values, key=lambda value: (value is output, value.number))
         self.names = {value: outline.name_of(value) for value in order}
@@ -90,11 +89,8 @@ class StepPlan:
         return found
 
     def span(self, tap: str, given: Collection[str]) -> list[str]:
-        owners = {
-            self._owners[value]
-            for value in self.reach([self.taps[tap]], given).values
-            if value.name != WEIGHT
-        }
+        values = self.reach([self.taps[tap]], given).values
+        owners = {self._owners[value] for value in values if value.name != WEIGHT}
         return [name for name in self.taps if name in owners]
 
     def idle(self, tap: str, given: Collection[str]) -> set[Scope]:
@@ -115,11 +111,10 @@ class StepPlan:
                 elif value in self.names and (parent := visits[value.key[0]].parent):
                     running.add(parent)
             running = {each for visit in running for each in visit.chain()}
-            deciding = [
-                value
-                for value in self._escapes
-                if value.number < end.number and visits[value.key[0]] in running and value not in reach.values
-            ]
+            earlier = (
+                each for each in self._escapes if each.number < end.number and each not in reach.values
+            )
+            deciding = [each for each in earlier if visits[each.key[0]] in running]
             if not deciding:
                 return {scope for scope, visit in visits.items() if visit not in running}
             ends += deciding

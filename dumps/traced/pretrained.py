@@ -79,12 +79,9 @@ class Pretrained:
             del model
             model, missing, _ = self._built(fewer)
         settings = {"use_cache": False} if "use_cache" in self.takes else {}
+        library, prefix = f"transformers' {self.kind.__name__}", model.base_model_prefix
         return Subject(
-            model,
-            lambda model, arguments: model(**arguments, **settings),
-            f"transformers' {self.kind.__name__}",
-            model.base_model_prefix,
-            frozenset(missing),
+            model, lambda run, given: run(**given, **settings), library, prefix, frozenset(missing)
         )
 
     def _built(self, lazy: Collection[str]) -> tuple[Any, set[str], set[str]]:

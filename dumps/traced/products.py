@@ -103,7 +103,7 @@ def _is_a_product(left: str, right: str, result: str) -> bool:
 def _of_matmul(left: Value, right: Value) -> tuple[str, str, str]:
     counts = [max(len(each.shape) - 2, 0) for each in (left, right)]
     batch = ascii_letters[26 : 26 + max(counts)]
-    rows, columns = "i" * (len(left.shape) > 1), "j" * (len(right.shape) > 1)
+    rows, columns = "i" if left.shape[1:] else "", "j" if right.shape[1:] else ""
     first, second = (batch[len(batch) - count :] for count in counts)
     return f"{first}{rows}k", f"{second}k{columns}", batch + rows + columns
 

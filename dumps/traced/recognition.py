@@ -28,11 +28,8 @@ _SHAPE_ALONE = ("to", "type_as", "expand_as", "view_as", "reshape_as")
 
 def weighted_calls(graph: Graph) -> int:
     """A bit for each call in which a matrix of weights takes part."""
-    return sum(
-        1 << value.number
-        for value in graph.values
-        if value.name != RETURN and any(each.weights and each.is_matrix for each in value.operands)
-    )
+    calls = (value for value in graph.values if value.name != RETURN)
+    return sum(1 << call.number for call in calls if any(x.weights and x.is_matrix for x in call.operands))
 
 
 def guesses(graph: Graph) -> list[Pattern]:

@@ -93,12 +93,8 @@ def _norm(graph: Graph, spread: Value) -> Iterator[Pattern]:
     axis = spread.bound("input", "dim")["dim"]
     axis = axis[0] if isinstance(axis, tuple | list) and len(axis) == 1 else axis
     region = _made_of(x, (*_ARITHMETIC, *_SPREADS, "sqrt", "rsqrt", "unsqueeze"))
-    roots = [
-        each
-        for each in region
-        if each.name in ("sqrt", "rsqrt")
-        or (each.name == "pow" and each.shape != x.shape and each.args[1] != 2)
-    ]
+    powers = {each for each in region if each.name == "pow" and each.shape != x.shape and each.args[1] != 2}
+    roots = [each for each in region if each.name in ("sqrt", "rsqrt") or each in powers]
     normed = [each for each in region if each.shape == x.shape and any(map(each.descends_from, roots))]
     if not (isinstance(axis, int) and normed):
         return

@@ -83,12 +83,8 @@ class Subject:
     def borrowed(self) -> Iterator[None]:
         """In eval mode. Whatever a pass or a hook of ours sets on a module is undone afterwards."""
         states = [(vars(module), dict(vars(module))) for module in self.module.modules()]
-        held = [
-            (value, copy.copy(value) if value else ())
-            for _, state in states
-            for value in state.values()
-            if isinstance(value, _CONTAINERS)
-        ]
+        values = (value for _, state in states for value in state.values() if isinstance(value, _CONTAINERS))
+        held = [(value, copy.copy(value) if value else ()) for value in values]
         try:
             for state, _ in states:
                 state["training"] = False

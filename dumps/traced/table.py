@@ -42,11 +42,8 @@ class TracedTable(TapTable):
         self.passes_around = len(set(read)) < len(read)
         others = (name for name in reads if name.startswith(f"{OUTPUT}.") and name not in read)
         self.results = results or {**dict.fromkeys(others, ()), OUTPUT: same_as_output}
-        self.keys = {
-            result: key
-            for name, result in {**self._aliases, **dict(zip(reads, reads, strict=True))}.items()
-            if result in self.results and (key := key_of(name))
-        }
+        names = [*self._aliases.items(), *zip(reads, reads, strict=True)]
+        self.keys = {tap: key for name, tap in names if tap in self.results and (key := key_of(name))}
         self._numbers = {name: number for number, name in enumerate(reads)}
 
     def _place(self, name: str) -> tuple[int, int] | None:

@@ -136,12 +136,8 @@ class TracedPass(Watch):
     def _context_of(self, step: str) -> Context:
         if step not in self._contexts or step in self._starts:
             start, before = self._starts.pop(step, None), self._plan.input_of(step)
-            if (
-                start is None
-                and step in self._readers.get(before, ())
-                and before
-                and before in self.steps.given
-            ):
+            reads_given = before in self.steps.given and step in self._readers.get(before, ())
+            if start is None and before and reads_given:
                 given = conform(self.steps.given[before], self._plan.shapes[before])[0]
                 start = torch.tensor(given, dtype=self.copies.dtype)
             self._contexts[step] = replace(self._contexts.get(step, self._context), step_input=start)

@@ -136,7 +136,7 @@ class Watch(TorchFunctionMode):
             if spelled not in _TENSOR_ATTRIBUTES:
                 # A model may branch on a tensor's type, and the truth must take the way of float32.
                 return _in_float32(func(*args)) if spelled == "dtype" else func(*args)
-        name = spelled.strip("_")
+        name = "item" if spelled == "__float__" else spelled.strip("_")
         if name in _READ_NO_VALUES:
             return func(*args, **kwargs)
         if name == "multi_head_attention_forward":
@@ -214,16 +214,11 @@ def _absorbing(term: Tensor) -> Tensor:
     """In float32, -1e9 swallows the score that it is added to, so a row that is all padding attends evenly."""
     if term.dtype is not torch.float64 or term.layout is not torch.strided or not term.numel():
         return term
-    low, high = (float(end) for end in term.aminmax())
-    huge = term.abs() >= 1e8 if 1e8 <= max(-low, high) < 1e17 else None
-    if (
-        huge is None
-        or term[huge].float().diff().any()
-        or term[~huge].abs().gt(1e5).any()
-        or (low > 0 and huge.all())
-    ):
+    if not 1e8 <= max(abs(float(end)) for end in term.aminmax()) < 1e17:
         return term
-    return term.where(~huge, term * 2.0**29)  # as many bits as float64 has more
+    huge = term.abs() >= 1e8
+    is_mask = not (term[huge].float().diff().any() or term[~huge].abs().gt(1e5).any() or term.ge(1e8).all())
+    return term.where(~huge, term * 2.0**29) if is_mask else term  # as many bits as float64 has more
 
 
 def _type_asked(name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.dtype | None:

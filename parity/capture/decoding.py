@@ -98,12 +98,10 @@ class Decoding:
     def sums(self) -> list[Candidate]:
         """The n-th residual sum of every call, joined in time. Calls differ in their other nodes."""
         each_call = ([each for each in call.stream if each.operation == "ADD"] for call in self.calls)
-        return [
-            Candidate(
-                f"{same[0].name}, and its like in later graphs", np.concatenate(list(map(_rows, same))), (0,)
-            )
-            for same in zip(*each_call, strict=False)
+        sums = [
+            (same[0].name, np.concatenate(list(map(_rows, same)))) for same in zip(*each_call, strict=False)
         ]
+        return [Candidate(f"{name}, and its like in later graphs", value, (0,)) for name, value in sums]
 
     @property
     def shortens_last_block(self) -> bool:

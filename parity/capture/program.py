@@ -17,6 +17,7 @@ from parity.errors import ParityError
 from parity.processes import Process
 from parity.shadowing import require_ours
 
+Shapes = Collection[Shape]
 LIBRARY = "ggml-parity-capture.so"
 _ROOM_PER_TAP, _SPARE_ROOM = 8, 256 << 20  # a program may write so many times its taps' bytes, and then these
 WITH_BRANCHES = (-2, -1)  # in place of a node: read what lies beside the stream too
@@ -62,7 +63,7 @@ class Captured:
 
     @contextlib.contextmanager
     def running(
-        self, shapes: Collection[Shape], only: Node | None = None, embedding: Shape | None = None
+        self, shapes: Shapes, only: Node | None = None, embedding: Shape | None = None
     ) -> Iterator["Program"]:
         """With `only`, no other node is read. With the shape of a token `embedding`, the graphs that read it are."""
         with tempfile.TemporaryDirectory(prefix="parity-") as folder:
@@ -73,12 +74,7 @@ class Captured:
 
 class Program:
     def __init__(
-        self,
-        how: Captured,
-        scratch: Path,
-        shapes: Collection[Shape],
-        only: Node | None,
-        embedding: Shape | None,
+        self, how: Captured, scratch: Path, shapes: Shapes, only: Node | None, embedding: Shape | None
     ) -> None:
         words = how.words(scratch)
         self.name, self._scratch, self.trace = words[0], scratch, CaptureFolder(scratch)

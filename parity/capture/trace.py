@@ -60,5 +60,10 @@ class CaptureFolder:
         where = f"graph {graph}, node {node} {operation}" if node >= 0 else f"graph {graph}, leaf {-node}"
         own_name = name.strip() and not name.startswith(("node_", "leaf_", " "))  # ggml makes those up
         return Candidate(
-            where + f" {name}" * bool(own_name), value, (graph,), (nodes, node), bool(read_later), operation
+            f"{where} {name}" if own_name else where,
+            value,
+            (graph,),
+            (nodes, node),
+            bool(read_later),
+            operation,
         )

@@ -45,12 +45,8 @@ class Fit:
         gram = self.gram - np.outer(along, self.gram[fault])
         gram[np.diag_indices_from(gram)] *= np.diag(gram) > 1e-3 * np.diag(self.gram)
         noise = self.noise - [self.engine[fault] ** 2 / self.gram[fault, fault], 0]
-        return Fit(
-            gram,
-            self.engine - along * self.engine[fault],
-            self.honest - np.outer(self.honest[:, fault], along),
-            noise,
-        )
+        honest = self.honest - np.outer(self.honest[:, fault], along)
+        return Fit(gram, self.engine - along * self.engine[fault], honest, noise)
 
     @property
     def coefficients(self) -> Array:

@@ -89,11 +89,8 @@ def widen_ids(replay: Replay, causes: dict[str, Trial]) -> None:
         for hypothesis in (each for each in trial.hypotheses if not each.tap):
             found.setdefault(allowances.id_of(hypothesis), (hypothesis, set()))[1].add(tap)
     for wide, (hypothesis, taps) in found.items():
-        others = [
-            row
-            for row in replay.rows
-            if row.name in replay.floors.keys() - taps and row.error and (row.cause or row.status == "pass")
-        ]
+        others = [row for row in replay.rows if row.floor and row.error and row.name not in taps]
+        others = [row for row in others if row.cause or row.status == "pass"]
         if others and not hypothesis.fault.reshapes:
             log(f"checking where else {wide} holds")
             changed = replay.model.run(

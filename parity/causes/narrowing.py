@@ -11,19 +11,8 @@ import numpy as np
 import torch
 
 from dumps.format import Array
-from dumps.reference import Pass
-from dumps.reference.ops import (
-    Attention,
-    Choice,
-    Edit,
-    FrontEnd,
-    Linear,
-    Op,
-    Place,
-    Positions,
-    Proceed,
-    Result,
-)
+from dumps.reference import Pass, ops
+from dumps.reference.ops import Attention, Edit, Linear, Op, Place, Proceed
 from dumps.spool import Spool
 from dumps.traced.table import tap_shape
 from parity.capture.candidates import Candidate, Shape
@@ -97,9 +86,9 @@ def _observed(
     operations, results = list[_Operation](), Spool()
 
     def where(op: Op, place: Place) -> bool:
-        if isinstance(op, Choice | FrontEnd | Positions | Result):
+        if isinstance(op, ops.Choice | ops.FrontEnd | ops.Positions | ops.Result):
             return False
-        name = role_of(place, op) + f" in {place[0]}" * (place[0] != request.only)
+        name = role_of(place, op) + ("" if place[0] == request.only else f" in {place[0]}")
         bias = op.bias.numpy() if isinstance(op, Linear) and op.bias is not None else None
         operations.append(_Operation(place, name, bias))
         return True

@@ -23,14 +23,8 @@ class FewFrames:
         self.frames = frames
         self._rows = torch.from_numpy(frames)
         self._done: dict[str, tuple[Linear, torch.Tensor]] = {}
-        self.edits = [
-            Edit(kind, apply, where=lambda op, place: place[0] == tap)
-            for kind, apply in (
-                (Attention, self._attention),
-                (Linear, self._linear),
-                (Activation, self._by_frame),
-            )
-        ]
+        applies = {Attention: self._attention, Linear: self._linear, Activation: self._by_frame}
+        self.edits = [Edit(*each, where=lambda op, place: place[0] == tap) for each in applies.items()]
 
     @classmethod
     def of(cls, tap: str, ops: Mapping[Place, Op], actual: Array, expected: Array) -> "FewFrames | None":

@@ -80,11 +80,10 @@ class Search:
             ]
             for _ in range(_MOST_TOGETHER):
                 taken = {each.fault.on for each in found.hypotheses if each.fault.on is Activation}
-                more = (
-                    [*found.hypotheses, each]
-                    for each in common
-                    if each not in found.hypotheses and each.fault.on not in taken
+                open_ = (
+                    each for each in common if each not in found.hypotheses and each.fault.on not in taken
                 )
+                more = ([*found.hypotheses, each] for each in open_)
                 trials = [self._trial(each) for each in more if self._promising(each, found)]
                 best = reduce(lambda best, trial: trial if _better(trial, best) else best, trials, found)
                 if not best.error.tensor < _CLEARLY_BETTER * found.error.tensor:
@@ -99,22 +98,13 @@ class Search:
         first = found.hypotheses[0]
         if len(found.hypotheses) > 1 or not first.role:
             return found
-        rivals = [
-            trial
-            for blank in first.fault.places(self._step.ops)
-            for trial in self._trials(blank, self.before)
-        ]
+        blanks = first.fault.places(self._step.ops)
+        rivals = [trial for blank in blanks for trial in self._trials(blank, self.before)]
         for rival in rivals:
             found = rival if _better(rival, found) and self._confirms(rival) else found
         role, tap = found.hypotheses[0].where
-        equals = [
-            rival.hypotheses[0]
-            for rival in rivals
-            if rival.hypotheses[0].role not in ("", role)
-            and rival.hypotheses[0].tap == tap
-            and not _better(found, rival)
-            and self._confirms(rival)
-        ]
+        as_good = (each.hypotheses[0] for each in rivals if not _better(found, each) and self._confirms(each))
+        equals = [each for each in as_good if each.role not in ("", role) and each.tap == tap]
         return replace(found, equals=tuple(equals))
 
     def _moved(self, hypothesis: Hypothesis) -> Hypothesis | None:
@@ -130,11 +120,8 @@ class Search:
         actual, output = self._step.actual, self._step.output(hypotheses)
         alike = actual.shape == output.shape and np.array_equal(np.isfinite(actual), np.isfinite(output))
         # A result that is all NaN, or all zeros, looks the same whatever made it.
-        error = (
-            self._step.floor.measure(finite_part(actual), finite_part(output))
-            if alike and finite_part(actual).any()
-            else _FAR
-        )
+        telling = alike and finite_part(actual).any()
+        error = self._step.floor.measure(finite_part(actual), finite_part(output)) if telling else _FAR
         return Trial(tuple(hypotheses), error, error.share_of(self._limit))
 
     def _first_confirmed(self, trials: Sequence[Trial]) -> Trial | None:
@@ -154,14 +141,9 @@ class Search:
             )
             # A fault too small to matter can still tip a few values to the engine's side of a rounding step.
             sizes = (distance(self._step.output([each]), self._step.expected) for each in without.hypotheses)
-            return (
-                share <= 0.25
-                and trial.error.tensor <= 0.8 * without.error.tensor
-                and (
-                    any(each.fault.reshapes for each in without.hypotheses)
-                    or all(size.tensor > _MATTERS for size in sizes)
-                )
-            )
+            reshapes = any(each.fault.reshapes for each in without.hypotheses)
+            lowers = share <= 0.25 and trial.error.tensor <= 0.8 * without.error.tensor
+            return lowers and (reshapes or all(size.tensor > _MATTERS for size in sizes))
         # A fitted value can imitate another fault, but then more than the engine's own noise remains.
         only_noise = trial.error.tensor <= _NOISE_MARGIN * self._noise * floor.tensor
         if share <= 0.4 and gain >= 3 and only_noise:

@@ -11,19 +11,8 @@ import torch
 from cachetools import LRUCache
 
 from dumps.format import Array
-from dumps.reference import Pass
-from dumps.reference.ops import (
-    Attention,
-    Conv,
-    Edit,
-    FrontEnd,
-    Linear,
-    Op,
-    Place,
-    Product,
-    Result,
-    TransposedConv,
-)
+from dumps.reference import Pass, ops
+from dumps.reference.ops import Attention, Edit, Linear, Op, Place, Result
 from dumps.taps import conform
 from parity.causes.budget import Budget
 from parity.causes.preview import FewFrames
@@ -48,15 +37,15 @@ def new_memo(capacity: int = 256 << 20) -> Memo:
 
 def _cost(op: Op) -> float:
     products, values = 0.0, sum(each.numel() for each in vars(op).values() if isinstance(each, torch.Tensor))
-    if isinstance(op, FrontEnd):
+    if isinstance(op, ops.FrontEnd):
         return _SAMPLE * max(len(op.samples), op.spec.at_least)
     if isinstance(op, Linear):
         products = op.x.numel() * len(op.weight)
-    elif isinstance(op, Conv | TransposedConv):
+    elif isinstance(op, ops.Conv | ops.TransposedConv):
         products = 2 * op.x.numel() / op.x.shape[1] * op.weight.numel() / math.prod(op.stride)
     elif isinstance(op, Attention):
         products = 3 * op.q.numel() * op.k.shape[-2]
-    elif isinstance(op, Product):
+    elif isinstance(op, ops.Product):
         products = op.x.numel() * op.y.shape[-2]
     return _PRODUCT * products + _VALUE * values + _OPERATION
 
@@ -147,17 +136,17 @@ class Step:
         for end, order in (("first", 1), ("last", -1)):
             errors = slice_errors(actual[::order][:count], expected[::order][:count])[1]
             right = int(np.argmin(np.append(errors <= limit_of(self.floor).frame, False)))
-            found += [f"its {end} {right} rows are right"] * (right > 0)
+            found += [f"its {end} {right} rows are right"] if right else []
         return found
 
     def _heads(self) -> list[str]:
         """Each head writes to its own subspace, through its columns of the output projection."""
-        ops = list(self.ops.values())
-        found = [index for index, op in enumerate(ops) if isinstance(op, Attention)]
+        steps = list(self.ops.values())
+        found = [index for index, op in enumerate(steps) if isinstance(op, Attention)]
         if len(found) != 1:
             return []
-        attention = ops[found[0]]
-        projection = next((op for op in ops[found[0] :] if isinstance(op, Linear)), None)
+        attention = steps[found[0]]
+        projection = next((op for op in steps[found[0] :] if isinstance(op, Linear)), None)
         assert isinstance(attention, Attention)
         if projection is None:
             return []

@@ -23,11 +23,8 @@ def add_flags(parser: argparse.ArgumentParser, flags: Iterable[Flag], **helps: s
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if flag.kind is not bool:
             metavar = "{" + ",".join(map(str, flag.choices)) + "}" if flag.choices else flag.metavar
-            options = {
-                "action": "append" if flag.many else "store",
-                "metavar": metavar,
-                "type": partial(_typed, flag),
-            }
+            action = "append" if flag.many else "store"
+            options = {"action": action, "metavar": metavar, "type": partial(_typed, flag)}
         options |= {"action": "extend", "nargs": "+"} if flag.listed else {}
         names = map(as_flag, (flag.name, *(FILE_SPELLINGS if flag.name == "file" else ())))
         parser.add_argument(*names, default=None, help=helps.get(flag.name, flag.help), **options)

@@ -55,11 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_flags(parser, without=("engine", "dump", "leave_out", *SEARCHES))
     engine = run_flags()["engine"]
     choices: Sequence[str] = [REFERENCE, *engine.choices]
-    add_flags(
-        parser,
-        [replace(engine, choices=choices)],
-        engine="whose taps to write (default: native; for a traced model, the reference)",
-    )
+    whose = "whose taps to write (default: native; for a traced model, the reference)"
+    add_flags(parser, [replace(engine, choices=choices, help=whose)])
     parser.add_argument(
         "--out",
         type=Path,

@@ -40,13 +40,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _short(value: Any) -> str:
     if isinstance(value, list) and len(value) > 8:
         return f"{len(value)} items: {_short(value[:4])[:-1]}, ...]"
-    text = (
-        f"{value:.7g}"
-        if isinstance(value, float)
-        else value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-    )
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = f"{value:.7g}" if isinstance(value, float) else text
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
 
 
@@ -71,17 +66,11 @@ def _model(file: StoredModel) -> list[str]:
 
 def _dump(dump: dumps.Dump) -> tuple[str, list[str]]:
     architecture = recognise(dump.tensors.items())
-    guess = (
-        f" with the taps of {architecture.name}"
-        if architecture
-        else ", with no tap names that ggml-parity knows"
-    )
+    unknown = ", with no tap names that ggml-parity knows"
+    guess = f" with the taps of {architecture.name}" if architecture else unknown
     kind = "a ggml-parity dump" if dump.manifest else f"named tensors{guess}"
-    manifest = {
-        key: value
-        for key, value in dump.manifest.items()
-        if key not in ("order", "work_floors", "skips") and value is not None
-    }
+    hidden = "order", "work_floors", "skips", "ties"
+    manifest = {key: value for key, value in dump.manifest.items() if key not in hidden and value is not None}
     if "floors" in manifest:
         manifest["floors"] = f"for {', '.join(manifest['floors'])}"
     rows = [("tensor", "shape", "min", "max", "rms", "not finite")]
@@ -93,9 +82,5 @@ def _dump(dump: dumps.Dump) -> tuple[str, list[str]]:
         low, high, rms = map(number, statistics)
         rows.append((name, _shape(value.shape), low, high, rms, str(value.size - finite.size)))
     lost = [f"listed and missing: {printable(name)}" for name in dump.promised if name not in dump.tensors]
-    return kind, [
-        *table([(key, _short(value)) for key, value in manifest.items()], "<<"),
-        "",
-        *table(rows, "<>>>>>"),
-        *lost,
-    ]
+    settings = table([(key, _short(value)) for key, value in manifest.items()], "<<")
+    return kind, [*settings, "", *table(rows, "<>>>>>"), *lost]

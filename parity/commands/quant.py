@@ -21,6 +21,7 @@ from parity.studies.transcripts.flags import ASKING, MAX_WER, asked_in
 from parity.studies.transcripts.upstream import UpstreamTexts
 from parity.subjects.facts import model_facts, model_notes
 from parity.subjects.reference import Reference
+from parity.verdict.align import some
 
 _OF_THE_JOB = ("arch", "model", "base", "type", "audio", "device", "threads", "kernels", "attention")
 _PLOTS = (".png", ".svg", ".pdf")
@@ -60,12 +61,8 @@ _OWN = by_name(
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_job_flags(
-        parser,
-        _OF_THE_JOB,
-        arch="a speech model",
-        type="with --max-error, the decoder's type (default: q8_0)",
-    )
+    decoder = "with --max-error, the decoder's type (default: q8_0)"
+    add_job_flags(parser, _OF_THE_JOB, arch="a speech model", type=decoder)
     add_flags(parser, _OWN.values())
 
 
@@ -110,7 +107,7 @@ def _split(
     """Clips for the search, clips for its check, and how they were told apart."""
 
     def named(clips: list[Clip]) -> str:
-        return ", ".join(clip.name for clip in clips[:3]) + f" and {len(clips) - 3} more" * (len(clips) > 3)
+        return some([clip.name for clip in clips], 3)
 
     clips = job.clips(reference)
     if check:
@@ -156,17 +153,11 @@ def run(arguments: argparse.Namespace) -> int:
     true = references.matched(table, whole) if table else {}
 
     from parity.studies.quant import report, study
+    from parity.studies.quant.sensitivity import Measure
 
-    request = study.Request(
-        list(dict.fromkeys(types)),
-        seen,
-        unseen,
-        true,
-        "kl" if by_kl else "error" if searching else None,
-        limit,
-        job["type"] or "q8_0",
-        settings.get("max_wer"),
-    )
+    measure: Measure | None = "kl" if by_kl else "error" if searching else None
+    search = measure, limit, job["type"] or "q8_0", settings.get("max_wer")
+    request = study.Request(list(dict.fromkeys(types)), seen, unseen, true, *search)
     asked = asked_in(settings)
     with Cache() as store:
         # SenseVoice's "nospeech" is a prefix of its encoder's, and no language.

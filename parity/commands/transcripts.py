@@ -19,6 +19,7 @@ from parity.studies.transcripts.upstream import UpstreamTexts
 from parity.subjects.facts import model_facts, model_notes
 from parity.subjects.file import ModelFile
 from parity.subjects.reference import Reference
+from parity.verdict.align import some
 
 _OF_THE_MODEL = ("arch", "model", "base", "audio", "attention")
 _OF_THE_RUNTIME = ("threads", "flash", "timeout")
@@ -67,11 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
     reference, table = job.reference(), settings.get("references")
     named = reference.inputs.named(*job.inputs)
     clips = {each.name: each.file for each in named if each.file}
-    inputs = [
-        *(path for each in jobs for path in each.input_files()),
-        *clips.values(),
-        *filter(None, [table]),
-    ]
+    inputs = [path for each in jobs for path in each.input_files()]
+    inputs += filter(None, [*clips.values(), table])
     check_writable([settings.get("json"), settings.get("html")], inputs)
     true = references.matched(table, clips) if table else {}
 
@@ -118,7 +116,5 @@ def _of_another_model(reference: Reference, file: ModelFile) -> list[str]:
         return [str(error).splitlines()[0]]
     if not problems:
         return []
-    more = f" and {len(problems) - 1} more" * (len(problems) > 1)
-    return [
-        f"{file.label} differs from {checkpoint.label} in {problems[0].name}{more}; parity verify says how"
-    ]
+    names = some([problem.name for problem in problems], 1)
+    return [f"{file.label} differs from {checkpoint.label} in {names}; parity verify says how"]

@@ -4,10 +4,10 @@ import contextlib
 import copy
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from dumps import Dump
 from dumps.decoders.speech import DecodedText, DecodeOptions
@@ -15,6 +15,7 @@ from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
 from dumps.upstream import Architecture, Options
 from parity.capture.program import Captured
+from parity.engines.child import Child
 from parity.flags import Flag
 from parity.inputs.clip import Clip
 from parity.subjects.file import ModelFile, weight_types
@@ -144,6 +145,20 @@ class Engine:
         other = copy.copy(self)
         other.settings = {**self.settings, **settings}
         return other
+
+
+class Hosted(Engine):
+    """An engine that lives in a child process. Its host there has `info` and `notes`."""
+
+    def host(self, factory: Callable[..., Any], *arguments: Any) -> EngineInfo:
+        self._child = Child(factory, *arguments, timeout=self.timeout())
+        return cast(EngineInfo, self._child.call("info"))
+
+    def notes(self) -> list[str]:
+        return list(self._child.call("notes"))
+
+    def close(self) -> None:
+        self._child.close()
 
 
 class ShowsDecoder(Engine):

@@ -39,9 +39,8 @@ class Capture(ShowsDecoder):
         self.template.require(kind_of(self.task.architecture).placeholders)
         threads = self.settings["threads"] or all_cores()
         self._values = {"threads": str(threads)} | self.template.files(self.task)
-        info = EngineInfo(
-            f"capture {self.template.text}", declared=self.task.as_plain_ggml(), selects_taps=True
-        )
+        info = EngineInfo(f"capture {self.template.text}", "unknown", self.task.as_plain_ggml())
+        info.selects_taps = True
         return replace(info, threads=threads if "threads" in self.template.used else None)
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Captured]:

@@ -6,8 +6,8 @@ from typing import Any
 
 from dumps import Dump
 from dumps.format import Array
-from parity.engines.base import FLASH, THREADS, TIMEOUT, Engine, EngineInfo, all_cores
-from parity.engines.child import Child, native_package
+from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Hosted, all_cores
+from parity.engines.child import native_package
 from parity.errors import ParityError
 from parity.flags import Flag
 from parity.verdict.align import TapNames
@@ -43,11 +43,8 @@ class _Host:
     def run(self, sources: list[Array], tapped: bool, options: dict[str, Any]) -> list[dict[str, Array]]:
         kind = "tokens" if sources[0].dtype.kind == "i" else "samples"
         with native_package():
-            return list(
-                self._encoder.run_batch(
-                    **{kind: sources}, taps=self._encoder.taps if tapped else None, **options
-                )
-            )
+            taps = self._encoder.taps if tapped else None
+            return list(self._encoder.run_batch(**{kind: sources}, taps=taps, **options))
 
     def notes(self) -> list[str]:
         if self._encoder.on_cpu:
@@ -57,7 +54,7 @@ class _Host:
         return [f"{sum(left.values())} operations left on the CPU" + (f": {names}" if names else "")]
 
 
-class Native(Engine):
+class Native(Hosted):
     name, flags = "native", (DEVICE, THREADS, FLASH, KERNELS, TIMEOUT)
     formats = ("transcribe-cpp", "llama-cpp", "whisper-cpp")
 
@@ -65,18 +62,9 @@ class Native(Engine):
         assert self.task.file
         path = self.task.file.format.encoder_file(self.task.path)
         settings = {**self.settings, "f16_sums": self.task.f16_sums}
-        self._child = Child(_Host, path, self.task.architecture.name, settings, timeout=self.timeout())
-        info: EngineInfo = self._child.call("info")
-        return info
+        return self.host(_Host, path, self.task.architecture.name, settings)
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
-        found = self._child.call(
-            "run", list(sources), tapped, dict(self.task.options), timeout=self.timeout(sources)
-        )
+        options = dict(self.task.options)
+        found = self._child.call("run", list(sources), tapped, options, timeout=self.timeout(sources))
         return [Dump(taps) for taps in found]
-
-    def notes(self) -> list[str]:
-        return list(self._child.call("notes"))
-
-    def close(self) -> None:
-        self._child.close()

@@ -6,8 +6,8 @@ from typing import Any
 
 from dumps import Dump
 from dumps.format import Array
-from parity.engines.base import THREADS, TIMEOUT, Engine, EngineInfo
-from parity.engines.child import Child, native_package
+from parity.engines.base import THREADS, TIMEOUT, EngineInfo, Hosted
+from parity.engines.child import native_package
 from parity.flags import Flag
 from parity.verdict.precision import Declared
 
@@ -53,21 +53,13 @@ class _Host:
         return notes + ([" ".join(problem.split())] if problem else [])
 
 
-class OnnxRuntime(Engine):
+class OnnxRuntime(Hosted):
     name, flags, formats = "onnxruntime", (PROVIDER, DEVICE_ID, THREADS, TIMEOUT), ("onnx",)
 
     def open(self) -> EngineInfo:
         settings = {**self.settings, "threads": self.settings["threads"] or 1}
-        self._child = Child(_Host, self.task.path, settings, timeout=self.timeout())
-        info: EngineInfo = self._child.call("info")
-        return info
+        return self.host(_Host, self.task.path, settings)
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
         (ids,) = sources
         return [Dump(self._child.call("run", ids, tapped, timeout=self.timeout(sources)))]
-
-    def notes(self) -> list[str]:
-        return list(self._child.call("notes"))
-
-    def close(self) -> None:
-        self._child.close()

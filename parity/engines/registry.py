@@ -13,16 +13,8 @@ from parity.engines.presets import LlamaCpp, WhisperCpp
 from parity.engines.transcribe import TranscribeCpp
 from parity.progress import log
 
-ENGINES: list[type[Engine]] = [
-    Native,
-    TranscribeCpp,
-    OnnxRuntime,
-    DumpFile,
-    Command,
-    Capture,
-    WhisperCpp,
-    LlamaCpp,
-]
+ENGINES: list[type[Engine]] = [Native, TranscribeCpp, OnnxRuntime, DumpFile, Command, Capture]
+ENGINES += [WhisperCpp, LlamaCpp]
 
 
 def engines() -> list[type[Engine]]:
@@ -36,11 +28,8 @@ def _installed() -> list[type[Engine]]:
     for name, entry in plugins.installed(plugins.ENGINES).items():
         try:
             engine = entry.load()
-            if (
-                not issubclass(engine, Engine)
-                or engine.name != name
-                or name in (each.name for each in ENGINES)
-            ):
+            ours = any(each.name == name for each in ENGINES)
+            if ours or not issubclass(engine, Engine) or engine.name != name:
                 raise TypeError(f"it must be an Engine whose `name` is {name!r}, and no engine's of ours")
             found.append(engine)
         except Exception as error:  # its code may raise anything

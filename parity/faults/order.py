@@ -24,13 +24,9 @@ def _is_pre_norm(op: Residual) -> bool:
 
 def _reads_stream(op: Op) -> bool:
     source = op.context.step_input
-    return (
-        isinstance(op, Norm)
-        and op.before_branch
-        and bool(op.in_stack)
-        and source is not None
-        and op.x.shape[-2:] == source.shape[-2:]
-    )
+    if not isinstance(op, Norm) or source is None:
+        return False
+    return op.before_branch and bool(op.in_stack) and op.x.shape[-2:] == source.shape[-2:]
 
 
 def _post_norm(op: Norm | Residual, _: None, run: Proceed) -> Any:

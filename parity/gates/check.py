@@ -22,10 +22,9 @@ from parity.verdict.align import some
 from parity.verdict.precision import allowed
 from parity.verdict.result import Case, Judgement, Problem, crashed, unjudged
 
+Facts = dict[str, str]
 FROM_GOLDENS = "judged against goldens: errors are accumulated and estimated, and no cause is searched for"
-_UNHASHED = (
-    "the golden is of an earlier version, which holds no hashes of an ONNX file's weights. Run parity freeze."
-)
+_UNHASHED = "the golden is of an earlier version, with no hashes of ONNX weights. Run parity freeze."
 
 
 def gate(selection: Selection) -> Judgement:
@@ -62,7 +61,7 @@ def unused_golden(path: Path) -> str:
     return f"warning: no case uses {path}; delete it, unless its case went by mistake"
 
 
-def _gated(entry: Entry, store: Cache, provenance: dict[str, str]) -> tuple[list[Case], list[str]]:
+def _gated(entry: Entry, store: Cache, provenance: Facts) -> tuple[list[Case], list[str]]:
     prepared = staleness.fresh(entry, golden := golden_file.read(entry.golden), store)
     pairs, new = staleness.paired(prepared, golden, staleness.clips_of(prepared, golden))
     if not pairs:
@@ -78,19 +77,15 @@ def _gated(entry: Entry, store: Cache, provenance: dict[str, str]) -> tuple[list
     return cases, notes
 
 
-def _judged(
-    prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair], provenance: dict[str, str]
-) -> list[Case]:
+def _judged(prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair], provenance: Facts) -> list[Case]:
     file, name, facts = prepared.file, prepared.entry.name, dict(golden.facts)
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(lambda: (file_hashes.fingerprint(file), file and file.digest))
         try:
             cases = run_engine(prepared, golden, pairs, facts, provenance)
         except (EngineCrash, ParityError) as error:
-            if (
-                isinstance(error, ParityError)
-                and not _file_problems(prepared, golden, hashing.result()[0])[0]
-            ):
+            wrong_file, _ = _file_problems(prepared, golden, hashing.result()[0])
+            if isinstance(error, ParityError) and not wrong_file:
                 raise
             cases = [crashed("loading the model", error)]
         fingerprint, digest = hashing.result()
@@ -105,11 +100,7 @@ def _judged(
 
 
 def run_engine(
-    prepared: PreparedCase,
-    golden: Golden,
-    pairs: Sequence[Pair],
-    facts: dict[str, str],
-    provenance: dict[str, str],
+    prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair], facts: Facts, provenance: Facts
 ) -> list[Case]:
     """The engine's taps against the golden. What the engine says of itself goes into the last two."""
     job = prepared.entry.job

@@ -31,11 +31,8 @@ class Accepted:
     reason: str
 
     def note(self, deviating: Sequence[str]) -> str:
-        found = (
-            f"deviated in {', '.join(deviating)}"
-            if deviating
-            else "did not deviate from there on, so accept can go"
-        )
+        steps = ", ".join(deviating)
+        found = f"deviated in {steps}" if steps else "did not deviate from there on, so accept can go"
         return f"accepted from {self.tap} on: {self.reason} (when frozen, the engine {found})"
 
 
@@ -87,10 +84,8 @@ class Selection:
     unused: list[Path]  # goldens of no case in the file
 
     def input_files(self) -> list[Path]:
-        return [
-            self.file,
-            *(path for entry in self.entries for path in (entry.golden, *entry.job.input_files())),
-        ]
+        of_cases = (path for entry in self.entries for path in (entry.golden, *entry.job.input_files()))
+        return [self.file, *of_cases]
 
 
 @contextlib.contextmanager
@@ -114,11 +109,8 @@ def select(file: Any, given: Mapping[str, Any], spell: Spelling = as_flag) -> Se
             raise ParityError(f"{path} has no case {name!r}.\nIts cases are {', '.join(tables)}.")
     # A name that no case has itself selects all that its [[case]] makes.
     families = set(names) - set(tables)
-    chosen = [
-        each
-        for each in entries
-        if not names or each.name in names or tables[each.name].written_as in families
-    ]
+    wanted = {*(names or tables), *(name for name, table in tables.items() if table.written_as in families)}
+    chosen = [each for each in entries if each.name in wanted]
     return Selection(path, chosen, command, _unused(entries))
 
 

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -204,12 +205,8 @@ def _with_truth(
     pairs, others = staleness.paired(prepared, known, clips)
     for clip in others:
         log(f"running the reference on {clip.name}")
-        by_window = (
-            AgainstReplay(reference, file, precisions[0]).passes(
-                model, window.source, reference.options, job.allow
-            )
-            for window in clip.windows(job.architecture)
-        )
+        passes = partial(AgainstReplay(reference, file, precisions[0]).passes, model, allow=job.allow)
+        by_window = (passes(each.source, reference.options) for each in clip.windows(job.architecture))
         stored, table = reference.inputs.from_checkpoint, model.on(clip.source).architecture.taps
         traced = table if isinstance(table, TracedTable) else None
         frozen = FrozenInput(
@@ -225,9 +222,8 @@ def _with_truth(
         )
         pairs.append((clip, frozen))
     facts = model_facts(reference) | {"reference": f"{model.upstream.library}, float64"}
-    return replace(
-        golden, facts=facts, notes=model_notes(reference, file), versions=library_versions()
-    ), pairs
+    notes = model_notes(reference, file)
+    return replace(golden, facts=facts, notes=notes, versions=library_versions()), pairs
 
 
 def _with_own(

@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterator
 
 from parity.errors import ParityError
 from parity.gates.config import Entry, select
+from parity.inputs.kinds import WITHOUT_FFMPEG
 from parity.refusals import as_parity_error
 from parity.studies.transcripts.study import runtimes_for
 
 _EVERYTHING = "*"
 _EXTRA_OF_ENGINE = {"onnxruntime": "onnx", "transcribe-cpp": "transcribe"}
-_WITHOUT_AV = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
 
 
 def requirements(file: str, extras: Collection[str] = ()) -> list[str]:
@@ -43,7 +43,7 @@ def _needs(entry: Entry) -> Iterator[str]:
         runtimes = [each.name for each in runtimes_for(job.format)]
         yield from ("jiwer", "transformers", *(_EXTRA_OF_ENGINE.get(name, "") for name in runtimes[:1]))
     files = (each.file for each in job.reference().inputs.named(*job.inputs))
-    if any(file and file.suffix.lower() not in _WITHOUT_AV for file in files):
+    if any(file and file.suffix.lower() not in WITHOUT_FFMPEG for file in files):
         yield "av"
 
 

@@ -19,6 +19,5 @@ class PreparedCase:
 
 def prepare(entry: Entry, store: Cache) -> PreparedCase:
     job, reference = entry.job, entry.job.reference()
-    return PreparedCase(
-        entry, reference, job.prepare_file(reference, store) if job.has_file else None, job.engine()
-    )
+    file = job.prepare_file(reference, store) if job.has_file else None
+    return PreparedCase(entry, reference, file, job.engine())

@@ -51,11 +51,8 @@ def fresh(entry: Entry, golden: Golden, store: Cache) -> PreparedCase:
 
 def changed_code(entry: Entry, golden: Golden) -> list[str]:
     files = {name: entry.job.folder / name for name in golden.code}
-    return [
-        f"{name} has changed"
-        for name, path in files.items()
-        if not path.is_file() or file_digest(path) != golden.code[name]
-    ]
+    now = {name: file_digest(path) for name, path in files.items() if path.is_file()}
+    return [f"{name} has changed" for name in files if now.get(name) != golden.code[name]]
 
 
 def stale(why: str) -> ParityError:
@@ -97,11 +94,8 @@ def paired(prepared: PreparedCase, golden: Golden, clips: Sequence[Clip]) -> tup
 
 def unused_inputs(golden: Golden, pairs: Sequence[Pair]) -> list[str]:
     used = {(frozen.digest, frozen.key) for _, frozen in pairs}
-    return [
-        frozen.name or f"input {number}"
-        for number, frozen in enumerate(golden.inputs, 1)
-        if (frozen.digest, frozen.key) not in used
-    ]
+    unused = (each for each in enumerate(golden.inputs, 1) if (each[1].digest, each[1].key) not in used)
+    return [frozen.name or f"input {number}" for number, frozen in unused]
 
 
 def _frozen(prepared: PreparedCase, golden: Golden, clip: Clip) -> FrozenInput | None:

@@ -75,9 +75,8 @@ class Arguments(Inputs):
             found[name] = str(writers[name][1](held[writers[name][0]]))
         if "input" in used:
             with zipfile.ZipFile(path := folder / "input.npz", "w") as archive:
-                for name, value in arrays.arguments(
-                    source
-                ).items():  # numpy.savez keeps some names for itself
+                # Numpy.savez keeps some names for itself.
+                for name, value in arrays.arguments(source).items():
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, value)
             found["input"] = str(path)

@@ -38,11 +38,8 @@ class Clip:
         size, length = self.window() or architecture.input.window, len(self.source)
         if size is None or length <= size:
             return [self]
+        spans = [(start, min(start + size, length)) for start in range(0, length, size)]
+        names = [f"{self.name} [{start / SAMPLE_RATE:g}-{end / SAMPLE_RATE:g} s]" for start, end in spans]
         return [
-            replace(
-                self,
-                name=f"{self.name} [{start / SAMPLE_RATE:g}-{min(start + size, length) / SAMPLE_RATE:g} s]",
-                source=self.source[start : start + size],
-            )
-            for start in range(0, length, size)
+            replace(self, name=n, source=self.source[a:b]) for n, (a, b) in zip(names, spans, strict=True)
         ]

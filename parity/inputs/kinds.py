@@ -17,20 +17,8 @@ from parity.flags import Flag
 from parity.inputs import audio, signals
 from parity.inputs.clip import Clip
 
-_SUFFIXES = (
-    ".wav",
-    ".flac",
-    ".mp3",
-    ".ogg",
-    ".oga",
-    ".opus",
-    ".aif",
-    ".aiff",
-    ".m4a",
-    ".aac",
-    ".webm",
-    ".mp4",
-)
+WITHOUT_FFMPEG = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff")
+_SUFFIXES = (*WITHOUT_FFMPEG, ".m4a", ".aac", ".webm", ".mp4")
 SIGNAL = Flag("signal", "one of the sweep's made-up inputs; repeatable", metavar="KIND:LENGTH", many=True)
 
 
@@ -163,11 +151,8 @@ class Recordings(Inputs):
     def _inside(self, folder: Path) -> list[Path]:
         """Its recordings at any depth, by name. Hidden files, such as those that macOS leaves, are none."""
         home = self._folder / folder
-        found = (
-            path.relative_to(home)
-            for path in home.rglob("*")
-            if path.suffix.lower() in _SUFFIXES and not path.is_dir()
-        )
+        files = (path for path in home.rglob("*") if path.suffix.lower() in _SUFFIXES and not path.is_dir())
+        found = (path.relative_to(home) for path in files)
         names = sorted(path for path in found if not any(part.startswith(".") for part in path.parts))
         if not names:
             raise ParityError(

@@ -90,9 +90,8 @@ class Matcher:
         return [tap for tap in self.taps if tap not in self.targets.constants]
 
     def _usable(self, tap: str, value: Array) -> bool:
-        return value.shape == self.targets.shapes[tap] and bool(
-            np.isfinite(blanked(value, mask_of(value))).all()
-        )
+        fits = value.shape == self.targets.shapes[tap]
+        return fits and bool(np.isfinite(blanked(value, mask_of(value))).all())
 
     def _take(self, tap: str, match: Match | None) -> None:
         self.found.pop(tap, None)
@@ -208,7 +207,7 @@ class Matcher:
             each for each in ranked if not own or each.view.candidate != own.view.candidate
         ]
         trials = [(present, own, expected)]
-        for other in [*others[:_ALTERNATIVES], *[None] * bool(own)]:
+        for other in [*others[:_ALTERNATIVES], *([None] if own else [])]:
             self._take(before, other)
             if (other is None or before in self._values) and self._views(tap):
                 then = self.targets.expect(tap, self._given((before, its)))

@@ -9,8 +9,8 @@ from parity.verdict.align import some
 
 def source_of(match: Match) -> str:
     view = match.view
-    ways = ["transposed"] * view.transposed
-    ways += [f"{row_count(view.shape) + view.extra} rows"] * bool(view.extra)
+    ways = ["transposed"] if view.transposed else []
+    ways += [f"{row_count(view.shape) + view.extra} rows"] if view.extra else []
     return ", ".join([view.candidate.name, *ways])
 
 

@@ -47,9 +47,7 @@ def match_results(output: Dump | Captured, tapped: Matched) -> Dump:
     """Of a run with no taps. Of a captured program, each result's node is read in a run that nothing else interrupts."""
     if isinstance(output, Dump):
         return output
-    return Dump(
-        {name: _read_alone(output, view).tensor(cropped=False) for name, view in tapped.results.items()}
-    )
+    return Dump({name: _read_alone(output, at).tensor(cropped=False) for name, at in tapped.results.items()})
 
 
 def _by_value(dump: Dump, unknown: Sequence[str], names: TapNames, targets: Targets) -> Matched:
@@ -66,9 +64,8 @@ def _by_value(dump: Dump, unknown: Sequence[str], names: TapNames, targets: Targ
         return Matched(dump)
     taken = {match.view.candidate.name for match in matcher.found.values()}
     others = {name: value for name, value in dump.tensors.items() if name not in taken}
-    return Matched(
-        Dump(matcher.tensors() | others, dump.manifest), sources_of(matcher), matching_notes(matcher)
-    )
+    whole = Dump(matcher.tensors() | others, dump.manifest)
+    return Matched(whole, sources_of(matcher), matching_notes(matcher))
 
 
 def _captured(captured: Captured, targets: Targets) -> Matched:

@@ -20,14 +20,11 @@ def accumulated(
     first, asked = windows[0], next((each for each in precisions if each.stored), precisions[0])
     truth, table = _joined([window.truth for window in windows]), first.table
     blocks = table.block_inputs(truth.shapes)
-    blocks = {
-        block: before for block, before in blocks.items() if not np.array_equal(truth[block], truth[before])
-    }
+    blocks = {name: start for name, start in blocks.items() if (truth[name] != truth[start]).any()}
 
     def honest(windows: Sequence[Passes], precision: Precision) -> list[Recorded]:
-        return list(
-            map(_joined, zip(*(each.honest_runs(each.request, precision) for each in windows), strict=True))
-        )
+        runs = (each.honest_runs(each.request, precision) for each in windows)
+        return list(map(_joined, zip(*runs, strict=True)))
 
     floors, work_floors = dict[str, dict[str, Floor]](), dict[str, dict[str, WorkError]]()
     for precision in (each for each in precisions if each is asked or not first.model.no_floor(each.inputs)):
@@ -38,17 +35,12 @@ def accumulated(
 
         runs = honest(windows, precision)
         floors[precision.key] = first.unwidened(otherwise, first.floors_of(runs, truth))
-        work_floors[precision.key] = {
-            block: work_floor(runs, truth, block, blocks[block]) for block in blocks
-        }
+        work_floors[precision.key] = {name: work_floor(runs, truth, name, blocks[name]) for name in blocks}
     # An engine's own error, up to a third of the limit, may work against a fault.
     needed = 1.35 * max(limit_of(each[table.output]).tensor for each in floors.values())
     feeding = {block: before for block, before in blocks.items() if table.feeds(block, table.output)}
-    effects = [
-        each.skip_effects(each.request, each.truth, feeding, table.output, needed)
-        for each in windows
-        if feeding
-    ]
+    skipped = (each.skip_effects(each.request, each.truth, feeding, table.output, needed) for each in windows)
+    effects = list(skipped) if feeding else []
 
     for name, value in truth.items():
         if name in table.exact:
@@ -58,9 +50,8 @@ def accumulated(
         if before := blocks.get(name):
             skip = float(f"{min(each[name] for each in effects):.4g}") if name in feeding else None
             by_precision = {key: each[name] for key, each in work_floors.items()}
-            added = StoredWork(
-                before, by_precision, skip, work_sketch(name, work(truth, name, truth[before]))
-            )
+            sketch = work_sketch(name, work(truth, name, truth[before]))
+            added = StoredWork(before, by_precision, skip, sketch)
         own = {key: each[name] for key, each in floors.items()}
         yield name, StoredTap(value, own, float(np.abs(value).max()), added, truth.masks.get(name))
 

@@ -160,10 +160,8 @@ class Passes:
         found = own if len(roundings) == len(self.allow) else floors_of_passes(self.allowing(roundings))
         if len(reshaping) < len(roundings):
             plain = floors_of_passes(self.allowing(reshaping))
-            found = {
-                name: replace(each, widened=max(each.tensor / plain[name].tensor, 1))
-                for name, each in found.items()
-            }
+            ratios = {name: max(each.tensor / plain[name].tensor, 1) for name, each in found.items()}
+            found = {name: replace(each, widened=ratios[name]) for name, each in found.items()}
         return {name: no_wider(floor, found[name]) for name, floor in own.items()}
 
     def ties(self, given: Mapping[str, Array], name: str, floors: Iterable[Floor]) -> Array:
@@ -171,14 +169,10 @@ class Passes:
         size, usual = max(limit_of(floor).tensor for floor in floors), given[name].ravel()
         found = set[tuple[int, float]]()
         for seed in range(_TIE_TRIALS if usual.size else 0):
-            other = self.model.run(replace(self.request, given=given, only=name, jitter=(seed, size)))[
-                name
-            ].ravel()
-            places = (
-                np.flatnonzero((other != usual) & np.isfinite(other))
-                if other.shape == usual.shape
-                else np.zeros(0, int)
-            )
+            request = replace(self.request, given=given, only=name, jitter=(seed, size))
+            other = self.model.run(request)[name].ravel()
+            other = other if other.shape == usual.shape else usual
+            places = np.flatnonzero((other != usual) & np.isfinite(other))
             found.update(zip(places.tolist(), other[places].tolist(), strict=True))
         return np.array(sorted(found), np.float64).reshape(-1, 2)
 

@@ -1,7 +1,7 @@
 """Each step of the reference, run on the engine's own input to that step."""
 
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -38,16 +38,15 @@ class Replay(Expected):
         self.table, self.taps, self.notes = passes.table, passes.model.taps, passes.model.notes
 
     def judged(
-        self, dump: Dump, names: TapNames, untapped: Untapped | None, leave_out: Collection[str] = ()
+        self, dump: Dump, names: TapNames, untapped: Untapped | None, leave_out: Sequence[str] = ()
     ) -> Case:
         case = judge(self, dump, names, untapped, leave_out)
         self.rows, self._honest = case.rows[: len(self.taps)], []
         return case
 
     def meet(self, engine: Aligned) -> Aligned:
-        self.expected = self.passes.run(
-            replace(self.passes.request, given=engine.tensors), "replaying in float64"
-        )
+        request = replace(self.passes.request, given=engine.tensors)
+        self.expected = self.passes.run(request, "replaying in float64")
         self.shapes, self.masks = self.expected.shapes, self.expected.masks
         self.engine = engine = engine.shaped(self.shapes, self.masks)
         given = engine.tensors
@@ -66,12 +65,10 @@ class Replay(Expected):
         self._honest = self._honest_runs(self.precision, self.passes)
         self.floors = self.passes.unwidened(otherwise, self.passes.floors_of(self._honest, self.expected))
         self._inputs = ChainMap[str, Array](given, self.expected)  # type: ignore[arg-type]
+        starts = self.table.block_inputs(self.shapes).items()
+        # Skipping a block that adds nothing changes nothing.
         self.blocks = {
-            block: before
-            for block, before in self.table.block_inputs(self.shapes).items()
-            if not np.array_equal(
-                self.expected[block], self._inputs[before]
-            )  # or skipping it changes nothing
+            name: at for name, at in starts if not np.array_equal(self.expected[name], self._inputs[at])
         }
         return engine
 
@@ -93,9 +90,8 @@ class Replay(Expected):
         row.peak = float(np.abs(expected).max())
         if not np.isfinite(row.peak):
             _ = self.passes.truth  # this refuses a checkpoint on which upstream fails by itself
-        if (
-            row.status == "fail"
-        ):  # a NaN or a wrong shape cannot be replayed, so the step after it is not isolated
+        # A NaN or a wrong shape cannot be replayed, so the step after it is not isolated.
+        if row.status == "fail":
             row.follows = any(
                 tap in self.engine.tensors and tap not in given for tap in self.model.span(name, given)[:-1]
             )
@@ -105,9 +101,8 @@ class Replay(Expected):
         before = self.blocks[block]
         start = {before: self.request.given[before]}
         truth, *runs = (ChainMap(start, taps) for taps in (self.expected, *self._honest))
-        return WorkError.between(actual, work(truth, block, start[before])), work_floor(
-            runs, truth, block, before
-        )
+        error = WorkError.between(actual, work(truth, block, start[before]))
+        return error, work_floor(runs, truth, block, before)
 
     def skip_effects(
         self, skipped: Sequence[str], at: Row, rows: Sequence[Row]
@@ -128,9 +123,8 @@ class Replay(Expected):
         return self.passes.unwidened(floors, floors(self.passes))
 
     def float32_errors(self) -> dict[str, float]:
-        if self.table.one_stream or self.model.no_floor(
-            "f32"
-        ):  # our own architectures are known not to stray
+        # Our own architectures are known not to stray.
+        if self.table.one_stream or self.model.no_floor("f32"):
             return {}
         plain = self._honest[0] if self.precision.name == "f32" else self.passes.unrounded(self.request, ())
         return {name: distance(plain[name], self.expected[name]).tensor for name in self.floors}
@@ -146,10 +140,7 @@ class Replay(Expected):
 
     def finest_precision(self) -> str | None:
         """A finer precision than the declared one at which every row would pass too."""
-        nearest = max(
-            (row for row in self.rows if row.name in self.floors),
-            key=lambda row: row.error.tensor if row.error else 0,
-        )
+        nearest = max(self.rows, key=lambda row: row.error.tensor if row.error and row.floor else -1)
         return next((each.name for each in self.precision.finer() if self._passes(each, nearest.name)), None)
 
     def coarser_precision(self) -> str | None:
@@ -159,11 +150,8 @@ class Replay(Expected):
         """
         failing, given = [row.name for row in self.rows if row.status == "fail"], self.request.given.keys()
         steps = given - self.table.constants - {self.taps[0], *self.table.exact}
-        if (
-            not failing
-            or set(failing) - (given & self.floors.keys())
-            or len(failing) < _NEARLY_ALL * len(steps)
-        ):
+        measured = set(failing) <= given & self.floors.keys()
+        if not (failing and measured) or len(failing) < _NEARLY_ALL * len(steps):
             return None
         trials = ((each, most) for most in (_WITH_ROOM, 1) for each in self.precision.coarser())
         return next(

@@ -43,12 +43,8 @@ def table(rows: Iterable[Sequence[str]], align: str) -> list[str]:
     if not cells:
         return []
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, align, widths, strict=True)
-        ).rstrip()
-        for row in cells
-    ]
+    template = "  ".join(f"{{:{side}{width}}}" for side, width in zip(align, widths, strict=True))
+    return [template.format(*row).rstrip() for row in cells]
 
 
 def heading(facts: Mapping[str, str], notes: Iterable[str]) -> list[str]:

@@ -30,12 +30,8 @@ def render(report: Judgement) -> str:
         for name in ("report.css", "report.js")
     )
     cases = summary.worst_first(report.cases)
-    body = tag(
-        "main",
-        _verdict(report, cases),
-        *(_case(case, index) for index, case in enumerate(cases)),
-        _provenance(report),
-    )
+    sections = (_case(case, index) for index, case in enumerate(cases))
+    body = tag("main", _verdict(report, cases), *sections, _provenance(report))
     data = [{"rows": [_plotted(row) for row in _shown(case)]} for case in cases]
     used = sum(len(part.encode()) for part in (style, script, body, _json(data)))
     _add_pictures(cases, data, MOST_BYTES - used)
@@ -58,11 +54,8 @@ def _json(data: object) -> str:
 
 
 def _mark(case: Case) -> Markup:
-    return tag(
-        "span",
-        f"{_SIGNS[case.verdict]} {summary.word(case)}",
-        class_="mark pass" if case.passed else "mark fail",
-    )
+    kind = "mark pass" if case.passed else "mark fail"
+    return tag("span", f"{_SIGNS[case.verdict]} {summary.word(case)}", class_=kind)
 
 
 def _pairs(items: Mapping[str, str], kind: str = "facts") -> Markup:
@@ -131,13 +124,8 @@ def _table_row(row: Row) -> Markup:
 
 
 def _provenance(report: Judgement) -> Markup:
-    return tag(
-        "footer",
-        tag("h2", "Repeat this run"),
-        tag("pre", report.command),
-        tag("h2", "Versions and hashes"),
-        _pairs(report.provenance),
-    )
+    repeat = tag("h2", "Repeat this run"), tag("pre", report.command)
+    return tag("footer", *repeat, tag("h2", "Versions and hashes"), _pairs(report.provenance))
 
 
 def _plotted(row: Row) -> dict[str, Any]:

@@ -75,11 +75,8 @@ def _worst(expected: Array, actual: Array, error: Array) -> list[list[str]]:
     count = min(_WORST, ranked.size)
     top = np.argpartition(ranked, -count)[-count:]
     places = [np.unravel_index(index, error.shape) for index in sorted(top, key=lambda i: (-ranked[i], i))]
-    return [
-        [*map(str, at), f"{expected[at]:.8g}", f"{actual[at]:.8g}", f"{error[at]:.2g}"]
-        for at in places
-        if error[at]
-    ]
+    wrong = (at for at in places if error[at])
+    return [[*map(str, at), f"{expected[at]:.8g}", f"{actual[at]:.8g}", f"{error[at]:.2g}"] for at in wrong]
 
 
 def picture(case: Case, name: str, cells: int) -> dict[str, Any] | None:
@@ -93,8 +90,5 @@ def picture(case: Case, name: str, cells: int) -> dict[str, Any] | None:
         errors = case.profiles.get(name) or slice_errors(actual, expected)[1:]
         expected, actual = (as_rows(value).astype(np.float64, copy=False) for value in (expected, actual))
         error = np.abs(actual - expected)
-        return {
-            **_profiles(*errors),
-            "maps": _maps(expected, actual, error, cells),
-            "worst": _worst(expected, actual, error),
-        }
+        maps = _maps(expected, actual, error, cells)
+        return {**_profiles(*errors), "maps": maps, "worst": _worst(expected, actual, error)}

@@ -1,7 +1,6 @@
 """The report for programs."""
 
 import json
-import math
 from typing import Any
 
 from parity.reports import summary
@@ -10,11 +9,16 @@ from parity.verdict.result import Case, Judgement, Row
 VERSION = 2
 
 
+def as_json(document: object) -> str:
+    """Of any of our reports. A number that is not finite becomes null."""
+    return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1) + "\n"
+
+
 def render(report: Judgement) -> str:
-    return json.dumps(document(report), indent=1, allow_nan=False) + "\n"
+    return as_json(_document(report))
 
 
-def document(report: Judgement) -> dict[str, Any]:
+def _document(report: Judgement) -> dict[str, Any]:
     tap, block = summary.smallest_fault(report)
     return {
         "version": VERSION,
@@ -23,7 +27,7 @@ def document(report: Judgement) -> dict[str, Any]:
         "facts": summary.report_facts(report),
         "allowed": report.allowed,
         "left_out": report.left_out,
-        "smallest_fault": {"tap": _finite(tap), "block_work": _finite(block.catches) if block else None},
+        "smallest_fault": {"tap": tap, "block_work": block.catches if block else None},
         "notes": report.notes,
         "provenance": report.provenance,
         "cases": [_case(case) for case in report.cases],
@@ -35,9 +39,7 @@ def _case(case: Case) -> dict[str, Any]:
         "name": case.name,
         "verdict": case.verdict,
         "first_bad": case.first_bad.name if case.first_bad else None,
-        "share_of_limit": _finite(
-            max((row.share for row in case.rows if row.share is not None), default=None)
-        ),
+        "share_of_limit": max((row.share for row in case.rows if row.share is not None), default=None),
         "cause": case.cause,
         "narrowed": case.narrowed,
         "description": case.description,
@@ -50,14 +52,10 @@ def _case(case: Case) -> dict[str, Any]:
     }
 
 
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
-
-
 def _row(row: Row) -> dict[str, Any]:
     def measures(part: str) -> dict[str, float | None]:
         distances = {"error": row.error, "limit": row.limit, "floor": row.floor}
-        return {name: _finite(getattr(distance, part, None)) for name, distance in distances.items()}
+        return {name: getattr(distance, part, None) for name, distance in distances.items()}
 
     return {
         "name": row.name,
@@ -65,9 +63,9 @@ def _row(row: Row) -> dict[str, Any]:
         **measures("tensor"),
         "frame": measures("frame"),
         "channel": measures("channel"),
-        "work": {"error": _finite(row.work_error), "limit": _finite(row.work_limit)},
-        "accumulated": _finite(row.accumulated),
-        "f16_headroom": _finite(row.headroom),
+        "work": {"error": row.work_error, "limit": row.work_limit},
+        "accumulated": row.accumulated,
+        "f16_headroom": row.headroom,
         "shape": None if row.shape is None else list(row.shape),
         "aliases": row.aliases,
         "covers": row.covers,

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 from parity.reports import summary
 from parity.reports.format import printable, table
-from parity.verdict.result import Case, Judgement
+from parity.verdict.result import Case, Judgement, Problem
 
 
 def _text(lines: Iterable[str]) -> str:
@@ -14,7 +14,8 @@ def _text(lines: Iterable[str]) -> str:
 
 
 def render(report: Judgement) -> str:
-    cases = report.cases or [Case("parity")]  # a suite of no tests would read as green
+    # A suite of no tests would read as green.
+    cases = report.cases or [Case("parity", problems=[Problem("parity", "nothing was judged")])]
     counts = {
         "tests": str(len(cases)),
         "failures": str(sum(case.failed for case in cases)),
@@ -24,11 +25,8 @@ def render(report: Judgement) -> str:
     root = ElementTree.Element("testsuites", counts, name="ggml-parity")
     suite = ElementTree.SubElement(root, "testsuite", counts, name="ggml-parity", skipped="0")
     properties = ElementTree.SubElement(suite, "properties")
-    for name, value in {
-        "command": report.command,
-        **summary.report_facts(report),
-        **report.provenance,
-    }.items():
+    facts = {"command": report.command, **summary.report_facts(report), **report.provenance}
+    for name, value in facts.items():
         ElementTree.SubElement(properties, "property", name=printable(name), value=printable(value))
 
     notes = [f"note: {note}" for note in report.notes]
@@ -41,12 +39,8 @@ def render(report: Judgement) -> str:
             suite, "testcase", classname="parity", name=printable(name), time=f"{case.seconds:.3f}"
         )
         if not case.passed:
-            failure = ElementTree.SubElement(
-                test,
-                "failure" if case.failed else "error",
-                message=printable(summary.one_line(case)),
-                type="parity",
-            )
+            kind, message = "failure" if case.failed else "error", printable(summary.one_line(case))
+            failure = ElementTree.SubElement(test, kind, message=message, type="parity")
             failure.text = _text([*summary.findings(case), *summary.next_step(report, case), *notes])
         rows = [summary.cells(row) for row in case.rows if row.status != "skipped"]
         taps = table([summary.COLUMNS, *rows], "<<>>>>>>") if rows else []

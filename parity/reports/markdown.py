@@ -57,12 +57,8 @@ def render(report: Judgement) -> str:
 
 def _line(case: Case) -> list[str]:
     first_bad = _code(case.first_bad.name) if case.first_bad else ""
-    return [
-        _code(case.name),
-        "pass" if case.passed else f"**{summary.word(case)}**",
-        first_bad,
-        summary.worst_share(case),
-    ]
+    verdict = "pass" if case.passed else f"**{summary.word(case)}**"
+    return [_code(case.name), verdict, first_bad, summary.worst_share(case)]
 
 
 def _details(case: Case) -> list[str]:

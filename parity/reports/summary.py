@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 
 from parity.reports.format import at_most, number, percent, times
+from parity.verdict.blocks import room
 from parity.verdict.result import Case, Judgement, Row
 
 COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
@@ -18,11 +19,8 @@ _ESTIMATED = 1.5  # a golden's sketches may show an error as this many times sma
 def headline(report: Judgement) -> str:
     count = len(report.cases)
     if report.passed:
-        return (
-            "PASS: parity holds"
-            + (f" in all {count} cases" if count > 1 else "")
-            + "".join(f"; {each}" for each in _provisos(report))
-        )
+        holds = f"PASS: parity holds in all {count} cases" if count > 1 else "PASS: parity holds"
+        return "; ".join([holds, *_provisos(report)])
     if not count:
         return "FAIL: nothing was judged"
     said = "FAIL: parity does not hold" if report.verdict == "fail" else "INCONCLUSIVE: parity is not shown"
@@ -54,9 +52,9 @@ def smallest_fault(report: Judgement) -> tuple[float | None, Row | None]:
     """The error in any judged tap, and the block whose own work shows least, that every case was sure to catch."""
     cases = [case for case in report.cases if not case.against_single]
     rows = [row for case in cases for row in case.rows]
+    margin = _ESTIMATED if report.from_goldens else 1
     limits = [
-        (row.limit.tensor + (row.error.tensor if row.status == "pass" else 0))
-        * (_ESTIMATED if report.from_goldens else 1)
+        margin * (room(row) if row.status == "pass" else row.limit.tensor)
         for row in rows
         if row.limit and row.error
     ]
@@ -119,11 +117,11 @@ def facts(case: Case) -> dict[str, str]:
 
 
 def notes(case: Case) -> list[str]:
-    rooms = {row.name: row.headroom for row in case.rows if row.headroom is not None}
-    name = min(rooms, key=rooms.__getitem__, default=None)
-    if name is None or rooms[name] >= _LITTLE_ROOM:
+    headrooms = {row.name: row.headroom for row in case.rows if row.headroom is not None}
+    name = min(headrooms, key=headrooms.__getitem__, default=None)
+    if name is None or headrooms[name] >= _LITTLE_ROOM:
         return case.notes
-    outcome = "overflows" if rooms[name] < 1 else f"is within {times(rooms[name])} of overflowing"
+    outcome = "overflows" if headrooms[name] < 1 else f"is within {times(headrooms[name])} of overflowing"
     return [*case.notes, f"{name} {outcome} f16, which matters to any backend that keeps activations in it"]
 
 

@@ -59,14 +59,12 @@ class AgainstReplay:
     def passes(self, model: HookedModel, source: Array, options: Options, allow: Sequence[str]) -> Passes:
         from parity.replay.passes import Passes
 
-        return Passes(
-            model, source, options, allow, self.reference.verify(self.file).source_types if self.file else {}
-        )
+        types = self.reference.verify(self.file).source_types if self.file else {}
+        return Passes(model, source, options, allow, types)
 
     def targets(self, clip: Clip) -> ReplayedTargets:
-        passes = self.passes(
-            self.reference.hooked(self.file), clip.source, self.reference.options, self.allow
-        )
+        hooked = self.reference.hooked(self.file)
+        passes = self.passes(hooked, clip.source, self.reference.options, self.allow)
         model, table = passes.model, passes.table
 
         def step(tap: str, given: Mapping[str, Array]) -> Array:
@@ -78,11 +76,7 @@ class AgainstReplay:
         stream: dict[str, Array] = {}
         for tap in () if shapes else model.taps:
             # The blocks of a stack all have one shape, so only its first is run.
-            same = [
-                value
-                for name, value in stream.items()
-                if table.ends_block(name) and _stack(name) == _stack(tap)
-            ]
+            same = [stream[name] for name in stream if table.ends_block(name) and _stack(name) == _stack(tap)]
             value = same[0] if same else step(tap, stream)
             shapes[tap], stream = value.shape, stream if tap in table.constants else {tap: value}
         return ReplayedTargets(table, shapes, step, model.knows)
@@ -119,28 +113,11 @@ class AgainstReplay:
             replay = self.replay(model, clip.source, reference.options, whole, names)
             return replay, replay.judged(whole, names, untapped, self.leave_out)
 
-        settings = [
-            repr(self.precision),
-            self.allow,
-            self.leave_out,
-            self.deep,
-            self.details,
-            minor,
-            untapped.exact,
-        ]
-        bits = [
-            clip.digest,
-            _digest(dump),
-            untapped.dump and _digest(untapped.dump),
-            repr(replace(names, label="")),
-        ]
-        key = cache.key(
-            ("convert", "dumps", "parity"),
-            reference.identity(),
-            self.file and self.file.digest,
-            settings,
-            bits,
-        )
+        settings = [repr(self.precision), self.allow, self.leave_out, self.deep, self.details, minor]
+        bits = [clip.digest, _digest(dump), repr(replace(names, label=""))]
+        bits += [_digest(untapped.dump), repr(untapped.exact)] if untapped.dump else []
+        subjects = reference.identity(), self.file and self.file.digest
+        key = cache.key(("convert", "dumps", "parity"), subjects, settings, bits)
         if store and not draws and (kept := store.recall(key)):
             case = Case("", list(map(Row.restored, kept["rows"])), [], kept["notes"], kept["facts"])
             case.account, self.library = Account(**kept["account"]), kept["library"]
@@ -152,11 +129,8 @@ class AgainstReplay:
                 self._add_details(case, replay)
             self.library = replay.model.upstream.library
             if store:
-                store.keep(
-                    key,
-                    asdict(replace(case, tensors={}, profiles={}))
-                    | {"library": self.library, "unneeded": self.unneeded[-1]},
-                )
+                more = {"library": self.library, "unneeded": self.unneeded[-1]}
+                store.keep(key, asdict(replace(case, tensors={}, profiles={})) | more)
         if case.first_bad:
             self._add_hints(case, manifest)
             self.failures.append(Failure(case, lambda: judged()[0], matched.finer, store, f"{key}-causes"))

@@ -44,9 +44,8 @@ def compare(expected: Any, actual: Any, given: Mapping[str, Any], spell: Spellin
     made, names = left.manifest, TapNames(own_label, settings.get("map", ()))
     require_fresh(right, own_label, made.get("arch"), made.get("input_hash"), label)
     table, truth = _expectation(left, label, settings.get("arch"))
-    found = Judgement(
-        [], allowed=list(map(str, made.get("allow", []))), left_out=list(settings.get("leave_out", ()))
-    )
+    found = Judgement([], allowed=list(map(str, made.get("allow", []))))
+    found.left_out = list(settings.get("leave_out", ()))
     if missing := [each for each in allowed_ids(settings.get("allow", ())) if each not in found.allowed]:
         raise ParityError(
             f"{label} was not made with --allow {missing[0]}, and compare has no reference to change.\n"
@@ -55,42 +54,30 @@ def compare(expected: Any, actual: Any, given: Mapping[str, Any], spell: Spellin
     for side, dump, name in (("expected", left, label), ("actual", right, own_label)):
         found.facts[side] = f"{name}, from {dump.manifest['engine']}" if dump.manifest.get("engine") else name
     if (limit := settings.get("limit")) is None:
-        precision, found.facts["precision"] = _precision(
-            left, label, settings.get("precision"), right.manifest
-        )
+        asked = settings.get("precision")
+        precision, found.facts["precision"] = _precision(left, label, asked, right.manifest)
     else:
         precision, found.facts["limit"] = Precision(), f"{limit:g}, as asked"
-    notes = (
-        [] if table else ["no architecture is known for these names, so every expected tensor is required"]
-    )
+    notes = [] if table else ["no architecture is known for these names, so each is required"]
     table = table or TracedTable(dict.fromkeys(truth, ()), results=dict.fromkeys(truth, ()))
     stored = _stored(left, label, truth, table, precision.name if limit is None else None)
     # EXPECTED may hold under an alias what ACTUAL holds under its number.
     numbered = table.aliases(name for name, _ in our_names(right, table, names.renames))
-    stored = {
-        name if numbered.get(name) in truth else numbered.get(name, name): tap for name, tap in stored.items()
-    }
+    numbered = {alias: name for alias, name in numbered.items() if name not in truth}
+    stored = {numbered.get(name, name): tap for name, tap in stored.items()}
     if table.output not in truth:
-        raise ParityError(
-            f"{label} holds taps, and no {table.output} among them.\nDump the encoder's output too."
-        )
+        raise ParityError(f"{label} holds taps, and no output tap among them.\nDump the output too.")
 
     against = StoredTaps(table, stored, precision)
     against.limit, against.every_tap, against.renewal = limit, "floors" in made, _AGAIN
-    against.remedies = [
-        *against.remedies,
-        *([] if "skips" in made and limit is None else [f"{_AGAIN}, and pass no --limit"]),
-    ]
+    if "skips" not in made or limit is not None:
+        against.remedies = [*against.remedies, f"{_AGAIN}, and pass no --limit"]
     case = judge(against, right, names, Untapped(), found.left_out)
     several = len({dump.manifest.get("model_hash") for dump in (left, right)} - {None}) > 1
     other = "the two dumps were made from different checkpoints. If that is meant, pass --leave-out weights."
-    case.account.enter(
-        WEIGHTS, "they show in the taps", other if several and WEIGHTS not in found.left_out else None
-    )
-    case.notes[:0] = [
-        *notes,
-        *(["the two dumps were made from different checkpoints"] if several and case.failed else []),
-    ]
+    unless = other if several and WEIGHTS not in found.left_out else None
+    case.account.enter(WEIGHTS, "they show in the taps", unless)
+    case.notes[:0] = [*notes, other] if several and case.failed else notes
     values = {name: tap.value for name, tap in stored.items() if isinstance(tap.value, np.ndarray)}
     attach_tensors(case, against.engine.tensors, values, against.floors)
 
@@ -107,9 +94,8 @@ def _expectation(dump: Dump, path: str, arch: str | None) -> tuple[TapTable | No
     """The expected tensors in execution order, with their tap table if they are of a known architecture."""
     if lost := [name for name in dump.promised if name not in dump.tensors]:
         raise ParityError(f"{path} lists {lost[0]} and does not hold it.\nWrite the dump again.")
-    architecture = ARCHITECTURES.get(arch or dump.manifest.get("arch") or "") or recognise(
-        dump.tensors.items()
-    )
+    named = ARCHITECTURES.get(arch or dump.manifest.get("arch") or "")
+    architecture = named or recognise(dump.tensors.items())
     table = architecture.taps if architecture else None
     if "taps" in dump.manifest:
         try:
@@ -143,11 +129,8 @@ def _stored(
             if before and not np.array_equal(value, truth[before]):
                 of_work = made.get("work_floors", {}).get(precision, {}).get(name)
                 skip = made.get("skips", {}).get(name)
-                work = StoredWork(
-                    before,
-                    {str(precision): WorkError.restored(of_work)} if of_work else {},
-                    skip and float(skip),
-                )
+                by_precision = {str(precision): WorkError.restored(of_work)} if of_work else {}
+                work = StoredWork(before, by_precision, skip and float(skip))
             floors = {} if exact else {key: Floor.restored(made["floors"][key][name]) for key in kept}
             mask = None if exact else mask_of(value)
             ties = np.array(made.get("ties", {}).get(name, ()), float).reshape(-1, 2)

@@ -29,7 +29,7 @@ from parity.subjects.file import ModelFile
 from parity.subjects.reference import Reference
 from parity.verdict.account import RESULTS, UNTAPPED
 from parity.verdict.align import TapNames, our_names
-from parity.verdict.judge import Untapped, untapped_name
+from parity.verdict.judge import Untapped, as_untapped
 from parity.verdict.limits import as_rows
 from parity.verdict.precision import Declared, allowed, coarsest, precision_for
 from parity.verdict.prompt import difference, with_audio
@@ -38,6 +38,7 @@ from parity.verdict.result import Case, Problem
 if TYPE_CHECKING:
     from parity.runs.run import Session
 
+_TOO_NOISY = "with no taps, even honest runs land too far from the truth to tell a fault."
 STEPS = "steps"  # a claim that a decoder's case owes too
 _NO_STEPS = (
     "no token came alone after the prompt, so a fault in the cache of keys and values would not show. "
@@ -100,14 +101,9 @@ class DecoderCheck:
         replay, case = self._judged(tapped, Untapped(Dump(untapped.tensors)) if untapped and alike else None)
         if untapped and not (alike or case.failed):
             row = self._judged(untapped, None)[1].rows[-1]
-            case.rows.append(replace(row, name=untapped_name(LOGITS), covers=[]))
-            case.account.enter(
-                UNTAPPED,
-                "it was run both ways",
-                unless="with no taps, even honest runs land too far off."
-                if row.status == "inconclusive"
-                else None,
-            )
+            case.rows.append(as_untapped(row))
+            unless = _TOO_NOISY if row.status == "inconclusive" else None
+            case.account.enter(UNTAPPED, "it was run both ways", unless)
         self._against.look_closer(case, replay)
         if case.first_bad:
             self._encoder.failures.append(Failure(case, lambda: replay))
@@ -133,9 +129,7 @@ class DecoderCheck:
                 f"{self._decoder.vocabulary} columns. Judge this engine's text with parity transcripts."
             )
             return None
-        case.account.enter(
-            STEPS, f"{decoding.steps} tokens came alone", unless=None if decoding.steps else _NO_STEPS
-        )
+        case.account.enter(STEPS, f"{decoding.steps} came alone", None if decoding.steps else _NO_STEPS)
         scored, logits = decoding.logits()
         run = _Run(ids, encoded, forced.forced_on(encoded, scored), {LOGITS: logits})
         if tapped:
@@ -163,10 +157,8 @@ class DecoderCheck:
         embedding, shapes = (decoder.vocabulary, decoder.width), [(MOST_STEPS, decoder.vocabulary)]
         shapes += [((len(encoded) + MOST_TOKENS) * len(decoder.sites), decoder.width)] if tapped else []
         doing = "running the engine's decoder" + ("" if tapped else " with no taps")
-        with (
-            engine.decoding(samples, self._asked).running(shapes, None, embedding) as program,
-            waiting(doing),
-        ):
+        captured = engine.decoding(samples, self._asked)
+        with captured.running(shapes, None, embedding) as program, waiting(doing):
             decoding = Decoding.of(program.graphs(), embedding)
             program.require_an_orderly_end()
         if not decoding.calls:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from parity.causes.narrowing import Finer
     from parity.replay.replay import Replay
 
+_OF_A_PRECISION = {"tap rounded", "activations rounded"}  # the faults that a coarser one consists of
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -30,9 +32,8 @@ class Failure:
 
 def explain(failures: list[Failure], budget: Budget) -> None:
     """Each is taken off the list, which frees its tensors. Ctrl-C only ends the search."""
-    failures[:] = [
-        each for each in failures if budget.left and not all(row.cause for row in each.case.failures)
-    ]
+    unexplained = [each for each in failures if not all(row.cause for row in each.case.failures)]
+    failures[:] = unexplained if budget.left else []
     if failures:
         log("replaying the failing steps under each known fault; Ctrl-C skips this")
     while failures:
@@ -64,7 +65,10 @@ def _explain(failure: Failure, budget: Budget) -> None:
         causes = name_causes(replay, budget)
         if budget.left >= 0:
             widen_ids(replay, causes)
-        coarser = None if any(row.cause for row in case.rows) else replay.coarser_precision()
+        faults = {fault for row in case.rows if row.cause for fault in row.cause.faults}
+        coarser = replay.coarser_precision() if faults <= _OF_A_PRECISION else None
+        for row in case.failures if coarser else ():
+            row.cause = row.no_cause = None  # they are only pieces of that one finding
         if store and not any(row.unfinished for row in case.rows):
             rows, spent = list(map(asdict, case.rows)), before - budget.left
             store.keep(

@@ -41,11 +41,8 @@ def variant(session: Session, single: Single, output: Dump | Captured, factor: s
     """The same input, run in another way. An engine that promises no equal bits need only pass again."""
     info, matched = session.engine.info, session.match(single.clip, output)
     ours, theirs = matched.dump.tensors, single.dump.tensors
-    same = {
-        name
-        for name in ours.keys() & theirs.keys()
-        if np.array_equal(ours[name], theirs[name], equal_nan=True)
-    }
+    shared = ours.keys() & theirs.keys()
+    same = {name for name in shared if np.array_equal(ours[name], theirs[name], equal_nan=True)}
     if changed := next((name for name in {**theirs, **ours} if name not in same), None):
         case = session.against.judge(single.clip, matched, info.names, Untapped(), minor=True)
         if (info.exact_batches if factor == BATCH else info.exact) or (

@@ -30,19 +30,12 @@ def record_reference(
     from parity.replay.accumulated import accumulated
 
     against, model = AgainstReplay(reference, file, Precision()), reference.hooked(file)
-    windows = [
-        against.passes(model, each.source, reference.options, allow)
-        for each in clip.windows(reference.architecture)
-    ]
+    pieces = clip.windows(reference.architecture)
+    windows = [against.passes(model, each.source, reference.options, allow) for each in pieces]
     tensors: dict[str, Array] = {}
     made: dict[str, Any] = {"engine": f"reference ({model.upstream.library}, float64)", "device": "CPU"}
-    made |= {
-        "versions": library_versions(),
-        "allow": list(allow),
-        "floors": {},
-        "work_floors": {},
-        "skips": {},
-    }
+    made |= {"versions": library_versions(), "allow": list(allow)}
+    made |= {"floors": {}, "work_floors": {}, "skips": {}}
     for name, tap in accumulated(windows, to_store(precision, weight_types(file))):
         assert not isinstance(tap.value, Sketch)
         value = tap.value if tap.mask is None else np.where(tap.mask, MASKED, tap.value)
@@ -67,10 +60,8 @@ def record_engine(
     with waiting("running the engine"), engine.started(task_of(reference, file, with_f16_sums(precision))):
         engine.begin(clip)
         session, info = Session(engine, against), engine.info
-        dumps = [
-            session.match(each, engine.run([each.source])[0]).dump
-            for each in clip.windows(reference.architecture)
-        ]
+        windows = clip.windows(reference.architecture)
+        dumps = [session.match(each, engine.run([each.source])[0]).dump for each in windows]
     tensors = _joined([dict(our_names(each, table, info.names.renames)) for each in dumps])
     maker = {"engine": info.name, "device": info.device, "precision": precision or info.declared.name}
     # An engine on a given file needs no checkpoint.

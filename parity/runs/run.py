@@ -30,12 +30,11 @@ from parity.verdict.judge import Untapped
 from parity.verdict.precision import Precision, allowed, precision_for, with_f16_sums
 from parity.verdict.result import Case, Judgement, crashed
 
+Listener = Callable[[Judgement], None]
+
 
 def run(
-    job: Job,
-    reference: Reference | None = None,
-    draws: bool = False,
-    on_verdict: Callable[[Judgement], None] | None = None,
+    job: Job, reference: Reference | None = None, draws: bool = False, on_verdict: Listener | None = None
 ) -> Judgement:
     """With `draws`, the tensors are kept for a report. `on_verdict` is called before causes are sought."""
     with Cache() as store:
@@ -46,28 +45,16 @@ def run(
         found.provenance = facts.model_provenance(reference, file)
         found.command, found.allowed = job.command_line(), list(job.allow)
         found.left_out = list(job["leave_out"])
+        f16_sums = not job["precision"] or with_f16_sums(job["precision"])
         try:
-            with engine.started(
-                task_of(reference, file, not job["precision"] or with_f16_sums(job["precision"]))
-            ):
-                precision, why = allowed(
-                    job["precision"], engine.info.declared, precision_for(weight_types(file))
-                )
+            with engine.started(task_of(reference, file, f16_sums)):
+                weights = precision_for(weight_types(file))
+                precision, why = allowed(job["precision"], engine.info.declared, weights)
                 found.facts |= engine_facts(engine, precision, why)
-                found.provenance |= engine.info.versions | {
-                    f"{clip.name} sha256": clip.digest for clip in clips
-                }
-                against = AgainstReplay(
-                    reference,
-                    file,
-                    precision,
-                    store,
-                    job.allow,
-                    job["leave_out"],
-                    job["deep"],
-                    job["details"],
-                    draws,
-                )
+                found.provenance |= engine.info.versions
+                found.provenance |= {f"{clip.name} sha256": clip.digest for clip in clips}
+                how = {name: job[name] for name in ("leave_out", "deep", "details")}
+                against = AgainstReplay(reference, file, precision, store, job.allow, **how, draws=draws)
                 session = Session(engine, against, job.command_line)
                 if job["decoder"]:
                     from parity.runs.decoder import DecoderCheck
@@ -118,9 +105,8 @@ class Session:
             matched, notes = self.match(clip, output), engine.notes()
         if info.selects_taps:
             with waiting("running the engine with no taps"):
-                untapped = Untapped(
-                    match_results(engine.run([clip.source], tapped=False)[0], matched), info.exact
-                )
+                (output,) = engine.run([clip.source], tapped=False)
+                untapped = Untapped(match_results(output, matched), info.exact)
         case = self.against.judge(clip, matched, info.names, untapped, minor)
         if matched.goes_on_after and REST_OF_GRAPH not in self.against.leave_out:
             case.account.lacking[RESULTS] = (
@@ -172,9 +158,5 @@ def task_of(reference: Reference, file: ModelFile | None, f16_sums: bool = False
 
 def engine_facts(engine: Engine, precision: Precision, why: str) -> dict[str, str]:
     info, options = engine.info, {name: str(value).lower() for name, value in engine.task.options.items()}
-    return {
-        "engine": info.name,
-        "device": info.device,
-        **info.facts,
-        "precision": f"{precision.name}, {why}",
-    } | options
+    own = {"engine": info.name, "device": info.device, **info.facts}
+    return own | {"precision": f"{precision.name}, {why}"} | options

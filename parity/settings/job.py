@@ -215,11 +215,8 @@ class Job:
         if arch.name not in DECODERS or arch.scores:
             refuse_others([every["decoder"]], [], f"{arch.name}, which has none")
         if self["decoder"] and not issubclass(engine, ShowsDecoder):
-            others = [
-                each
-                for each in engines()
-                if issubclass(each, Transcriber) and self._read_by(each)(self.format)
-            ]
+            others = [each for each in engines() if issubclass(each, Transcriber)]
+            others = [each for each in others if self._read_by(each)(self.format)]
             raise ParityError(
                 f"{called} has no decoder that can be judged.\nPass {spell('engine')} "
                 f"{others[0].name if others else 'transcribe-cpp'}, or a ggml program with {spell('capture')}."
@@ -240,11 +237,8 @@ class Job:
         return replace(self, settings={**self.settings, SIGNAL.name: (name,)})
 
     def input_files(self) -> list[Path]:
-        values = [
-            each
-            for value in self.settings.values()
-            for each in (value if isinstance(value, tuple) else [value])
-        ]
+        lists = (value if isinstance(value, tuple) else [value] for value in self.settings.values())
+        values = [each for listed in lists for each in listed]
         code = (file_and_name(self["arch"]) or ())[:1]
         named = [*code, self["model"], self["base"], *(value for value in values if isinstance(value, Path))]
         parts = self.format.parts(self.folder / self.path).values() if self.path else ()
@@ -268,7 +262,6 @@ def in_memory(module: Any, inputs: Any, actual: Any, given: Mapping[str, Any]) -
     own = UserModule.of(module, () if inputs is None else inputs, "the module")
     if isinstance(actual, Mapping) and all(isinstance(name, str) for name in actual):
         actual = dict(nested.named_arrays(actual))
-    job = Job(
-        {"arch": "the module", "dump": DUMP.checked(actual, lambda _: "actual"), **settings}, repeatable=False
-    )
+    dump = DUMP.checked(actual, lambda _: "actual")
+    job = Job({"arch": "the module", "dump": dump, **settings}, repeatable=False)
     return job, OwnReference(job.architecture, build=lambda: own)

@@ -61,9 +61,7 @@ def enter_weights(
 ) -> None:
     cases[0].problems += problems  # where readers of the JSON report look for them
     for case in cases:
-        case.account.enter(
-            WEIGHTS, evidence if file else "there is no model file; they show in the taps", unless
-        )
+        case.account.enter(WEIGHTS, evidence if file else "with no file, they show in the taps", unless)
 
 
 def model_provenance(reference: Reference, file: ModelFile | None) -> dict[str, str]:

@@ -122,11 +122,9 @@ class Reference:
     def weights(self, file: ModelFile | None = None) -> Checkpoint:
         """Upstream's reading of the source, with the weights rounded as `file` stores them."""
         stored = self.verify(file).stored.tensors if file else {}
-        rounded = {
-            name: each for name, each in stored.items() if each is not self.checkpoint.tensors.get(name)
-        }
+        rounded = {name for name, each in stored.items() if each is not self.checkpoint.tensors.get(name)}
         return self.upstream.with_tensors(
-            {name: rounded[name] for name in rounded.keys() & self.upstream.tensors}
+            {name: stored[name] for name in rounded & self.upstream.tensors.keys()}
         )
 
     def hooked(self, file: ModelFile | None = None) -> HookedModel:

@@ -174,8 +174,8 @@ class TransformersReference(TracedReference):
         hears, reads = set(AUDIO_ARGUMENTS) & set(model.takes), TOKENS in model.takes
         if given:
             self._refuse([name for name in given if name not in model.takes])
-        self._refuse(["audio"] * (samples is not None and not hears))
-        self._refuse(["text"] * ((text, tokens) != (None, None) and not (reads or model.has_decoder)))
+        self._refuse([] if samples is None or hears else ["audio"])
+        self._refuse([] if (text, tokens) == (None, None) or reads or model.has_decoder else ["text"])
         if text is None and tokens is None and model.has_tokenizer:
             text = Texts.bundled()
 

@@ -63,8 +63,8 @@ def describe_estimate(found: Estimate, limit: Distance) -> str:
         _how_many(found.channels > limit.channel, "channels"),
     ]
     places = " and ".join(filter(None, over))
-    worst = [f"frame {found.frames.argmax()}"] * (bool(over[0]) or not places)
-    worst += [channel] * (bool(over[1]) or not places)
+    worst = [f"frame {found.frames.argmax()}"] if over[0] or not places else []
+    worst += [channel] if over[1] or not places else []
     parts = [
         f"over the limit in {places}" if places else "spread over the whole tensor",
         found.scale is not None and f"close to a constant scale of {found.scale:.6g}",
@@ -87,11 +87,8 @@ def _where(unit: str, bad: Array, errors: Array) -> str | None:
 
 
 def _only_edges(bad: Array, count: int) -> bool:
-    return (
-        0 < len(bad) <= count // 2
-        and count > 4 * _EDGE
-        and bool(((bad < _EDGE) | (bad >= count - _EDGE)).all())
-    )
+    at_an_edge = (bad < _EDGE) | (bad >= count - _EDGE)
+    return 0 < len(bad) <= count // 2 and count > 4 * _EDGE and bool(at_an_edge.all())
 
 
 def _ranges(unit: str, indices: Array) -> str:

@@ -69,11 +69,7 @@ class Untapped:
 
 
 def judge(
-    expected: Expected,
-    dump: Dump,
-    names: TapNames,
-    untapped: Untapped | None,
-    leave_out: Collection[str] = (),
+    expected: Expected, dump: Dump, names: TapNames, untapped: Untapped | None, leave_out: Sequence[str] = ()
 ) -> Case:
     """The case shows every claim but that of the weights, which are no part of a dump."""
     table, case = expected.table, Case(names.label)
@@ -85,11 +81,10 @@ def judge(
 
     def row(name: str) -> Row:
         judged = expected.row(name, engine.tensors[name])
-        return (
-            replace(judged, status="fail", description=engine.flaws[name]) if name in engine.flaws else judged
-        )
+        flaw = engine.flaws.get(name)
+        return replace(judged, status="fail", description=flaw) if flaw else judged
 
-    rows = case.rows = tabulate(expected.taps, engine.tensors, engine.required, table, row)
+    rows = case.rows = tabulate(expected.taps, engine, table, row)
     measurable = {row.name for row in rows if row.error}
     for each in rows:
         if {each.name, before := expected.blocks.get(each.name, "")} <= measurable and (
@@ -119,9 +114,7 @@ def wanted_results(table: TapTable, leave_out: Collection[str]) -> list[str]:
     keys = [key for _, key in spelled.values()]
     wanted = [result for result, names in spelled.items() if not set(names) & set(leave_out)]
     if stray := [each for each in leave_out if each not in (*NO_RESULTS, *keys, *spelled)]:
-        raise ParityError(
-            f"--leave-out {stray[0]} names no result of the model.\nIts results are {some(keys)}."
-        )
+        raise ParityError(f"--leave-out {stray[0]} names no result.\nThe model's are {some(keys)}.")
     if set(wanted) <= set(table.exact):
         raise ParityError("--leave-out leaves no result of floats to judge.\nKeep one at least.")
     return wanted
@@ -149,27 +142,25 @@ def _untapped_rows(
     assert untapped.dump
     found = Aligned({}, set())
     if untapped.dump.tensors:
-        found = align(untapped.dump, expected.taps, expected.table, names).shaped(
-            expected.shapes, expected.masks
-        )
+        found = align(untapped.dump, expected.taps, expected.table, names)
+        found = found.shaped(expected.shapes, expected.masks)
     rows = []
     for result in results:
-        name, usual = untapped_name(result), tapped.tensors[result]
+        usual = tapped.tensors[result]
         if result not in found.tensors or result in found.flaws:
-            rows.append(Row(name, "fail", description=found.flaws.get(result, "it is missing with none")))
+            rows.append(Row(result, "fail", description=found.flaws.get(result, "it is missing with none")))
         elif untapped.exact:
-            rows.append(identical(name, found.tensors[result], usual))
+            rows.append(identical(result, found.tensors[result], usual))
         elif result in expected.table.exact:
-            rows.append(replace(expected.row(result, found.tensors[result]), name=name))
+            rows.append(expected.row(result, found.tensors[result]))
         else:
-            rows.append(measured(name, found.tensors[result], usual, expected.accumulated_floor(result)))
-        if rows[-1].status == "fail":
-            rows[-1].description = f"the result depends on the choice of taps: {rows[-1].description}"
-    return rows
+            rows.append(measured(result, found.tensors[result], usual, expected.accumulated_floor(result)))
+    return list(map(as_untapped, rows))
 
 
-def untapped_name(result: str) -> str:
-    return f"{result} (untapped)"
+def as_untapped(row: Row) -> Row:
+    said = row.description and f"the result depends on the choice of taps: {row.description}"
+    return replace(row, name=f"{row.name} (untapped)", description=said, covers=[])
 
 
 def _enter_claims(case: Case, expected: Expected, results: Sequence[str], untapped: Untapped | None) -> None:

@@ -94,9 +94,7 @@ class Floor(Distance):
     channels: Sensitive = ()
     widened: float = 1.0  # how many times it is the floor with no rounding that --allow names
     withheld: float = 1.0  # how many times wider the other departures would make it; that gives only doubt
-    lenient: bool = (
-        False  # its limits may pass the ceiling where honest runs need that; that too gives only doubt
-    )
+    lenient: bool = False  # its limits may pass the ceiling, as honest runs need; that too gives only doubt
 
     def weigh(self, frames: Array, channels: Array) -> tuple[Array, Array]:
         """Slice errors, with each sensitive one's scaled down to stand beside the others'."""
@@ -116,7 +114,7 @@ class Floor(Distance):
 
     def stored(self) -> list[Any]:
         allowed = (
-            [round(self.widened, 2), round(self.withheld, 2)] if self.widened * self.withheld > 1 else []
+            [round(self.widened, 2), round(self.withheld, 2)] if self.widened * self.withheld > 1 else ()
         )
         return [*(float(f"{part:.4g}") for part in self.parts), self.frames, self.channels, *allowed]
 

@@ -19,9 +19,7 @@ class Precision:
 
     name: str = "f32"
     stored: bool = False
-    least: str | None = (
-        None  # a step whose own weights call for less than `name` gets that, or this if coarser
-    )
+    least: str | None = None  # a step whose own weights call for less than `name` gets no less than this
     unrounded: frozenset[str] = frozenset()  # the taps that `stored` does not apply to
 
     @property
@@ -96,18 +94,15 @@ def allowed(asked: str | None, engine: Declared, weights: str, frozen: bool = Fa
     why = "as the engine declares" if engine.name else "by default"
     if engine.never_rounds_f32 and weights == "f32":
         if asked not in (None, "f32"):
-            return (
-                Precision(),
-                f"finer than the {asked} that was asked: this engine never rounds with an f32 file",
-            )
+            why = f"finer than the {asked} that was asked: this engine never rounds with an f32 file"
+            return Precision(), why
     elif asked:
         return _by_step(asked, weights, stored=True), "as asked"
     exact = engine.never_rounds_f32 or engine.follows_weights
     most = weights if engine.on_cpu else coarsest([weights, _ON_A_GPU + SUMS * with_f16_sums(declared)])
     if frozen and coarsest([declared, most]) != most:
-        return _by_step(
-            most, weights, exact
-        ), f"the most that the frozen weights allow; the engine declares {declared}"
+        why = f"the most that the frozen weights allow; the engine declares {declared}"
+        return _by_step(most, weights, exact), why
     return _by_step(declared, weights, exact), "as asked" if asked else why
 
 

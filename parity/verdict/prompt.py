@@ -1,6 +1,7 @@
 """An engine's prompt against upstream's, as token ids."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 from dumps.decoders.speech import AUDIO
@@ -20,16 +21,11 @@ def with_audio(prompt: list[int], expected: Sequence[int]) -> list[int]:
 def difference(prompt: Sequence[int], expected: Sequence[int]) -> str:
     def spelled(ids: Sequence[int]) -> str:
         runs = ((token, len(list(run))) for token, run in itertools.groupby(ids))
-        words = [
-            word
-            for token, n in runs
-            for word in ([f"{n} rows of audio"] if token == AUDIO else [str(token)] * n)
-        ]
-        return "[" + ", ".join(words[:12] + ["..."] * (len(words) > 12)) + "]"
+        spans = ([f"{n} rows of audio"] if token == AUDIO else [str(token)] * n for token, n in runs)
+        words = [word for span in spans for word in span]
+        return "[" + ", ".join(words[:12] + (["..."] if words[12:] else [])) + "]"
 
-    same = len(
-        list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(prompt, expected, strict=False)))
-    )
+    same = sum(1 for _ in itertools.takewhile(bool, map(operator.eq, prompt, expected)))
     while same and expected[same - 1] == AUDIO:
         same -= 1
     return f"from place {same} on, the engine's token ids are {spelled(prompt[same:])}, and upstream's {spelled(expected[same:])}"

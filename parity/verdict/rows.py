@@ -1,6 +1,6 @@
 """Turn an engine's tensors and what was expected of them into rows."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from dumps.format import Array
 from dumps.taps import TapTable
+from parity.verdict.align import Aligned
 from parity.verdict.describe import describe, unusable
 from parity.verdict.limits import CEILING, Distance, Floor, limit_of, slice_errors, too_coarse
 from parity.verdict.result import Case, Row
@@ -26,9 +27,8 @@ def judged(
 ) -> Row:
     """One tap against the limit that its floor gives. `measure` is called only if it can be measured."""
     limit = limit_of(floor, ceiling)
-    row = Row(
-        name, "fail", shape=actual.shape, floor=Distance(*floor.parts), limit=limit, widened=floor.widened
-    )
+    row = Row(name, "fail", shape=actual.shape, limit=limit)
+    row.floor, row.widened = Distance(*floor.parts), floor.widened
     row.description = unusable(actual, shape)
     if row.description is None:
         row.error, looks_like = measure(floor)
@@ -77,24 +77,18 @@ def identical(name: str, actual: Array, expected: Array, ties: Array | None = No
     return row
 
 
-def tabulate(
-    taps: Sequence[str],
-    present: Collection[str],
-    required: Collection[str],
-    table: TapTable,
-    judge: Callable[[str], Row],
-) -> list[Row]:
+def tabulate(taps: Sequence[str], engine: Aligned, table: TapTable, judge: Callable[[str], Row]) -> list[Row]:
     """A row for every tap: judged if the engine gave it, else missing or left to the next one that it gave."""
     aliases, rows, absent = table.aliases(taps), list[Row](), list[str]()
     for name in taps:
-        if name in present:
+        if name in engine.tensors:
             row = judge(name)
             if name not in table.constants:
                 row.covers, absent = absent, []
         else:
             absent.append(name)
             row = Row(name, "skipped")
-            if name in required:
+            if name in engine.required:
                 key = table.keys.get(name, name)
                 way_out = f"; if it is not ported, pass --leave-out {key}" if len(table.results) > 1 else ""
                 row.status = "fail"

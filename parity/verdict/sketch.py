@@ -72,11 +72,9 @@ def sketch(name: str, value: Array) -> Sketch:
 def work_sketch(name: str, work: Array) -> Array:
     """What a block adds to its stream, as projections on random directions in both axes, and then its norm."""
     rows = as_rows(work)
+    sets = range(_WORK_PROJECTIONS // PROJECTIONS)
     along, across = (
-        np.hstack(
-            [_directions(f"{name} work {axis} {n}", size) for n in range(_WORK_PROJECTIONS // PROJECTIONS)]
-        )
-        for axis, size in enumerate(rows.shape)
+        np.hstack([_directions(f"{name} work {i} {n}", rows.shape[i]) for n in sets]) for i in (0, 1)
     )
     return np.append(along.T @ (rows @ across), np.linalg.norm(rows))
 

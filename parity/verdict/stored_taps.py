@@ -129,11 +129,8 @@ class StoredTaps(Expected):
             return float(stored.sketch[-1])
         # It is no less than the change in the taps' size, or than the engine's work less the engine's errors.
         errors = [row.error.tensor * self._size(row.name) for row in rows if row.name in pair and row.error]
-        own = (
-            norm(work(self.engine.tensors, block, self.engine.tensors[pair[1]])) - sum(errors)
-            if errors[1:]
-            else 0
-        )
+        tensors = self.engine.tensors
+        own = norm(work(tensors, block, tensors[pair[1]])) - sum(errors) if errors[1:] else 0
         return max(own, abs(self._size(block) - self._size(pair[1])))
 
     def skip_effects(
@@ -145,11 +142,8 @@ class StoredTaps(Expected):
             if stored and stored.skip is not None and table.feeds(block, output.name):
                 yield block, output, stored.skip
             else:
-                yield (
-                    block,
-                    at,
-                    size / self._size(block) / (_DILUTED if table.one_stream else _DILUTED_IN_A_GRAPH),
-                )
+                diluted = _DILUTED if table.one_stream else _DILUTED_IN_A_GRAPH
+                yield block, at, size / self._size(block) / diluted
             tap = at.name
             while table.one_stream and tap != block and tap in self.blocks:
                 tap = self.blocks[tap]

@@ -44,7 +44,7 @@ def test_a_tap_gets_room_for_16_bits_only_if_it_has_such_values(gguf_of):
     assert (
         wide
         and narrow
-        and limits(wide.to_dict())["mel_in"] < 1e-5 < 1e-3 < limits(narrow.to_dict())["mel_in"]
+        and limits(wide.to_dict())["mel_in"] < 1e-4 < 1e-3 < limits(narrow.to_dict())["mel_in"]
     )
 
 

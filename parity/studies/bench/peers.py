@@ -42,12 +42,8 @@ class Ours(Peer):
 
     def profile(self) -> list[tuple[str, float, float]]:
         with native_package():
-            return [
-                tuple(row)
-                for row in self._encoder.profile(
-                    **{self._kind: self._work.start}, **self._work.reference.options
-                )
-            ]
+            start = {self._kind: self._work.start}
+            return [tuple(row) for row in self._encoder.profile(**start, **self._work.reference.options)]
 
     def fma_peak(self) -> float:
         from native.measure import fma_peak

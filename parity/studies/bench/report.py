@@ -1,9 +1,9 @@
 """A benchmark as text and as JSON."""
 
-import json
 import statistics
 from dataclasses import asdict
 
+from parity.reports import json
 from parity.reports.format import heading, number, table, times
 from parity.studies.bench.timing import Benchmark
 
@@ -69,4 +69,4 @@ def as_json(result: Benchmark) -> str:
         "share_of_peak": share,
         "profile": [dict(zip(("operation", "seconds", "flops"), row, strict=True)) for row in result.profile],
     }
-    return json.dumps(document, indent=1) + "\n"
+    return json.as_json(document)

@@ -31,14 +31,8 @@ class Work:
         clip, model = clip.windows(reference.architecture)[0], reference.hooked(file)
         start = model.features(clip.source) if model.upstream.front_end else clip.source
         settings = {**settings, "threads": settings["threads"] or all_cores()}
-        return cls(
-            replace(reference),
-            ModelFile(file.format, file.format.encoder_file(file.path)),
-            settings,
-            clip,
-            start,
-            batch,
-        )
+        encoder = ModelFile(file.format, file.format.encoder_file(file.path))
+        return cls(replace(reference), encoder, settings, clip, start, batch)
 
     @property
     def threads(self) -> int:

@@ -1,13 +1,13 @@
 """A quantization study as text, as JSON and as a plot."""
 
 import io
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from convert.formats.weight_types import FLOATS
+from parity.reports import json
 from parity.reports.format import heading, number, printable, table
 from parity.studies.quant.search import PROBE
 from parity.studies.quant.study import Study
@@ -55,7 +55,7 @@ def _of_transcripts(study: Study, points: list[Point]) -> Iterator[str]:
         yield f"upstream's own WER against the true text is {spelled(own)}"
     for point in points:
         troubled = [each for each in point.spoken.transcripts if each.troubles] if point.spoken else []
-        more = f", and {len(troubled) - 1} more clips have trouble" * (len(troubled) > 1)
+        more = f", and {len(troubled) - 1} more clips have trouble" if troubled[1:] else ""
         yield from (
             f"warning: {point.name}, {each.clip.name}: {each.troubles[0]}{more}" for each in troubled[:1]
         )
@@ -101,14 +101,8 @@ def as_text(study: Study) -> str:
 
 
 def as_json(study: Study) -> str:
-    def finite(values: dict[str, Any]) -> dict[str, Any]:
-        return {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in values.items()
-        }
-
     def record(point: Point) -> dict[str, Any]:
-        own = finite({key: value for key, value in vars(point).items() if key != "spoken"})
+        own = {key: value for key, value in vars(point).items() if key != "spoken"}
         return own | (
             rates_of(point.spoken, "upstream") | rates_of(point.spoken, "reference") if point.spoken else {}
         )
@@ -120,17 +114,17 @@ def as_json(study: Study) -> str:
         "notes": study.notes,
         "types": [record(point) for point in study.uniform],
         "upstream": study.upstream and rates_of(study.upstream, "reference"),
-        "damage": finite(study.damage.get("error", {})),
-        "kl_damage": finite(study.damage.get("kl", {})),
+        "damage": study.damage.get("error", {}),
+        "kl_damage": study.damage.get("kl", {}),
         "search": found
         and {
-            **finite({f"max_{each}": study.limit() if each == measure else None for each in _NAMES}),
+            **{f"max_{each}": study.limit() if each == measure else None for each in _NAMES},
             "holds": study.holds,
             "chosen": found.point and record(found.point),
             "tried": [record(point) for point in found.tried],
         },
     }
-    return json.dumps(document, indent=1) + "\n"
+    return json.as_json(document)
 
 
 def as_plot(study: Study, suffix: str) -> bytes:
@@ -159,14 +153,8 @@ def as_plot(study: Study, suffix: str) -> bytes:
         axes.annotate(point.name, (x, y), xytext=(5, 2), textcoords="offset points", fontsize=8)
     if study.found:
         mixed = places(study.found.tried)
-        axes.plot(
-            [x for _, x, _ in mixed],
-            [y for _, _, y in mixed],
-            "o-",
-            color="C1",
-            markersize=4,
-            label="mixed recipes",
-        )
+        sizes, losses = [x for _, x, _ in mixed], [y for _, _, y in mixed]
+        axes.plot(sizes, losses, "o-", color="C1", markersize=4, label="mixed recipes")
         axes.axhline(study.limit(unseen), color="grey", linestyle=":", label=f"--max-{measure}")
     axes.set(
         yscale="log",

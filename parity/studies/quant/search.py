@@ -56,15 +56,9 @@ def _groups(tensors: Sequence[PlannedTensor], costs: Costs) -> dict[str, list[Pl
 
 
 def _choices(group: Sequence[PlannedTensor], costs: Costs) -> list[Choice]:
-    return [
-        Choice(
-            name,
-            sum(weight_types.stored_size(tensor.shape, name) for tensor in group),
-            sum(sum(costs[tensor.name][name]) for tensor in group),
-        )
-        for name in costs[group[0].name]
-        if name != "bf16"
-    ]
+    types = [name for name in costs[group[0].name] if name != "bf16"]
+    sizes = {name: sum(weight_types.stored_size(each.shape, name) for each in group) for name in types}
+    return [Choice(name, sizes[name], sum(sum(costs[each.name][name]) for each in group)) for name in types]
 
 
 def ladder(options: Mapping[str, list[Choice]]) -> list[dict[str, str]]:
@@ -112,9 +106,8 @@ def search(trials: Trials, costs: Costs, measure: Measure, limit: float, rest: s
 
     def recipe(rung: Mapping[str, str]) -> Recipe:
         keep = {tensor.name: type for name, type in rung.items() for tensor in groups[name]}
-        if (
-            measure == "kl" and "f32" not in keep.values()
-        ):  # beside rounded matrices, this costs next to nothing
+        # Beside rounded matrices, this costs next to nothing.
+        if measure == "kl" and "f32" not in keep.values():
             keep |= {tensor.name: "f16" for tensor in trials.tensors if tensor.kind == "conv"}
         return Recipe(trials.arch, rest, keep)
 

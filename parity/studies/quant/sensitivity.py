@@ -109,12 +109,8 @@ class _Gradients:
 @contextlib.contextmanager
 def _block_by_block(*models: nn.Module) -> Iterator[None]:
     """Only each block's input is kept, and the block is run again on the way back."""
-    stacks = (
-        each
-        for model in models
-        for each in model.modules()
-        if isinstance(each, nn.ModuleList | nn.Sequential)
-    )
+    modules = (each for model in models for each in model.modules())
+    stacks = (each for each in modules if isinstance(each, nn.ModuleList | nn.Sequential))
     blocks = [block for stack in stacks for block in stack if any(block.children())]
     for block in blocks:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)

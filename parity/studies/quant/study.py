@@ -125,7 +125,7 @@ def run(upstream: UpstreamTexts, engine: Native, request: Request) -> Study:
         )
         trials = Trials(upstream, engine, Path(folder), seen, unseen)
         on_seen, on_unseen = trials.tokens
-        study.facts["tokens"] = f"{on_seen}" + f"; unseen: {on_unseen}" * bool(unseen)
+        study.facts["tokens"] = f"{on_seen}; unseen: {on_unseen}" if unseen else f"{on_seen}"
         if request.measure != "error" and (fewest := min(on_seen, on_unseen or on_seen)) < _FEW_TOKENS:
             study.notes.append(
                 f"warning: a few doubtful tokens carry most of a KL, so one over {fewest} is rough. Pass more speech"

@@ -47,7 +47,7 @@ class Point:
     spoken: TranscriptSet | None = field(default=None, compare=False)  # in its runtime, on that audio too
 
     def on(self, measure: Measure, unseen: bool = False) -> float:
-        value: float | None = getattr(self, "check_" * unseen + measure)
+        value: float | None = getattr(self, f"check_{measure}" if unseen else measure)
         return math.inf if value is None else value
 
 

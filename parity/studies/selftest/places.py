@@ -42,7 +42,7 @@ class Places:
                     clear.append(hypothesis)
                     break
         best = [each for each in sorted(sizes, key=sizes.__getitem__)[-1:] if sizes[each] > 1 / TENSOR_FACTOR]
-        self.left_out += [fault.name] * bool(sizes and not best)
+        self.left_out += [fault.name] if sizes and not best else []
         return clear or best
 
     def _in_layer(self, fault: Fault, layer: str) -> Iterator[Hypothesis]:

@@ -132,11 +132,8 @@ class Selftest:
             hypothesis = replace(blank, value=fault.usual(blank.op)[0], tap=layer)
             if fault.on is Choice:  # it belongs to no layer, so find the first that it changes
                 changed = self.passes.model.run(replace(self.passes.request, edits=[hypothesis.edit]))
-                moved = (
-                    name
-                    for name, value in changed.items()
-                    if not np.array_equal(value, self.passes.truth[name])
-                )
+                truth = self.passes.truth
+                moved = (name for name, value in changed.items() if not np.array_equal(value, truth[name]))
                 layer = next(moved, layer)
             yield layer, hypothesis
 

@@ -1,9 +1,8 @@
 """What a selftest found, and whether the gate is proven."""
 
-import json
-import math
 from dataclasses import asdict, dataclass
 
+from parity.reports import json
 from parity.reports.format import heading, table, times
 from parity.studies.selftest.honest import Honest
 from parity.studies.selftest.planting import Planting
@@ -66,9 +65,6 @@ class Summary:
         return [failure for failure, happened in checks.items() if happened]
 
     def as_json(self) -> str:
-        def record(item: Planting | Honest) -> dict[str, object]:
-            return asdict(item) | {"share": item.share if math.isfinite(item.share) else None}
-
         document = {
             "version": VERSION,
             "verdict": "fail" if self.failures else "pass",
@@ -76,10 +72,10 @@ class Summary:
             "notes": self.notes,
             "counts": self.counts,
             "unseen": self.unseen,
-            "plantings": [record(planting) for planting in self.plantings],
-            "honest": [record(run) for run in self.honest],
+            "plantings": list(map(asdict, self.plantings)),
+            "honest": list(map(asdict, self.honest)),
         }
-        return json.dumps(document, indent=1) + "\n"
+        return json.as_json(document)
 
     def as_text(self) -> str:
         header = ("fault", "layer", "over limit", "caught", "located", "cause", "cosine", "allclose")
@@ -109,11 +105,8 @@ class Summary:
             lines.append(f"seen only on {harder[0].input}: {', '.join(p.fault for p in harder)}")
         if self.unseen:
             lines.append(f"precision {self.precision} cannot see: {', '.join(self.unseen)}")
-        lines += [
-            f"wrong cause in {p.layer}: planted '{p.planted}', named '{p.cause}'"
-            for p in self.plantings
-            if p.cause and not p.right_cause
-        ]
+        wrong = (p for p in self.plantings if p.cause and not p.right_cause)
+        lines += [f"wrong cause in {p.layer}: planted '{p.planted}', named '{p.cause}'" for p in wrong]
         return "\n".join([*lines, f"FAIL: {'; '.join(self.failures)}" if self.failures else "PASS"]) + "\n"
 
 

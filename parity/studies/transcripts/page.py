@@ -22,7 +22,7 @@ def _marked(words: Alignment) -> Iterator[str]:
     for same, change in report.runs(words):
         yield f" {report.joined(same)} "
         for name, run in (("del", change.expected), ("ins", change.actual)) if change else ():
-            yield from [tag(name, report.joined(run)), " "] * bool(run)
+            yield from [tag(name, report.joined(run)), " "] if run else []
 
 
 def _clip(each: Transcript, against: Against) -> str:
@@ -42,7 +42,7 @@ def _clip(each: Transcript, against: Against) -> str:
 def _worst(file: TranscriptSet, against: Against) -> Iterator[str]:
     if worst := file.worst(against):
         other = "upstream" if against == "upstream" else "the true text"
-        shown = f"; the worst {_WORST} are shown" * (len(worst) > _WORST)
+        shown = f"; the worst {_WORST} are shown" if len(worst) > _WORST else ""
         yield tag(
             "details",
             tag(
@@ -84,11 +84,8 @@ def render(outcome: Outcome) -> str:
         class_=outcome.verdict if report.ending(outcome) else "inconclusive",
     )
     sides: tuple[Against, ...] = ("upstream", "reference")
-    body = tag(
-        "main",
-        summary,
-        *(part for against in sides for file in outcome.files for part in _worst(file, against)),
-    )
+    worst = (part for against in sides for file in outcome.files for part in _worst(file, against))
+    body = tag("main", summary, *worst)
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">

@@ -35,11 +35,8 @@ def read(path: Path) -> list[tuple[str, str]]:
     """Each clip's name, as it is written, and its text."""
     text = read_text(path).strip("\n")
     try:
-        pairs = list(
-            _from_json(text)
-            if path.suffix.lower().startswith(".json") or text[:1] == "{"
-            else _from_table(text)
-        )
+        is_json = path.suffix.lower().startswith(".json") or text[:1] == "{"
+        pairs = list(_from_json(text) if is_json else _from_table(text))
     except (ValueError, csv.Error, RecursionError) as error:
         raise ParityError(f"{path} cannot be read as references: {error}.\n{_FORM}") from error
     if not pairs:

@@ -1,10 +1,10 @@
 """The transcripts' report: its words and its table, as text and as JSON."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from parity.reports import json
 from parity.reports.format import heading, printable, table
 from parity.studies.transcripts import rates
 from parity.studies.transcripts.rates import Alignment, Difference, Rate
@@ -35,7 +35,7 @@ def cells(outcome: Outcome) -> list[list[str]]:
         ]
 
     header = ["file", "runtime", "type", "MB", "speed", "WER vs upstream", "CER vs upstream"]
-    header += ["WER vs true text", "CER vs true text"] * outcome.has_references
+    header += ["WER vs true text", "CER vs true text"] if outcome.has_references else []
     return [header, *map(row, [*[outcome.upstream] * outcome.has_references, *outcome.files])]
 
 
@@ -70,7 +70,7 @@ def ending(outcome: Outcome) -> list[str]:
     if lines or outcome.max_wer is None:
         return lines
     doubt = any((wer := file.wer()) and wer.high > outcome.max_wer for file in outcome.files)
-    more = "; with so little audio, other clips may well be over it" * doubt
+    more = "; with so little audio, other clips may well be over it" if doubt else ""
     return [f"PASS: no word error rate against upstream is over {outcome.max_wer:.2%}{more}"]
 
 
@@ -91,7 +91,7 @@ def joined(words: Sequence[str]) -> str:
 
 def _marked(words: Alignment) -> str:
     def short(run: tuple[str, ...]) -> str:
-        return joined(run[:_RUN]) + f" ... and {len(run) - _RUN} more" * (len(run) > _RUN)
+        return joined(run[:_RUN]) + (f" ... and {len(run) - _RUN} more" if run[_RUN:] else "")
 
     parts: list[str] = []
     for number, (same, change) in enumerate(runs(words)):
@@ -123,14 +123,14 @@ def as_text(outcome: Outcome) -> str:
                     f"  {each.clip.name}: {count(each, 'upstream')}",
                     f"    {_marked(each.scores['upstream'].words)}",
                 ]
-    more = [f"and {len(trouble) - _TROUBLES} more, in --html and --json"] * (len(trouble) > _TROUBLES)
+    more = [f"and {len(trouble) - _TROUBLES} more, in --html and --json"] if trouble[_TROUBLES:] else []
     parts += [[f"warning: {each}" for each in trouble[:_TROUBLES]] + more, ending(outcome)]
     blocks = [heading(outcome.facts, notes(outcome)), *(list(map(printable, part)) for part in parts)]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
 def rates_of(speaker: TranscriptSet, against: Against, intervals: bool = True) -> dict[str, Any]:
-    prefix, found = "reference_" * (against == "reference"), dict[str, Any]()
+    prefix, found = "reference_" if against == "reference" else "", dict[str, Any]()
     for name, rate in (("wer", speaker.wer(against)), ("cer", speaker.cer(against))):
         found[prefix + name] = rate and rate.value
         found |= {f"{prefix}{name}_interval": rate and [rate.low, rate.high]} if intervals else {}
@@ -175,4 +175,4 @@ def as_json(outcome: Outcome) -> str:
         "files": list(map(file, outcome.files)),
         "comparisons": [asdict(each) | {"clear": each.clear} for each in outcome.comparisons],
     }
-    return json.dumps(document, indent=1) + "\n"
+    return json.as_json(document)

@@ -36,12 +36,8 @@ class Score:
 
     @classmethod
     def of(cls, expected: Text, actual: Text) -> "Score":
-        return cls(
-            *(
-                Alignment.of(split(expected.normalised), split(actual.normalised))
-                for split in (rates.words, rates.characters)
-            )
-        )
+        splits = rates.words, rates.characters
+        return cls(*(Alignment.of(split(expected.normalised), split(actual.normalised)) for split in splits))
 
 
 @dataclass(frozen=True)
@@ -71,8 +67,8 @@ class Transcript:
     def troubles(self) -> list[str]:
         if self.crash:
             return [f"the runtime {self.crash}"]
-        found = ["empty output"] * self.empty + [f"loops on {self.loop!r:.60}"] * bool(self.loop)
-        return found or ["ran out of tokens before the end"] * (not self.text.finished)
+        found = ["empty output"] if self.empty else [f"loops on {self.loop!r:.60}"] if self.loop else []
+        return found if found or self.text.finished else ["ran out of tokens before the end"]
 
 
 @dataclass
@@ -141,16 +137,9 @@ class Outcome:
         """Against the true text if there is one, and then upstream takes part."""
         against: Against = "reference" if self.has_references else "upstream"
         ran = [*[self.upstream] * self.has_references, *(each for each in self.files if each.transcripts)]
+        words = [(each.name, [score.words for score in each.scores(against)]) for each in ran]
         return [
-            Comparison(
-                first.name,
-                second.name,
-                against,
-                *rates.difference(
-                    *([score.words for score in each.scores(against)] for each in (first, second))
-                ),
-            )
-            for first, second in combinations(ran, 2)
+            Comparison(a[0], b[0], against, *rates.difference(a[1], b[1])) for a, b in combinations(words, 2)
         ]
 
     @property

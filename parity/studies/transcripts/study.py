@@ -85,11 +85,10 @@ class TranscriptStudy:
         seconds = sum(clip.seconds for clip in clips)
         count = sum(len(rates.words(c.upstream.normalised)) for c in clips)
         languages = ", ".join(dict.fromkeys(clip.language for clip in clips if clip.language))
+        language = asked.language or f"as upstream detects it ({languages or 'none'})"
         told = [
             "greedy",
-            f"language {asked.language}"
-            if asked.language
-            else f"language as upstream detects it ({languages or 'none'})",
+            f"language {language}",
             f"prompt {asked.prompt!r:.80}" if asked.prompt else "no prompt",
         ]
         length = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
