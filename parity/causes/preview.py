@@ -23,8 +23,12 @@ class FewFrames:
         self.frames = frames
         self._rows = torch.from_numpy(frames)
         self._done: dict[str, tuple[Linear, torch.Tensor]] = {}
-        applies = {Attention: self._attention, Linear: self._linear, Activation: self._by_frame}
-        self.edits = [Edit(*each, where=lambda op, place: place[0] == tap) for each in applies.items()]
+        applies: dict[type[Op], Any] = {
+            Attention: self._attention,
+            Linear: self._linear,
+            Activation: self._by_frame,
+        }
+        self.edits = [Edit(kind, applies[kind], where=lambda op, at: at[0] == tap) for kind in applies]
 
     @classmethod
     def of(cls, tap: str, ops: Mapping[Place, Op], actual: Array, expected: Array) -> "FewFrames | None":

@@ -26,7 +26,7 @@ Memo = LRUCache[Hashable, Array]
 
 # What a replay costs two idle cores, in seconds: a multiplication in float64, a value that an operation reads or
 # writes, an operation, and a step that is passed over.
-_PRODUCT, _VALUE, _SAMPLE, _OPERATION, _IDLE_STEP = 2.5e-11, 2e-9, 6e-8, 2.5e-4, 2e-4
+_PRODUCT, _VALUE, _SAMPLE, _OPERATION, _IDLE_STEP = 4e-11, 3.5e-9, 6e-8, 4e-4, 3e-4
 _PREVIEW, _IN_FLOAT32 = 0.2, 0.7  # of a whole replay
 
 
