@@ -34,7 +34,7 @@ class AgainstGolden:
         self, clip: Clip, matched: Matched, names: TapNames, untapped: Untapped, minor: bool = False
     ) -> Case:
         table, window = self.windows[clip.digest]
-        if self.precision.name not in window[table.output].floors:
+        if not {self.precision.key, self.precision.name} & window[table.output].floors.keys():
             raise ParityError(
                 f"the golden holds no limits for {self.precision.name}, which the engine declares.\n"
                 "Set `precision` in the case, and run parity freeze."

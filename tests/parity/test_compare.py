@@ -119,7 +119,9 @@ def test_half_precision_taps_pass_only_when_that_is_allowed(dumped, taps, tmp_pa
     np.savez(
         path := tmp_path / "half.npz", **{name: value.astype(np.float16) for name, value in taps.items()}
     )
-    assert seeded("qwen3-asr", "--dump", path).case["cause"].startswith("the output is rounded to f16")
+    refused = seeded("qwen3-asr", "--dump", path)
+    assert refused.status == 1
+    assert any("it passes with --precision f16" in note for note in refused.case["notes"])
     assert seeded("qwen3-asr", "--dump", path, "--precision", "f16").status == 0
     assert parity("compare", dumped("qwen3-asr", "reference"), path, "--precision", "f16").refused(
         "no limits for f16"

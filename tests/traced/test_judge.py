@@ -102,8 +102,10 @@ def test_a_module_that_is_called_twice_is_judged_by_number_or_by_the_nearer_call
     module, inputs = made("translator")
     actual = ported(module, inputs, ["embed"])
     assert rows(judged(module, inputs, actual))["embed#2"]["status"] == "pass"
-    assert failing(judged(module, inputs, actual | {"embed": actual["embed"] * 1.5})) == ["embed#2", "output"]
-    assert judged(module, inputs, {"embed#1": module.embed(inputs[0]), "output": actual["output"]})
+    scaled = actual | {"embed": actual["embed"] * 1.5}
+    assert failing(judged(module, inputs, scaled)) == ["embed#2", "output.summary", "output"]
+    results = {name: value for name, value in actual.items() if name != "embed"}
+    assert judged(module, inputs, {"embed#1": module.embed(inputs[0]), **results})
 
 
 def test_every_part_of_the_result_is_judged():

@@ -63,8 +63,7 @@ public:
         x = ggml_add(m, x, sinusoids(m, positions({chunk_rows_}), width_));
         x = m.tap("pos_add_out", gather(m, ggml_reshape_2d(m, x, width_, ggml_nrows(x)), kept), rows);
 
-        const Block block{
-            {windowed ? windows(rows) : rows, heads_}, hidden_, Activation::gelu};
+        const Block block{{windowed ? windows(rows) : rows, heads_}, hidden_, Activation::gelu};
         for (int i = 0; i < layers_; ++i)
             x = m.tap(text("block_", i, "_out"), transformer_block(m["blocks"][i], x, block), rows);
         m.alias("block_last_out");
