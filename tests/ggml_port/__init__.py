@@ -1,0 +1,61 @@
+"""Four encoders as ggml graphs in C++, which share no code with the product, and the verdict on them.
+
+    with Cache() as store:
+        bench = Bench("qwen3-asr", "q4_0", store)
+        bench.judged()                    # the honest port's report
+        bench.judged(fault="tanh-gelu")   # a known fault, made at PLACE_OF["tanh-gelu"]
+        bench.judged(edit=7)              # one node edited at random, as bench.program.truth(7) says
+
+`rounding=False` takes the port's own f16 out of the graph. The front end is that of the NumPy port.
+"""
+
+from .faults import EXCLUDED, PLACE_OF
+from .program import ARCHITECTURES, EDITED, Edit, Program, arch_of_edit, audio_for, built
+
+__all__ = [
+    "ARCHITECTURES",
+    "EDITED",
+    "EXCLUDED",
+    "PLACE_OF",
+    "TYPES",
+    "Bench",
+    "Edit",
+    "Program",
+    "arch_of_edit",
+    "audio_for",
+    "built",
+]
+
+TYPES = ("f32", "f16", "q8_0", "q4_0")
+TOKENS = "tokens:40"
+
+
+class Bench:
+    """What `parity.run` does with `--capture`, but the reference is loaded once."""
+
+    def __init__(self, arch, type, store, folder=None):
+        from parity.settings.job import Job
+
+        self.job = job = Job.of({"arch": arch, "model": "seeded", "type": type})
+        self.reference = job.reference()
+        self.file = job.prepare_file(self.reference, store)
+        self.program = Program(self.file.path, lambda fault: self.clip(fault).source, folder)
+
+    def clip(self, fault=None):
+        inputs = self.reference.inputs
+        return inputs.clips([audio_for(fault)])[0] if inputs.flag.name == "audio" else inputs.signal(TOKENS)
+
+    def settings(self, fault=None, edit=None, rounding=True):
+        """The flags of a run, for `parity.run` too."""
+        return {
+            **self.job.settings,
+            **self.clip(fault).settings,
+            "capture": self.program.template(fault, edit, rounding),
+        }
+
+    def judged(self, fault=None, edit=None, rounding=True, **flags):
+        from parity.api import Report
+        from parity.runs.run import run
+        from parity.settings.job import Job
+
+        return Report(run(Job.of(self.settings(fault, edit, rounding) | flags), self.reference))
