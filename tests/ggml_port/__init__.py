@@ -6,7 +6,8 @@
         bench.judged(fault="tanh-gelu")   # a known fault, made at PLACE_OF["tanh-gelu"]
         bench.judged(edit=7)              # one node edited at random, as bench.program.truth(7) says
 
-`rounding=False` takes the port's own f16 out of the graph. The front end is that of the NumPy port.
+`rounding=False` takes the port's own f16 out of the graph, and `stop_at=TAP` ends the graph there.
+`input_of=FAULT` gives the honest port the input that a fault gets. The front end is that of the NumPy port.
 """
 
 from .faults import EXCLUDED, PLACE_OF
@@ -45,17 +46,15 @@ class Bench:
         inputs = self.reference.inputs
         return inputs.clips([audio_for(fault)])[0] if inputs.flag.name == "audio" else inputs.signal(TOKENS)
 
-    def settings(self, fault=None, edit=None, rounding=True):
+    def settings(self, fault=None, edit=None, **how):
         """The flags of a run, for `parity.run` too."""
-        return {
-            **self.job.settings,
-            **self.clip(fault).settings,
-            "capture": self.program.template(fault, edit, rounding),
-        }
+        clip = self.clip(how.get("input_of") or fault)
+        return {**self.job.settings, **clip.settings, "capture": self.program.template(fault, edit, **how)}
 
-    def judged(self, fault=None, edit=None, rounding=True, **flags):
+    def judged(self, fault=None, edit=None, **flags):
         from parity.api import Report
         from parity.runs.run import run
         from parity.settings.job import Job
 
-        return Report(run(Job.of(self.settings(fault, edit, rounding) | flags), self.reference))
+        how = {name: flags.pop(name) for name in ("rounding", "stop_at", "input_of") if name in flags}
+        return Report(run(Job.of(self.settings(fault, edit, **how) | flags), self.reference))

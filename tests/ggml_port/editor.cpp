@@ -56,24 +56,33 @@ uint64_t Editor::random(uint64_t count) {
     return (state_ >> 33) % count;
 }
 
-void Editor::choose(uint64_t seed, ggml_cgraph* graph) {
-    state_ = seed;
-    kind_ = Kind(seed % kKinds);
-    const bool may_commute = random(3) == 0;  // such swaps change nothing, and would be most of them
-
-    // A line is drawn first, so that rare operations are edited too.
+// A line is drawn first, so that rare operations are edited too. No call comes twice until all have come.
+int Editor::draw(uint64_t turn) {
     std::map<std::string, std::vector<int>> lines;
-    for (size_t i = 0; i < calls_.size(); ++i) {
-        Call& call = calls_[i];
+    for (;; --turn) {
+        if (lines.empty()) {
+            for (size_t i = 0; i < calls_.size(); ++i) {
+                if (calls_[i].allows[kind_]) lines[calls_[i].place].push_back(i);
+            }
+        }
+        if (lines.empty()) fail("no node allows this kind of edit");
+        const auto line = std::next(lines.begin(), random(lines.size()));
+        const auto call = line->second.begin() + random(line->second.size());
+        if (turn == 0) return *call;
+        line->second.erase(call);
+        if (line->second.empty()) lines.erase(line);
+    }
+}
+
+void Editor::choose(uint64_t seed, ggml_cgraph* graph) {
+    constexpr int kRound = 3 * kKinds;  // each kind, in each of three models
+    state_ = seed % kRound;
+    kind_ = Kind(seed % kKinds);
+    for (Call& call : calls_) {
         call.allows[kAdded] = is_computed(call.result);
         call.allows[kDropped] = can_drop(graph, call.result);
-        call.allows[kSwapped] &=
-            may_commute || (call.result->op != GGML_OP_ADD && call.result->op != GGML_OP_MUL);
-        if (call.allows[kind_]) lines[call.place].push_back(i);
     }
-    if (lines.empty()) fail("no node allows this kind of edit");
-    const std::vector<int>& calls = std::next(lines.begin(), random(lines.size()))->second;
-    chosen_ = calls[random(calls.size())];
+    chosen_ = draw(seed / kRound);
     current_ = -1;
 
     places_ = {calls_[chosen_].place};

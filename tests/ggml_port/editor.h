@@ -44,6 +44,7 @@ private:
     bool edits(Kind kind) const { return chosen_ >= 0 && current_ == chosen_ && kind == kind_; }
     bool offer(Kind kind);
     uint64_t random(uint64_t count);
+    int draw(uint64_t turn);
     template <class Function>
     Function another(Function honest, const std::vector<std::map<std::string, Function>>& families);
     void add_readers(ggml_cgraph* graph, Tensor tensor);

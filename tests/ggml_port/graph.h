@@ -47,6 +47,7 @@ struct Graph {
     const Settings& settings;
     ggml_context* const ctx;
     std::string step;
+    std::map<std::string, Tensor> taps;
     bool made_fault = false;
 
 private:

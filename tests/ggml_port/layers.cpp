@@ -98,10 +98,10 @@ Tensor gelu_feed_forward(Graph& g, Name name, Tensor x) {
 
 Tensor step(Graph& g, Name tap, Tensor x, const Layer& layer) {
     g.step = tap;
-    if (g.wrong("step-skipped")) return x;
+    if (g.wrong("step-skipped")) return g.taps[tap] = x;
     Tensor y = layer(x);
     if (g.wrong("residual-added")) y = NODE(ggml_add, y, x);
-    return spoiled(g, y);
+    return g.taps[tap] = spoiled(g, y);
 }
 
 Tensor first_rows(Graph& g, Tensor x, int64_t count) {

@@ -7,6 +7,7 @@
 //   fault=ID at=TAP           a mistake, and the step that has it
 //   edit=SEED truth=FILE      a random edit of one node, and where to describe it
 //   rounding=off              no f16 in the graph
+//   until=TAP                 end the graph there, as an unfinished port does
 //   output=FILE               the result: its rows and channels as int64, and then float32
 #include <cstdio>
 #include <cstring>
@@ -20,8 +21,8 @@ using Arguments = std::map<std::string, std::string>;
 
 Arguments parsed(int count, char** words) {
     Arguments arguments;
-    for (const char* key :
-         {"model", "tokens", "features", "audio", "fault", "at", "edit", "truth", "rounding", "output"}) {
+    for (const char* key : {"model", "tokens", "features", "audio", "fault", "at", "edit", "truth",
+                            "rounding", "until", "output"}) {
         arguments[key] = "";
     }
     for (int i = 1; i < count; ++i) {
@@ -91,6 +92,10 @@ int main(int count, char** words) {
     }
     Graph g(model, editor, settings);
     Tensor result = encoder(g, arguments);
+    if (given("until")) {
+        if (!g.taps.count(arguments.at("until"))) fail("the port has no tap " + arguments.at("until"));
+        result = g.taps.at(arguments.at("until"));
+    }
     if (given("fault") && !g.made_fault)
         fail("the port never came to " + settings.fault + " at " + settings.at);
     if (given("edit") && given("truth"))

@@ -93,18 +93,20 @@ class Program:
         self._scratch = tempfile.TemporaryDirectory(prefix="ggml-port-")
         self._folder = Path(self._scratch.name)
 
-    def template(self, fault=None, edit=None, rounding=True):
+    def template(self, fault=None, edit=None, input_of=None, **how):
         """For `--capture`. It names a file that lasts as long as this object."""
-        given = ["tokens={tokens}"] if self._takes_tokens else ["audio={audio}", self._input(fault)]
-        return shlex.join([str(self.binary), "model={file}", *given, *_options(fault, edit, rounding)])
+        given = (
+            ["tokens={tokens}"] if self._takes_tokens else ["audio={audio}", self._input(input_of or fault)]
+        )
+        return shlex.join([str(self.binary), "model={file}", *given, *_options(fault, edit, **how)])
 
-    def output(self, fault=None, edit=None, rounding=True):
+    def output(self, fault=None, edit=None, **how):
         """What the port really computes, as [rows, channels]."""
-        data = self._written("output", fault, edit, rounding)
+        data = self._written("output", fault, edit, **how)
         return np.frombuffer(data, np.float32, offset=16).reshape(np.frombuffer(data, np.int64, 2))
 
-    def truth(self, edit, rounding=True):
-        return Edit(**json.loads(self._written("truth", None, edit, rounding)))
+    def truth(self, edit, **how):
+        return Edit(**json.loads(self._written("truth", None, edit, **how)))
 
     def effect(self, edit):
         """How far an edit moves the output. Ask this of an f32 file: any rounding makes a small change larger."""
@@ -131,18 +133,14 @@ class Program:
 
         return next(iter(Port(self.path).taps(samples).values())).tobytes()
 
-    def _written(self, what, fault, edit, rounding):
+    def _written(self, what, fault, edit, input_of=None, **how):
         path = self._folder / what
-        arguments = [
-            f"model={self.path}",
-            self._input(fault),
-            f"{what}={path}",
-            *_options(fault, edit, rounding),
-        ]
-        subprocess.run([self.binary, *arguments], check=True)
+        files = [f"model={self.path}", self._input(input_of or fault), f"{what}={path}"]
+        subprocess.run([self.binary, *files, *_options(fault, edit, **how)], check=True)
         return path.read_bytes()
 
 
-def _options(fault, edit, rounding):
-    options = [f"fault={fault}", f"at={PLACE_OF[fault][1]}"] if fault else []
-    return options + [f"edit={edit}"] * (edit is not None) + ["rounding=off"] * (not rounding)
+def _options(fault, edit, rounding=True, stop_at=None):
+    options = {"fault": fault, "at": fault and PLACE_OF[fault][1], "edit": edit, "until": stop_at}
+    options["rounding"] = None if rounding else "off"
+    return [f"{key}={value}" for key, value in options.items() if value is not None]

@@ -99,7 +99,7 @@ Tensor qwen3_block(Graph& g, int n, Tensor x) {
 
 Tensor qwen3_embedding(Graph& g, Tensor tokens) {
     g.step = "embed_out";
-    Tensor x = NODE(ggml_get_rows, g.weight("token_embd.weight"), tokens);
+    Tensor x = g.taps[g.step] = NODE(ggml_get_rows, g.weight("token_embd.weight"), tokens);
     for (int n = 0; n < g.model.integer("qwen3.block_count"); ++n) {
         x = step(g, "block_" + std::to_string(n) + "_out", x, [&](Tensor h) { return qwen3_block(g, n, h); });
     }

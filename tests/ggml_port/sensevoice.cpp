@@ -12,7 +12,7 @@ Tensor prefix(Graph& g, Name tap, std::vector<std::string> names) {
     std::vector<int32_t> ids;
     for (Name name : names) ids.push_back(g.model.integer("stt.sensevoice.special." + name));
     Tensor rows = g.integers(ids);
-    return NODE(ggml_get_rows, g.weight("enc.embed.weight"), rows);
+    return g.taps[tap] = NODE(ggml_get_rows, g.weight("enc.embed.weight"), rows);
 }
 
 Tensor embed(Graph& g, Tensor x) {
@@ -27,6 +27,7 @@ Tensor memory(Graph& g, Name name, Tensor v) {
     Tensor stored = g.weight(name + ".weight");
     const int64_t size = stored->ne[0], width = v->ne[0], rows = v->ne[1];
     Tensor kernel = NODE(ggml_reshape_4d, stored, size, 1, 1, width);
+    if (kernel->type != GGML_TYPE_F32) kernel = NODE(ggml_cast, kernel, GGML_TYPE_F32);
     Tensor x = NODE(ggml_transpose, v);
     x = NODE(ggml_cont_3d, x, rows, 1, width);
     x = NODE(ggml_conv_2d_dw_direct, kernel, x, 1, 1, size / 2, 0, 1, 1);
@@ -105,7 +106,7 @@ Tensor sensevoice(Graph& g, Tensor features) {
     g.step = "input_with_prefix";
     Tensor x = NODE(ggml_concat, PAIR(language, event), 1);
     x = NODE(ggml_concat, PAIR(x, style), 1);
-    x = NODE(ggml_concat, PAIR(x, features), 1);
+    x = g.taps[g.step] = NODE(ggml_concat, PAIR(x, features), 1);
     x = step(g, "embed_out", x, [&](Tensor h) { return embed(g, h); });
     x = stack(g, "encoders0", 1, x);
     x = stack(g, "encoders", g.model.encoder("n_blocks") - 1, x);

@@ -27,7 +27,7 @@ Tensor whisper(Graph& g, Tensor mel) {
     x = step(g, "conv2_out", x, [&](Tensor h) { return convolution(g, "enc.conv.1", h, 2); });
     Tensor table = step(g, "pos_emb", x, [&](Tensor h) { return positions(g, h); });
     g.step = "embed_out";
-    x = NODE(ggml_add, PAIR(x, table));
+    x = g.taps[g.step] = NODE(ggml_add, PAIR(x, table));
     const auto attention = [&](Heads heads) { return flash_attention(g, heads, nullptr); };
     for (int i = 0; i < g.model.encoder("n_layers"); ++i) {
         const std::string n = std::to_string(i);
