@@ -1,7 +1,7 @@
 """Softmax and attention, with masks, ALiBi, soft caps and sinks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -69,18 +69,24 @@ class Head:
     soft_cap: float
     sink: float
 
-    def scores(self, rows: slice | Array, dtype: type) -> tuple[Array, Array]:
-        """Of these queries, and the values that go with them. Keys that none of them sees are left out."""
-        k, v, mask = self.k, self.v, None if self.mask is None else self.mask[: len(self.q)][rows]
-        if mask is not None and not (seen := (mask != -np.inf).any(0)).all():
-            k, v, mask = k[seen], v[seen], mask[:, seen]
-        scores = np.multiply(self.q[rows], self.scale, dtype=dtype) @ k.astype(dtype, copy=False).T
+    def seen_by(self, rows: slice) -> "Head":
+        """Only these queries, and the keys that any of them sees."""
+        if self.mask is None:
+            return replace(self, q=self.q[rows])
+        mask = self.mask[: len(self.q)][rows]
+        seen = (mask != -np.inf).any(0)
+        keys = slice(None) if seen.all() else seen
+        return replace(self, q=self.q[rows], k=self.k[keys], v=self.v[keys], mask=mask[:, keys])
+
+    def scores(self) -> Array:
+        dtype, mask = self.k.dtype, self.mask
+        scores: Array = np.multiply(self.q, self.scale, dtype=dtype) @ self.k.T
         if self.soft_cap:
             scores = self.soft_cap * np.tanh(scores / self.soft_cap)
         if mask is not None:
             scores += mask if self.slope == 1 else np.multiply(mask, self.slope, dtype=dtype)
             np.copyto(scores, -np.inf, where=mask == -np.inf)
-        return scores, v.astype(dtype, copy=False)
+        return scores
 
     def weights(self, scores: Array) -> Array:
         """Exponentials replace the scores, and this is what to divide each row by."""
@@ -88,14 +94,15 @@ class Head:
         total[total == 0] = 1  # a query that sees nothing gives zeros
         return total
 
-    def attend(self, rows: slice | Array, dtype: type) -> Array:
-        scores, v = self.scores(rows, dtype)
+    def attend(self) -> Array:
+        scores = self.scores()
         total = self.weights(scores)
-        return np.asarray(scores @ v / total)
+        return np.asarray(scores @ self.v / total)
 
-    def blocks(self) -> Iterator[slice]:
-        step = max(16, _SCORES // max(len(self.k), 1))
-        return (slice(start, start + step) for start in range(0, len(self.q), step))
+    def blocks(self, queries: int = 0) -> Iterator[tuple[slice, "Head"]]:
+        step = queries or max(16, _SCORES // max(len(self.k), 1))
+        for rows in (slice(start, start + step) for start in range(0, len(self.q), step)):
+            yield rows, self.seen_by(rows)
 
 
 def heads_of(
@@ -144,6 +151,6 @@ def flash_attention(
     """`q` is [batch, heads, queries, width], and the result [batch, queries, heads, width]."""
     result = out.empty()
     for batch, number, head in heads_of(out.dtype, q, k, v, mask, sinks, cells, **parameters):
-        for rows in head.blocks():
-            result[batch, rows, number] = head.attend(rows, out.dtype)
+        for rows, block in head.blocks():
+            result[batch, rows, number] = block.attend()
     return result

@@ -69,7 +69,8 @@ class Rope:
     def angles(self, positions: Array, tokens: int, factors: Array | None, dtype: type) -> Array:
         """[tokens, 1, pairs]"""
         section, step = self.ladder()
-        frequency = self.base ** (-2 * step / self.dims) * self.stretch()
+        ratio = float(dtype(self.base ** (-2 / self.dims)))  # kernels round this, and so its powers drift
+        frequency = ratio**step * self.stretch()
         if factors is not None:
             frequency /= factors.reshape(-1)[: self.pairs]
         place = positions.reshape(-1, tokens)[section].T
