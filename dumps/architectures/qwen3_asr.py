@@ -38,6 +38,13 @@ def _forward(model: Any, mel: Tensor, options: Options) -> object:
     return model.multi_modal_projector(tower(features, mask).last_hidden_state)
 
 
+def _to_the_last_row(layer: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Upstream's windows end there anyway. They still do when --allow keeps rows of padding."""
+    rows, edges = args[0], args[1].clone()
+    edges[-1] = len(rows)
+    return rows, edges, *args[2:]
+
+
 def load(checkpoint: Checkpoint) -> Upstream:
     from torch import nn
     from transformers import Qwen3ASRConfig, Qwen3ASRFeatureExtractor
@@ -72,6 +79,8 @@ def load(checkpoint: Checkpoint) -> Upstream:
         "audio_tower": tower.fill(lambda: modeling.Qwen3ASREncoder(audio)),
         "multi_modal_projector": projector.fill(lambda: modeling.Qwen3ASRMultiModalProjector(config)),
     }
+    for layer in modules["audio_tower"].get_submodule("layers").children():
+        layer.register_forward_pre_hook(_to_the_last_row)
     sites = {
         "subsample_out": Site("output", "audio_tower.conv_out", axes=3),
         "pos_add_out": Site("input", "audio_tower.layers.0"),

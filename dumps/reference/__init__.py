@@ -71,6 +71,12 @@ class HookedModel:
         return False
 
     @property
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        """Its own, by name: parameters and buffers."""
+        model = self.upstream.model
+        return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+    @property
     def notes(self) -> list[str]:
         return []
 
@@ -99,12 +105,12 @@ class HookedModel:
                 break
         return steps
 
-    def run(self, request: Pass, on_tap: Callable[[], None] = lambda: None) -> Recorded:
+    def run(self, request: Pass, on_tap: Callable[[], None] = lambda: None, **listeners: Any) -> Recorded:
         """Each tap as the reference computes it, before any replacement.
 
         After an edit that reshapes, the taps that upstream could not go on to are left out.
         """
-        recorded = self._run(request, on_tap=on_tap)
+        recorded = self._run(request, on_tap=on_tap, **listeners)
         recorded.reorder(self.taps)
         return recorded
 

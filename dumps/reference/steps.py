@@ -46,6 +46,7 @@ class Steps:
         self.unused: Collection[str] = ()  # taps that no wanted step reads
         self.on_operation: Callable[[Place, Op], None] | None = None
         self.on_tap: Callable[[], None] = lambda: None
+        self.on_value: Callable[[str, Tensor], None] = lambda name, value: None
         self.recorded = Recorded()
         self.busy = False  # our own tensor work is going on, which is not upstream's
         self.reshaped = False  # an edit has changed a shape, so upstream may not be able to go on
@@ -99,6 +100,7 @@ class Steps:
         if self.watching and value.is_floating_point():
             computed = value
             value = self.perform(Result(name, self.context, value), lambda: computed)
+        self.on_value(name, value)
         own = value.numpy()
         mask = mask_of(own) if self.context.traced and value.is_floating_point() else None
         if name in self.wanted:

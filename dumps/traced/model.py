@@ -107,6 +107,10 @@ class TracedModel(HookedModel):
         return bool(self._trace.outline.meant_by(name) or self._trace.outline.why_absent(name))
 
     @property
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return self._subject.tensors
+
+    @property
     def notes(self) -> list[str]:
         assert self._trace
         graph, strays = self._trace.graph, self._trace.unrecognised

@@ -114,7 +114,10 @@ void Executor::run(const void* input, std::vector<Timing>* profile) {
         if (tensor->buffer) ggml_backend_tensor_set(tensor, data, 0, ggml_nbytes(tensor));  // unless cut off
     };
     upload(plan_->input, input);
-    for (const auto& [tensor, bytes] : plan_->graph.constants) upload(tensor, bytes.data());
+    for (auto& [tensor, bytes] : plan_->graph.constants) {
+        upload(tensor, bytes.data());
+        if (!tensor->buffer) tensor->data = bytes.data();  // what a tuned kernel says it computes may read it
+    }
 
     std::vector<Timing> unused;
     Stopwatch watch{plan_->graph, profile ? *profile : unused};

@@ -1,5 +1,9 @@
 #include "model_file.h"
 
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <gguf.h>
 
 #include <algorithm>
@@ -174,7 +178,7 @@ private:
     uint64_t data_ = 0;  // the bytes before `position_` that are tensors' values
 };
 
-ModelFile::ModelFile(const std::filesystem::path& path, size_t part) : name_(path.u8string()) {
+ModelFile::ModelFile(const std::filesystem::path& path, size_t part) : name_(path.u8string()), paths_{path} {
     std::error_code problem;
     const uint64_t size = std::filesystem::file_size(path, problem);
     if (!problem) stream_.open(path, std::ios::binary);
@@ -219,6 +223,7 @@ void ModelFile::join_parts() {
             add(name, tensor);
         }
         other_parts_.push_back(std::move(other.stream_));
+        paths_.push_back(path);
     }
 }
 
@@ -326,6 +331,15 @@ void ModelFile::read(const Stored& tensor, uint64_t first_byte, uint64_t bytes, 
     stream.seekg(std::streamoff(tensor.offset + first_byte));
     if (!stream.read(static_cast<char*>(out), std::streamsize(bytes)))
         refuse("tensor '", tensor.name, "' could not be read");
+}
+
+std::shared_ptr<void> ModelFile::mapped(const Stored& tensor) const {
+    const size_t lead = tensor.offset % size_t(sysconf(_SC_PAGESIZE)), size = lead + tensor.bytes;
+    const int file = open(paths_[tensor.part].c_str(), O_RDONLY);
+    void* pages = mmap(nullptr, size, PROT_READ, MAP_SHARED, file, off_t(tensor.offset - lead));
+    close(file);
+    if (pages == MAP_FAILED) refuse("tensor '", tensor.name, "' could not be mapped");
+    return {static_cast<char*>(pages) + lead, [pages, size](void*) { munmap(pages, size); }};
 }
 
 std::vector<float> ModelFile::floats(const Stored& tensor) {

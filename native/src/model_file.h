@@ -9,6 +9,7 @@
 #include <fstream>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <variant>
 #include <vector>
@@ -46,6 +47,8 @@ public:
     const Stored& tensor(const std::string& name, const Shape& shape);
     void read(const Stored& tensor, uint64_t first_byte, uint64_t bytes, void* out);
     std::vector<float> floats(const Stored& tensor);
+    // Its bytes, mapped for as long as the result lives. They take no memory until they are read.
+    std::shared_ptr<void> mapped(const Stored& tensor) const;
 
     // For files of other runtimes. Messages keep the file's own name for a tensor that it has.
     void put(const std::string& key, Value value) { values_[key] = std::move(value); }
@@ -71,6 +74,7 @@ private:
     std::string name_;
     std::ifstream stream_;
     std::vector<std::ifstream> other_parts_;
+    std::vector<std::filesystem::path> paths_;  // of every part
     std::map<std::string, Value> values_;
     std::map<std::string, Stored> tensors_;
 };

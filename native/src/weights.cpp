@@ -16,7 +16,13 @@ Weights::Weights(ModelFile& file) : file_(file) {}
 
 Tensor Weights::matrix(const std::string& name, const Shape& shape) {
     const Stored& stored = file_.tensor(name, shape);
-    return declare(stored, stored.type);
+    if (!describing) return declare(stored, stored.type);
+    Tensor& tensor = declared_[stored.name + " in the file"];
+    if (!tensor) {
+        tensor = shaped_like(stored, stored.type, unloaded_);
+        tensor->data = mappings_.emplace_back(file_.mapped(stored)).get();
+    }
+    return tensor;
 }
 
 Tensor Weights::floats(const std::string& name, const Shape& shape) {
@@ -60,14 +66,18 @@ Tensor Weights::joined_floats(const std::vector<Part>& parts) {
     return tensor;
 }
 
-Tensor Weights::declare(const Stored& stored, ggml_type type) {
-    Tensor& tensor = declared_[stored.name];
-    if (tensor) return tensor;
+Tensor Weights::shaped_like(const Stored& stored, ggml_type type, std::vector<ggml_context_ptr>& contexts) {
     const Shape& shape = stored.shape;
     const int64_t rows = shape.size() > 1 ? shape[0] : 1;
     const int64_t elements = std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
-    tensor = ggml_new_tensor_2d(context_with_room(contexts_), type, elements / rows, rows);
-    ggml_set_name(tensor, stored.name.c_str());
+    Tensor tensor = ggml_new_tensor_2d(context_with_room(contexts), type, elements / rows, rows);
+    return ggml_set_name(tensor, stored.name.c_str());
+}
+
+Tensor Weights::declare(const Stored& stored, ggml_type type) {
+    Tensor& tensor = declared_[stored.name];
+    if (tensor) return tensor;
+    tensor = shaped_like(stored, type, contexts_);
     on_load([this, &stored, tensor] { upload(stored, tensor, 0); });
     return tensor;
 }

@@ -24,6 +24,9 @@ public:
     // Widened to float32, as a vector or as a matrix of shape[0] rows.
     Tensor floats(const std::string& name, const Shape& shape);
 
+    // While this is set, `matrix` gives tensors that lie in the file, for graphs that are never computed.
+    bool describing = false;
+
     // Several tensors end to end, kept in place of each one. A part with no name is zeros.
     struct Part {
         std::string name;
@@ -41,11 +44,13 @@ public:
 
 private:
     Tensor declare(const Stored& stored, ggml_type type);
+    Tensor shaped_like(const Stored& stored, ggml_type type, std::vector<ggml_context_ptr>& contexts);
     void upload(const Stored& stored, Tensor tensor, size_t offset);
     void keep(ggml_backend_buffer_t buffer, const char* device);
 
     ModelFile& file_;
-    std::vector<ggml_context_ptr> contexts_;
+    std::vector<ggml_context_ptr> contexts_, unloaded_;
+    std::vector<std::shared_ptr<void>> mappings_;
     std::vector<ggml_backend_buffer_ptr> buffers_;
     std::map<std::string, Tensor> declared_;
     std::vector<std::function<void()>> readers_;

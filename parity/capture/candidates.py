@@ -1,28 +1,46 @@
 """Tensors that may be taps, and the ways in which one can hold a tap's rows."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from dumps.format import Array
+from parity.graph.values import Leaf, Value
 
 Shape = tuple[int, ...]
-Node = tuple[int, int]  # how many nodes a graph has, and the number of one; a leaf's is negative
 
 _LOST_ROWS = 2  # a tensor this much too short is still the tap, and fails for it
 _SAMPLED_ROWS = 96
+
+
+class Role(NamedTuple):
+    """Where in a model a value is. It has no node's number, since a graph for another piece may have a node more."""
+
+    family: Leaf | None = None  # its graph's first weight
+    weight: Leaf | None = None  # the latest that it is computed from
+    kind: str = ""
+    nth: int = 0  # of those that have all these alike
 
 
 @dataclass(frozen=True, eq=False)
 class Candidate:
     name: str
     value: Array  # in the engine's own layout and type; it may lie on disk
-    graphs: tuple[int, ...] = ()  # those that a captured tensor came from
-    node: Node | None = None
-    read_later: bool = False  # by another node of its graph
-    operation: str = ""  # as ggml names it
+    of: tuple[Value, ...] = ()  # in a program's graphs; one for each piece of the input
+    role: Role = field(default_factory=Role)  # the same for its like in a graph of another piece
+    axis: int = 0  # along which its pieces are joined: 0 as rows, or -1
+
+    @property
+    def graphs(self) -> tuple[int, ...]:
+        return tuple(each.graph for each in self.of)
+
+    def holding(self, pieces: Sequence[Array]) -> "Candidate":
+        """With these arrays in place of those of its values."""
+        rows = (each.reshape(-1, each.shape[-1]) if self.axis == 0 else each for each in pieces)
+        return replace(self, value=np.concatenate(list(rows), self.axis) if pieces[1:] else pieces[0])
 
 
 def row_count(shape: Shape) -> int:
@@ -66,7 +84,7 @@ class View:
 
     def _unpadded_extra(self) -> int:
         """An input that is padded with zeros shows where it ends, which may be a frame or two late."""
-        if self.extra <= 0 or not self.candidate.node or self.candidate.node[1] >= 0:
+        if self.extra <= 0 or not any(isinstance(each, Leaf) for each in self.candidate.of):
             return 0
         filled = np.flatnonzero(self.rows[row_count(self.shape) :].any(axis=1))
         count = int(filled[-1]) + 1 if len(filled) else 0

@@ -1,72 +1,78 @@
-"""A decoder's captured graphs, one for each call, read as one sequence of tokens."""
+"""A decoder's graphs, one for each call, read as one sequence of tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 
 from dumps.decoders.speech import AUDIO
 from dumps.format import Array
 from parity.capture.candidates import Candidate
-from parity.capture.pieces import by_node, joined
+from parity.capture.pieces import by_role, joined
+from parity.graph.flow import Graph
+from parity.graph.values import Node, as_rows, evaluate
 
-MOST_STEPS = 96  # tokens after the prompt
 _SAME_OUTPUT = 0.01  # relative distance
 
 
-def _rows(candidate: Candidate) -> Array:
-    return candidate.value.reshape(-1, candidate.value.shape[-1])
+def ids_of(graph: Graph, embedding: tuple[int, int]) -> list[int] | None:
+    """Those that it looks up. One that attends and looks none up is given rows of audio, and any other is no call."""
+    nodes = [each for each in graph.values if isinstance(each, Node)]
+    for node in (
+        each for each in nodes if each.tensor.op == "GET_ROWS" and each.reads[0].shape[2:] == embedding
+    ):
+        ids: list[int] = dict(evaluate(node.reads[1:], {}))[node.reads[1]].ravel().tolist()
+        return ids
+    given = [each for each in graph.inputs if not each.tensor.lasting and each.shape[-1] == embedding[1]]
+    attends = any(each.tensor.op in ("FLASH_ATTN_EXT", "SOFT_MAX") for each in nodes)
+    return [AUDIO] * given[0].shape[-2] if given and attends else None
 
 
 @dataclass(frozen=True)
 class Call:
-    """One graph that read the token embedding."""
+    """One graph that read tokens."""
 
     ids: list[int]
-    stream: list[Candidate]  # with a row for each id
-    logits: Array | None  # of its last ids
+    tensors: Sequence[Candidate]  # that may be taps
+    logits: Candidate | None  # of its last ids
 
     @classmethod
-    def of(cls, tensors: Sequence[Candidate], embedding: tuple[int, int]) -> "Call":
-        given, (vocabulary, width) = tensors[0], embedding
-        # Where a graph is given rows, it does not look its ids up.
-        ids = given.value.reshape(-1).tolist() if given.read_later else [AUDIO] * given.value.size
-        stream = [each for each in tensors[1:] if _rows(each).shape == (len(ids), width)]
-        products = [_rows(each) for each in tensors if each.operation == "MUL_MAT"]
-        logits = [each for each in products if each.shape[1] == vocabulary and len(each) <= len(ids)]
-        return cls(ids, stream, logits[-1] if logits else None)
+    def of(cls, ids: list[int], tensors: Sequence[Candidate], graph: Graph, vocabulary: int) -> "Call":
+        """The logits are the first form of the last product that the program reads, short of probabilities."""
+        forms = [
+            each
+            for each in tensors
+            if each.value.shape[-1] == vocabulary and len(as_rows(each.value)) <= len(ids)
+        ]
+        forms = [each for each in forms if each.role.weight is forms[-1].role.weight]
+        scores = takewhile(lambda each: each.role.kind != "SOFT_MAX", forms)
+        read = [each for each in scores if each.of[0] in graph.results]
+        return cls(ids, tensors, next(iter(read or forms), None))
 
     @property
-    def scores_every_id(self) -> bool:
-        return self.logits is not None and len(self.logits) == len(self.ids)
+    def scored(self) -> int:
+        return len(as_rows(self.logits.value)) if self.logits else 0
 
 
 @dataclass
 class Decoding:
+    """The first sequence. A lone token before it, which detects the language, is none."""
+
+    most_steps: int  # tokens after the prompt
     calls: list[Call] = field(default_factory=list)
-    others: list[Candidate] = field(default_factory=list)  # the results of the graphs before and between them
     cut_short: bool = False
 
-    @classmethod
-    def of(cls, graphs: Iterable[list[Candidate]], embedding: tuple[int, int]) -> "Decoding":
-        """The first sequence. A lone token before it, which detects the language, is none."""
-        found = cls()
-        for tensors in graphs:
-            if tensors[0].value.dtype.kind != "i":
-                found.others += tensors
-                continue
-            call = Call.of(tensors, embedding)
-            if len(call.ids) > 1 and found.steps:
-                if len(found.ids) > 1:  # the next window, or a second try
-                    break
-                found.calls.clear()
-            elif len(call.ids) > 1 and call.scores_every_id and found.scored_to_the_end:
-                break  # each id continues a sequence of its own, as in a beam search
-            if found.steps == MOST_STEPS:
-                found.cut_short = True
-                break
-            found.calls.append(call)
-        return found
+    def takes(self, ids: Sequence[int], scored: int) -> bool:
+        """Whether a call on these ids goes on with the sequence. If not, that has ended."""
+        if len(ids) > 1 and self.steps:
+            if len(self.ids) > 1:  # the next window, or a second try
+                return False
+            self.calls.clear()
+        elif scored == len(ids) > 1 and self.scored_to_the_end:
+            return False  # each id continues a sequence of its own, as in a beam search
+        self.cut_short = self.steps == self.most_steps
+        return not self.cut_short
 
     @property
     def ids(self) -> list[int]:
@@ -79,56 +85,59 @@ class Decoding:
 
     @property
     def scored_to_the_end(self) -> bool:
-        return bool(self.calls) and self.calls[-1].logits is not None
+        return bool(self.calls and self.calls[-1].scored)
 
     def prompt_length(self, expected: int) -> int:
         """Where even the prompt came a token at a time, nothing marks its end, so it is the `expected` one."""
         return len(self.ids) - self.steps or min(expected, len(self.ids))
 
-    def logits(self) -> tuple[list[int], Array]:
+    def logits(self) -> tuple[list[int], Candidate]:
         """The places that were scored, and their scores. There must be some."""
-        places, scores, end = list[int](), [], 0
-        for call in self.calls:
-            end += len(call.ids)
-            if call.logits is not None:
-                places += range(end - len(call.logits), end)
-                scores.append(call.logits)
-        return places, np.concatenate(scores, dtype=np.float32)
-
-    def sums(self) -> list[Candidate]:
-        """The n-th residual sum of every call, joined in time. Calls differ in their other nodes."""
-        each_call = ([each for each in call.stream if each.operation == "ADD"] for call in self.calls)
-        sums = [
-            (same[0].name, np.concatenate(list(map(_rows, same)))) for same in zip(*each_call, strict=False)
+        ends = np.cumsum([len(call.ids) for call in self.calls]).tolist()
+        places = [
+            place
+            for call, end in zip(self.calls, ends, strict=True)
+            for place in range(end - call.scored, end)
         ]
-        return [Candidate(f"{name}, and its like in later graphs", value, (0,)) for name, value in sums]
+        return places, next(joined([call.logits for call in self.calls if call.logits]))
 
-    @property
-    def shortens_last_block(self) -> bool:
-        """Some call computes it only for the places that are scored."""
-        return len({sum(each.operation == "ADD" for each in call.stream) for call in self.calls}) > 1
+    def stream(self, width: int) -> list[Candidate]:
+        """What has one role in every call, with a row for each id, joined in time."""
+        rows = [
+            each
+            for call in self.calls
+            for each in call.tensors
+            if as_rows(each.value).shape == (len(call.ids), width)
+        ]
+        # Calls may start in other ways, from ids or from rows.
+        same = by_role([replace(each, role=each.role._replace(family=None)) for each in rows])
+        return [next(joined(each)) for each in same if len(each) == len(self.calls)]
 
-    def start(self, expected: Array) -> Array | None:
+    def start(self, expected: Array) -> Candidate | None:
         """Of each call, the tensor nearest to its rows of `expected`, if every call has a near one."""
-        pieces, at = [], 0
-        for call in self.calls:
-            rows, at = expected[at : at + len(call.ids)], at + len(call.ids)
-            if (nearest := _nearest(map(_rows, call.stream), rows, 0.25)) is None:
-                return None
-            pieces.append(nearest)
-        return np.concatenate(pieces)
+        ends = np.cumsum([len(call.ids) for call in self.calls])[:-1]
+        pieces = [
+            nearest(call.tensors, rows, 0.25)
+            for call, rows in zip(self.calls, np.split(expected, ends), strict=True)
+        ]
+        return next(joined(list(filter(None, pieces)))) if all(pieces) else None
 
-    def encoded(self, known: Array) -> Array:
-        """The encoder's output in this very run, whose last bits may differ from those of the run that gave `known`."""
-        wholes = (_rows(whole)[: len(known)] for pieces in by_node(self.others) for whole in joined(pieces))
-        nearest = _nearest((each for each in wholes if each.shape == known.shape), known, _SAME_OUTPUT)
-        return known if nearest is None else nearest
+
+def handed_over(tensors: Sequence[Candidate], known: Array) -> Array:
+    """The encoder's output in this very run, whose last bits may differ from those of the run that gave `known`."""
+    wholes = (whole for pieces in by_role(tensors) for whole in joined(pieces))
+    found = nearest(
+        (replace(each, value=as_rows(each.value)[: len(known)]) for each in wholes), known, _SAME_OUTPUT
+    )
+    return np.array(found.value, np.float32) if found else known
 
 
 @np.errstate(all="ignore")
-def _nearest(tensors: Iterable[Array], expected: Array, within: float) -> Array | None:
+def nearest(tensors: Iterable[Candidate], expected: Array, within: float) -> Candidate | None:
     best, least = None, within * float(np.linalg.norm(expected))
-    for each in tensors:
-        if (distance := float(np.linalg.norm(each - expected))) <= least:
+    for each in (each for each in tensors if as_rows(each.value).shape == expected.shape):
+        if (distance := float(np.linalg.norm(as_rows(each.value) - expected))) < least or (
+            distance == least and not best
+        ):
             best, least = each, distance
-    return None if best is None else np.array(best, np.float32)
+    return best

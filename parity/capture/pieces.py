@@ -1,18 +1,16 @@
-"""A program may encode an input in pieces, with one graph for each. Then a tap is the same node of them all."""
+"""A program may encode an input in pieces, with one graph for each. Then a tap has the same role in them all."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from parity.capture.candidates import Candidate
 
 
-def by_node(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
+def by_role(candidates: Sequence[Candidate]) -> list[list[Candidate]]:
     found = defaultdict(list)
     for each in candidates:
-        found[each.node].append(each)
+        found[each.role].append(each)
     return list(found.values())
 
 
@@ -22,9 +20,9 @@ def joined(pieces: Sequence[Candidate]) -> Iterator[Candidate]:
     if len(pieces) == 1:
         yield first
         return
-    graphs = tuple(graph for each in pieces for graph in each.graphs)
-    whole = replace(first, name=f"{first.name}, joined over {len(pieces)} graphs", graphs=graphs)
+    of = tuple(value for each in pieces for value in each.of)
+    whole = replace(first, name=f"{first.name}, joined over {len(pieces)} graphs", of=of)
     if len({value.shape[-1] for value in values}) == 1:
-        yield replace(whole, value=np.concatenate([value.reshape(-1, value.shape[-1]) for value in values]))
+        yield whole.holding(values)
     if len({value.shape[:-1] for value in values}) == 1:
-        yield replace(whole, value=np.concatenate(values, axis=-1))
+        yield replace(whole, axis=-1).holding(values)

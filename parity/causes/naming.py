@@ -22,14 +22,22 @@ _USUAL_NOISE = 2.0  # floors, for an engine that has no passing step to show its
 
 
 def name_causes(
-    replay: Replay, budget: Budget, memo: Memo | None = None, rows: Sequence[Row] = ()
+    replay: Replay,
+    budget: Budget,
+    memo: Memo | None = None,
+    rows: Sequence[Row] | None = None,
+    most_in_vain: int = _MOST_IN_VAIN,
 ) -> dict[str, Trial]:
     """Search the independent failing rows, or those of `rows`, and write into each what was found."""
     memo, causes, in_vain = new_memo() if memo is None else memo, dict[str, Trial](), 0
-    rows = [row for row in rows or replay.rows if row.status == "fail" and not (row.follows or row.cause)]
+    rows = [
+        row
+        for row in (replay.rows if rows is None else rows)
+        if row.status == "fail" and not (row.follows or row.cause)
+    ]
     rows = [row for row in rows if row.name in replay.engine.tensors and row.name in replay.floors]
     for row in rows:
-        if in_vain >= _MOST_IN_VAIN:
+        if in_vain >= most_in_vain:
             row.no_cause = f"none was sought, after {in_vain} earlier steps had none"
             continue
         step = Step(replay, row.name, memo, budget)

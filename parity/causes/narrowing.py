@@ -3,7 +3,7 @@
 Nothing here changes a verdict.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,14 +14,12 @@ from dumps.format import Array
 from dumps.reference import Pass, ops
 from dumps.reference.ops import Attention, Edit, Linear, Op, Place, Proceed
 from dumps.spool import Spool
-from dumps.traced.table import tap_shape
-from parity.capture.candidates import Candidate, Shape
+from parity.capture.candidates import Candidate
 from parity.faults.fault import plain_exponents, role_of
 from parity.match.matching import FURTHEST
 from parity.replay.replay import Replay
 from parity.verdict.limits import floors_of, limit_of
 
-Finer = Callable[[Collection[Shape]], Sequence[Candidate]]  # more of the engine's tensors, of such shapes
 _SAMPLED = 512
 
 
@@ -39,13 +37,10 @@ class _Operation:
         return repr(self.place)
 
 
-def narrowed(replay: Replay, tap: str, finer: Finer) -> str | None:
+def narrowed(replay: Replay, tap: str, candidates: Sequence[Candidate]) -> str | None:
     """Which operations of the step to `tap` can hold its fault, if the engine's tensors tell."""
     request = replace(replay.request, only=tap)
     operations, truth = _observed(request, replay.model.run)
-    shapes = {tap_shape(form.shape) for each in operations for form in _forms(each, truth[each.key])}
-    if not (candidates := finer(shapes)):
-        return None
     honest = _observed(request, lambda each: replay.passes.honest(each, replay.precision))[1]
     for each in operations:
         _match(each, truth[each.key], honest[each.key], candidates)

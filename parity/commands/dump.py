@@ -52,7 +52,7 @@ def listing(reference: Reference, clip: Clip) -> list[str]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_job_flags(parser, without=("engine", "dump", "leave_out", *SEARCHES))
+    add_job_flags(parser, without=("engine", "dump", "leave_out", "until", *SEARCHES))
     engine = run_flags()["engine"]
     choices: Sequence[str] = [REFERENCE, *engine.choices]
     whose = "whose taps to write (default: native; for a traced model, the reference)"

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import math
 import os
+import pickle
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -79,6 +81,7 @@ class EngineInfo:
     threads: int | None = None  # None: the count is not ours to choose
     exact: bool = False  # it promises the same bits for any thread count, taps and earlier calls
     exact_batches: bool = False
+    has_graph: bool = False  # it is a ggml program, which `Engine.captured` gives
 
 
 class Engine:
@@ -91,6 +94,7 @@ class Engine:
     architectures: ClassVar[tuple[str, ...] | None] = None  # if it runs fewer than those formats hold
     one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
 
+    known_departures: ClassVar[tuple[str, ...]] = ()  # of a stock runtime, by the names in their ids
     task: Task
     info: EngineInfo
 
@@ -119,6 +123,19 @@ class Engine:
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> Sequence[Dump | Captured]:
         """A dump per input; several go as one batch. Untapped, each needs only the model's results."""
         raise NotImplementedError
+
+    def captured(self, source: Array) -> Captured:
+        """The program that computes this input as the engine ships, with no taps."""
+        raise NotImplementedError
+
+    def as_a_program(self, module: str, request: object, source: Array, **how: Any) -> Captured:
+        """A module of ours that runs once, on the request in the file that it is given."""
+
+        def words(folder: Path) -> list[str]:
+            (path := folder / "request.pickle").write_bytes(pickle.dumps(request))
+            return [sys.executable, "-P", "-m", module, str(path)]
+
+        return Captured(words, self.task.folder, self.timeout([source]), **how)
 
     def notes(self) -> list[str]:
         """What the report should say about the last run."""
@@ -164,7 +181,6 @@ class Hosted(Engine):
 class ShowsDecoder(Engine):
     """An engine whose decoder can be captured."""
 
-    decoder_precision: ClassVar[str] = "f32"  # the finest that its decoder has, whatever the weights
     obeys_options: ClassVar[bool] = True  # else what its decoder is asked is the choice of the user's command
 
     def decoding(self, samples: Array, asked: DecodeOptions) -> Captured:

@@ -40,15 +40,17 @@ class Capture(ShowsDecoder):
         threads = self.settings["threads"] or all_cores()
         self._values = {"threads": str(threads)} | self.template.files(self.task)
         info = EngineInfo(f"capture {self.template.text}", "unknown", self.task.as_plain_ggml())
-        info.selects_taps = True
+        info.selects_taps = info.has_graph = True
         return replace(info, threads=threads if "threads" in self.template.used else None)
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Captured]:
-        (source,) = sources
-        return [self._program(source, partial(self._words, self.template, source))]
+        return list(map(self.captured, sources))
+
+    def captured(self, source: Array) -> Captured:
+        return self._program(source, partial(self._words, self.template, source))
 
     def decoding(self, samples: Array, asked: DecodeOptions) -> Captured:
-        return self.run([samples])[0]
+        return self.captured(samples)
 
     def _program(self, source: Array, words: Callable[[Path], Sequence[str]]) -> Captured:
         return Captured(words, self.task.folder, self.timeout([source]), in_pieces=self.in_pieces)

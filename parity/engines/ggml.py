@@ -6,6 +6,7 @@ from typing import Any
 
 from dumps import Dump
 from dumps.format import Array
+from parity.capture.program import Captured
 from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Hosted, all_cores
 from parity.engines.child import native_package
 from parity.errors import ParityError
@@ -35,6 +36,7 @@ class _Host:
             threads=settings["threads"] or all_cores(),
             exact=encoder.on_cpu,
             exact_batches=encoder.on_cpu and not encoder.flash,
+            has_graph=True,
         )
 
     def info(self) -> EngineInfo:
@@ -62,7 +64,15 @@ class Native(Hosted):
         assert self.task.file
         path = self.task.file.format.encoder_file(self.task.path)
         settings = {**self.settings, "f16_sums": self.task.f16_sums}
+        self._loading = path.absolute(), settings
         return self.host(_Host, path, self.task.architecture.name, settings)
+
+    def captured(self, source: Array) -> Captured:
+        request = {"tokens" if source.dtype.kind == "i" else "samples": source, **self.task.options}
+        on_a_gpu = not self.info.declared.on_cpu
+        return self.as_a_program(
+            "parity.engines.native_once", (*self._loading, request), source, tries_again=on_a_gpu
+        )
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[Dump]:
         options = dict(self.task.options)

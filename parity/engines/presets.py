@@ -25,7 +25,7 @@ _MOST_TEXT = 1 << 24  # bytes
 
 
 class Preset(Capture, Transcriber):
-    flags, chosen_by, obeys_options, decoder_precision = (THREADS, FLASH, TIMEOUT), None, True, "f16"
+    flags, chosen_by, obeys_options = (THREADS, FLASH, TIMEOUT), None, True
     program: ClassVar[str]
     package: ClassVar[str]  # on conda-forge
     arguments: ClassVar[str]
@@ -79,6 +79,7 @@ class Preset(Capture, Transcriber):
 class WhisperCpp(Preset):
     name, formats, program, package = "whisper-cpp", ("whisper-cpp",), "whisper-cli", "whisper.cpp"
     arguments, for_taps, without_flash = "-m {file} -f {audio} -t {threads}", "-l en -bs 1 -nf", "-nfa"
+    known_departures = ("gelu-table", "padding-visible")
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         return ["does not apply the checkpoint's list of suppressed tokens"]
@@ -100,6 +101,7 @@ class LlamaCpp(Preset):
     architectures = ("qwen3-asr",)
     arguments = "-m {text_model} --mmproj {mmproj} --audio {audio} -t {threads}"
     for_taps, without_flash, in_pieces = "-p . -n 1 -c 4096 --no-warmup", "-fa off", True
+    known_departures = ("frame-count", "padding-not-trimmed")
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         full = self.task.options.get("attention") == "full"

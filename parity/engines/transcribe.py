@@ -9,11 +9,9 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import dumps
-from convert.formats.gguf_reader import GgufFile
-from convert.spec import encoder_reads
 from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.format import Array
 from dumps.upstream import Options
@@ -25,7 +23,7 @@ from parity.errors import EngineCrash, ParityError
 
 
 class Host:
-    def __init__(self, path: Path, threads: int, cache: Literal["auto", "f32"] = "auto") -> None:
+    def __init__(self, path: Path, threads: int) -> None:
         try:
             import transcribe_cpp
         except ImportError:
@@ -35,7 +33,7 @@ class Host:
         self._package = transcribe_cpp
         try:
             self._model = transcribe_cpp.Model(path, backend="cpu")
-            self._session: Any = self._model.session(n_threads=threads, kv_type=cache)
+            self._session: Any = self._model.session(n_threads=threads)
         except transcribe_cpp.TranscribeError as error:
             raise ParityError(f"transcribe-cpp cannot load {path}: {error}\nConvert it again.") from None
 
@@ -75,6 +73,7 @@ def run_options(options: Options) -> dict[str, Any]:
 
 class TranscribeCpp(Transcriber):
     name, flags, formats = "transcribe-cpp", (THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
+    known_departures = ("mel-triangles", "norm-epsilon", "audio-not-padded")
 
     @property
     def _environment(self) -> dict[str, str]:
@@ -96,7 +95,7 @@ class TranscribeCpp(Transcriber):
             self._resources = stack.pop_all()
         declared = self.task.as_plain_ggml(on_cpu=True)
         versions = {self.name: importlib.metadata.version(self.name)}
-        return EngineInfo(self.name, "CPU", declared, versions=versions, threads=threads)
+        return EngineInfo(self.name, "CPU", declared, versions=versions, threads=threads, has_graph=True)
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[dumps.Dump]:
         (samples,) = sources
@@ -111,17 +110,15 @@ class TranscribeCpp(Transcriber):
         said: DecodedText = self._child.call("transcribe", samples, asked, timeout=self.timeout([samples]))
         return said
 
+    def captured(self, source: Array) -> Captured:
+        return self._once(source, "run", run_options(self.task.options))
+
     def decoding(self, samples: Array, asked: DecodeOptions) -> Captured:
-        # Its default for all but Whisper is f16, whose rounding would hide small faults that an f32 file can show.
-        records = GgufFile(self.task.path).tensors.items()
-        exact = all(each.type == "f32" for name, each in records if not encoder_reads(name))
-        loading = self.task.path.absolute(), self.info.threads, "f32" if exact else "auto"
+        return self._once(samples, "transcribe", asked)
 
-        def words(folder: Path) -> list[str]:
-            (request := folder / "request.pickle").write_bytes(pickle.dumps((loading, (samples, asked))))
-            return [sys.executable, "-P", "-m", __name__, str(request)]
-
-        return Captured(words, self.task.folder, self.timeout([samples]), self._environment)
+    def _once(self, samples: Array, method: str, how: object) -> Captured:
+        request = (self.task.path.absolute(), self.info.threads), method, (samples, how)
+        return self.as_a_program(__name__, request, samples, environment=self._environment)
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         windowed = self.task.options.get("attention") == "windowed"
@@ -132,5 +129,5 @@ class TranscribeCpp(Transcriber):
 
 
 if __name__ == "__main__":
-    loading, asking = pickle.loads(Path(sys.argv[1]).read_bytes())
-    Host(*loading).transcribe(*asking)
+    loading, method, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
+    getattr(Host(*loading), method)(*arguments)

@@ -21,6 +21,7 @@ from dumps.taps import conform
 from parity.errors import ParityError
 from parity.faults.catalogue import CATALOGUE
 from parity.faults.fault import Fault, Hypothesis, plain_exponents, role_of, slug
+from parity.faults.ids import is_of_a_graph
 from parity.verdict.limits import distance
 
 _FAULTS = {fault.id: fault for fault in CATALOGUE if fault.provable}
@@ -75,6 +76,11 @@ def rounds(given: str) -> bool:
 def edit(given: str) -> Edit:
     head, _, place = given.partition("@")
     name, equals, text = head.partition("=")
+    if is_of_a_graph(given):
+        raise ParityError(
+            f"--allow {given} names a departure in a ggml graph, and no graph is judged here.\n"
+            "Only parity run on a ggml engine takes it. In a gate, accept the step instead."
+        )
     if name not in _FAULTS:
         (nearest,) = difflib.get_close_matches(name, _FAULTS, n=1, cutoff=0)
         raise ParityError(

@@ -24,9 +24,10 @@ from parity.verdict.account import WEIGHTS
 from parity.verdict.align import align
 from parity.verdict.blocks import work
 from parity.verdict.describe import unusable
-from parity.verdict.judge import find_what_shows, wanted_results
+from parity.verdict.judge import find_what_shows
 from parity.verdict.precision import allowed, with_f16_sums
 from parity.verdict.result import Case
+from parity.verdict.scope import wanted_results
 from parity.verdict.sketch import sketch, work_sketch
 
 IF_MEANT = "If that is meant, run parity freeze --accept-changes."
@@ -103,7 +104,7 @@ def own_output(prepared: PreparedCase, pairs: Sequence[Pair], weights: str, whol
     ) as engine:
         precision, _ = allowed(job["precision"], engine.info.declared, weights, frozen=True)
         against = AgainstReplay(
-            prepared.reference, prepared.file, precision, None, job.allow, job["leave_out"], False, False
+            prepared.reference, prepared.file, precision, None, job.allow, job.left_out, False, False
         )
         session = Session(engine, against, job.command_line)
         for clip, truth in pairs:

@@ -47,7 +47,7 @@ def gate(selection: Selection) -> Judgement:
         _label(entry, cases, alone=len(selection.entries) == 1)
         found.cases += cases
         found.allowed += [each for each in entry.job.allow if each not in found.allowed]
-        found.left_out += [each for each in entry.job["leave_out"] if each not in found.left_out]
+        found.left_out += [each for each in entry.job.left_out if each not in found.left_out]
         for note in notes:
             noted.setdefault(note, []).append(entry.name)
     if len(refusals) == len(selection.entries):
@@ -116,7 +116,7 @@ def run_engine(
         )
         facts |= engine_facts(engine, precision, why)
         provenance |= engine.info.versions
-        against = AgainstGolden(windows, precision, job["leave_out"], golden.own_precision, golden.version)
+        against = AgainstGolden(windows, precision, job.left_out, golden.own_precision, golden.version)
         return Session(engine, against, job.command_line).check([clip for clip, _ in pairs])
 
 

@@ -20,7 +20,6 @@ SURE, FURTHEST = 0.05, 0.25  # distances; an unrelated tensor is at 0.5 or more
 MARGIN = 2.0  # how many times further the next tensor must be
 _COPY = 2.0**-8  # two tensors this close are one, stored twice
 _ALIKE = 0.9  # a cosine
-_ALTERNATIVES = 4  # tried for a tap when the step after it does not fit
 _PATIENCE = 3  # such trials in a row that may come to nothing
 
 
@@ -32,6 +31,8 @@ class Match:
 
 class Matcher:
     """With `ordered`, candidates come in the order in which they were computed. `named` taps are not sought."""
+
+    most_tried = 4  # for a tap, when the step after it does not fit
 
     def __init__(self, targets: Targets, ordered: bool, named: Mapping[str, Array] | None = None) -> None:
         self.targets, self.ordered, self.named = targets, ordered, dict(named or {})
@@ -72,15 +73,26 @@ class Matcher:
             self._take(tap, self._chosen(tap, expected))
             previous = tap, expected
 
+    def finish(self) -> None:
+        """No more candidates will come."""
+
+    def cropped(self, tap: str) -> bool:
+        """Padding rows are cut off, unless they reach the output: then they are the engine's result."""
+        last, view = self.found.get(self.output), self.found[tap].view
+        return not (
+            last
+            and last.view.extra
+            and (view.shape[:-1], view.extra) == (last.view.shape[:-1], last.view.extra)
+        )
+
     def tensors(self) -> dict[str, Array]:
-        """The taps found. Padding rows are cut off, unless they reach the output: then they are the engine's result."""
-        last = self.found.get(self.output)
-        kept = (last.view.shape[:-1], last.view.extra) if last and last.view.extra else None
+        """The taps found."""
         return {
             tap: self._values[tap]
-            if tap in self._values and (view.shape[:-1], view.extra) != kept
-            else view.tensor(cropped=(view.shape[:-1], view.extra) != kept)
-            for tap, view in ((tap, self.found[tap].view) for tap in self.taps if tap in self.found)
+            if tap in self._values and self.cropped(tap)
+            else self.found[tap].view.tensor(self.cropped(tap))
+            for tap in self.taps
+            if tap in self.found
         }
 
     # What has been found
@@ -142,11 +154,12 @@ class Matcher:
         ranked = list(dropwhile(partial(self._fits_another, tap, expected), self._ranked(tap, expected)))
         if not ranked or ranked[0].distance > self._furthest:
             return None
-        if tap == self.output and self.ordered:
+        if tap == self.output and self.ordered and not self.targets.cut_short:
             return self._last_form_of(ranked)
+        is_output = tap == self.output and not self.ordered
         # With no order, nothing tells a right output from a slightly wrong one that was made of it.
-        reach = max(MARGIN * ranked[0].distance, SURE * (tap == self.output))
-        if rivals := _rivals(ranked, reach, 0.0 if tap == self.output else _COPY):
+        reach = max(MARGIN * ranked[0].distance, SURE * is_output)
+        if rivals := _rivals(ranked, reach, 0.0 if is_output else _COPY):
             self.doubts[tap] = [ranked[0], *rivals]
             return None
         return ranked[0]
@@ -198,28 +211,37 @@ class Matcher:
         """
         own, ranked = self.found.get(before), self._ranked(before, its)
         present = self._ranked(tap, expected)[0].distance
-        settled = own is not None and own.distance <= SURE
-        if (settled and present <= SURE) or (self._patience <= 0 and tap != self.output):
+        if (own and own.distance <= SURE and present <= SURE) or (self._patience <= 0 and tap != self.output):
             return expected
         if self.ordered:
             ranked.sort(key=lambda match: self.candidates.index(match.view.candidate))
-        others: list[Match | None] = [
-            each for each in ranked if not own or each.view.candidate != own.view.candidate
-        ]
+        others = [each for each in ranked if not own or each.view.candidate != own.view.candidate]
         trials = [(present, own, expected)]
-        for other in [*others[:_ALTERNATIVES], *([None] if own else [])]:
+        for other in [*others[: self.most_tried], *([None] if own else [])]:
             self._take(before, other)
             if (other is None or before in self._values) and self._views(tap):
                 then = self.targets.expect(tap, self._given((before, its)))
-                trials.append((self._ranked(tap, then)[0].distance, other, then))
+                # One tensor that is far from both taps fits them both, if the step changes it little.
+                apart = (
+                    each
+                    for each in self._ranked(tap, then)
+                    if not (
+                        other and other.distance > FURTHEST and each.view.candidate is other.view.candidate
+                    )
+                )
+                trials.append((next((each.distance for each in apart), 1.0), other, then))
         best = min(trials, key=lambda trial: trial[0])
-        better = best[0] <= self._furthest and MARGIN * best[0] < present
+        better = best[0] <= self._in_place_of(own) and MARGIN * best[0] < present
         self._patience = _PATIENCE if better else self._patience - 1
         _, match, expected = best if better else trials[0]
         self._take(before, match)
         if match:
             self.doubts.pop(before, None)
         return expected
+
+    def _in_place_of(self, own: Match | None) -> float:
+        """How near another tensor must bring the next tap, to take the place of this one."""
+        return self._furthest
 
 
 def _rivals(ranked: Sequence[Match], reach: float, copy: float = _COPY) -> list[Match]:

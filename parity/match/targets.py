@@ -1,8 +1,8 @@
 """What a tap should hold, as far as is needed to recognise it: by replay, or from a golden's sketches."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from dumps.format import Array
 from dumps.masks import blanked, mask_of
 from dumps.taps import TapTable
 from parity.capture.candidates import Shape, View
+from parity.verdict.scope import as_far_as
 from parity.verdict.sketch import Sketch, sketch
 
 _LEAST_CHANGE = 0.02  # of a row's size; below it, the rounding of a stored tap would hide the match
@@ -32,11 +33,22 @@ class Target:
 class Targets:
     table: TapTable
     shapes: Mapping[str, Shape]  # of every tap, in order; the last is the output
+    cut_short: bool = field(default=False, kw_only=True)  # the model goes on after the last
     replays: ClassVar[bool] = False  # what it expects depends on the taps that it is given
 
     @property
     def constants(self) -> Collection[str]:
         return self.table.constants
+
+    @property
+    def results(self) -> Mapping[str, Sequence[str]]:
+        return {[*self.shapes][-1]: ()} if self.cut_short else self.table.results
+
+    def until(self, tap: str | None) -> Self:
+        if tap is None:
+            return self
+        taps = as_far_as(tap, list(self.shapes), self.table)
+        return replace(self, shapes={name: self.shapes[name] for name in taps}, cut_short=True)
 
     def knows(self, name: str) -> bool:
         """Whether a tensor of this name is judged under it, and so is not to be matched."""
@@ -54,12 +66,16 @@ def lengths(rows: Array) -> Array:
 class ReplayedTargets(Targets):
     """Each tap is one step of the reference from those found before it."""
 
-    step: Callable[[str, Mapping[str, Array]], Array]
+    step: Callable[..., Array]  # a tap, from those given; in float64 if that is asked
     is_inner_tap: Callable[[str], bool] = lambda name: False
+    has_weights: Callable[[str], bool] = lambda tap: True  # in its step
     replays = True
 
     def knows(self, name: str) -> bool:
         return super().knows(name) or self.is_inner_tap(name)
+
+    def exact_step(self, tap: str, given: Mapping[str, Array]) -> Array:
+        return self.step(tap, given, float64=True)
 
     def expect(self, tap: str, given: Mapping[str, Array]) -> Target:
         value, taps = self.step(tap, given), list(self.shapes)

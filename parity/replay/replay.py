@@ -97,7 +97,7 @@ class Replay(Expected):
             )
         return row
 
-    def work(self, block: str, actual: Array) -> tuple[WorkError, WorkError]:
+    def work(self, block: str, actual: Array) -> tuple[WorkError, WorkError] | None:
         before = self.blocks[block]
         start = {before: self.request.given[before]}
         truth, *runs = (ChainMap(start, taps) for taps in (self.expected, *self._honest))

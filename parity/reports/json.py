@@ -1,10 +1,11 @@
 """The report for programs."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 from parity.reports import summary
-from parity.verdict.result import Case, Judgement, Row
+from parity.verdict.result import Case, Departure, Judgement, Row
 
 VERSION = 2
 
@@ -42,6 +43,7 @@ def _case(case: Case) -> dict[str, Any]:
         "share_of_limit": max((row.share for row in case.rows if row.share is not None), default=None),
         "cause": case.cause,
         "narrowed": case.narrowed,
+        "departures": [_departure(each) for each in case.departures],
         "description": case.description,
         "problems": [{"name": problem.name, "message": problem.message} for problem in case.problems],
         "account": {"shown": case.account.shown, "owed": {} if case.failed else case.account.owed},
@@ -49,6 +51,19 @@ def _case(case: Case) -> dict[str, Any]:
         "facts": summary.facts(case),
         "notes": case.notes + case.advice,
         "tensors": [_row(row) for row in case.rows],
+    }
+
+
+def _departure(departure: Departure) -> dict[str, Any]:
+    return {
+        "title": departure.title,
+        "ids": departure.ids,
+        "taps": departure.taps,
+        "moves_output": departure.moves,
+        "place": departure.blamed.place,
+        "upstream_place": departure.counterpart and departure.counterpart.place,
+        "yours": list(map(asdict, departure.yours)),
+        "upstream": list(map(asdict, departure.upstream)),
     }
 
 

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from parity.reports.format import at_most, number, percent, times
 from parity.verdict.blocks import room
-from parity.verdict.result import Case, Judgement, Row
+from parity.verdict.result import Case, Departure, Judgement, Row
 
 COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
 SHORTEST = "shortest input found to show it"
 _MOST_PROBLEMS = 12
 _LITTLE_ROOM = 4
 _WIDER = 1.1
+_NOISE = 1e-5  # a departure is weighed in float32
 _ESTIMATED = 1.5  # a golden's sketches may show an error as this many times smaller
 
 
@@ -72,6 +73,10 @@ def report_facts(report: Judgement) -> dict[str, str]:
             f", and a fault of {percent(block.catches)} of any block's own work"
             if block.catches < 1
             else f", but not the whole block of {block.name} left out"
+        )
+    if tap is not None and (rooms := [case.kernel_room for case in report.cases if case.kernel_room]):
+        facts["would catch"] = (
+            f"in the graph, {facts['would catch']}; any kernel that is {percent(max(rooms))} off"
         )
     return facts
 
@@ -142,8 +147,10 @@ def cause(row: Row) -> str | None:
 def findings(case: Case) -> list[str]:
     """Why a case failed: the first bad tap, then every other independent finding."""
     lines = at_most(_MOST_PROBLEMS, map(str, case.problems))
+    for count, departure in enumerate(case.departures, 1):
+        lines += _told(f"{count}. " * (len(case.departures) > 1), departure)
     alike: dict[str, list[Row]] = {}
-    for row in case.failures:
+    for row in (each for each in case.failures if not any(each.name in one.taps for one in case.departures)):
         alike.setdefault(row.cause.text if row.cause else row.name, []).append(row)
     for first, *others in alike.values():
         lines.append(f"{'first bad tap' if first is case.first_bad else 'also'}: {first.name}{span(first)}")
@@ -159,6 +166,22 @@ def findings(case: Case) -> list[str]:
         if others:
             lines.append(f"  the same cause in: {', '.join(row.name for row in others)}")
     return lines + [each for each in (case.doubt, *case.advice) if each]
+
+
+def extent(departure: Departure) -> str:
+    count, taps = len(departure.taps), list(dict.fromkeys(departure.taps))
+    where = f"in {taps[0]}" if count == 1 else f"in {count} places, from {taps[0]} on"
+    if departure.moves is None:
+        return where
+    return f"{where}; moves the output by {percent(departure.moves) if departure.moves > _NOISE else 'under 0.001%'}"
+
+
+def _told(number: str, departure: Departure) -> list[str]:
+    lines = [f"{number}{departure.title}", f"  {extent(departure)}", f"  yours     {departure.blamed}"]
+    lines += [f"  upstream  {departure.counterpart or 'nothing'}"]
+    return lines + [f"  if that is meant: --allow {shlex.quote(','.join(departure.ids))}"] * bool(
+        departure.ids
+    )
 
 
 def allow_ids(rows: Iterable[Row]) -> str:

@@ -30,6 +30,7 @@ from parity.verdict.limits import distance
 from parity.verdict.precision import Precision
 from parity.verdict.result import Case, Judgement, Row
 from parity.verdict.rows import attach_tensors
+from parity.verdict.scope import until_of
 
 if TYPE_CHECKING:
     from dumps.reference import HookedModel
@@ -67,8 +68,8 @@ class AgainstReplay:
         passes = self.passes(hooked, clip.source, self.reference.options, self.allow)
         model, table = passes.model, passes.table
 
-        def step(tap: str, given: Mapping[str, Array]) -> Array:
-            found = model.run(replace(passes.request, float64=False, given=given, only=tap))
+        def step(tap: str, given: Mapping[str, Array], float64: bool = False) -> Array:
+            found = model.run(replace(passes.request, float64=float64, given=given, only=tap))
             # An allowance may leave upstream unable to go on, which the whole pass explains.
             return (found if tap in found else passes.truth)[tap]
 
@@ -79,14 +80,20 @@ class AgainstReplay:
             same = [stream[name] for name in stream if table.ends_block(name) and _stack(name) == _stack(tap)]
             value = same[0] if same else step(tap, stream)
             shapes[tap], stream = value.shape, stream if tap in table.constants else {tap: value}
-        return ReplayedTargets(table, shapes, step, model.knows)
 
-    def replay(
+        def has_weights(tap: str) -> bool:
+            from dumps.reference.ops import Weighted
+
+            found = model.operations(replace(passes.request, float64=False, only=tap))
+            return any(place[0] == tap and isinstance(op, Weighted) for place, op in found.items())
+
+        return ReplayedTargets(table, shapes, step, model.knows, has_weights).until(until_of(self.leave_out))
+
+    def needed_passes(
         self, model: HookedModel, source: Array, options: Options, dump: Dump, names: TapNames
-    ) -> Replay:
+    ) -> Passes:
         """With those of the allowed departures that the dump shows."""
         from parity.faults import allowances
-        from parity.replay.replay import Replay
 
         passes = self.passes(model, source, options, self.allow)
         with waiting("checking what is allowed"):
@@ -94,7 +101,7 @@ class AgainstReplay:
             unneeded = allowances.unneeded(model, passes.request, self.allow, taps) if self.allow else {}
         self.unneeded.append(unneeded)
         needed = [each for each in self.allow if each not in unneeded]
-        return Replay(passes.allowing(needed) if unneeded else passes, self.precision)
+        return passes.allowing(needed) if unneeded else passes
 
     def judge(
         self, clip: Clip, matched: Matched, names: TapNames, untapped: Untapped, minor: bool = False
@@ -105,12 +112,16 @@ class AgainstReplay:
 
         @once
         def judged() -> tuple[Replay, Case]:
+            from parity.replay.replay import Replay
+
             whole = Dump(dict(tensors), manifest)
             with waiting("loading the reference"):
                 model = reference.hooked(self.file).on(
                     clip.source, dict(our_names(whole, None, names.renames)), names.label
                 )
-            replay = self.replay(model, clip.source, reference.options, whole, names)
+            replay = Replay(
+                self.needed_passes(model, clip.source, reference.options, whole, names), self.precision
+            )
             return replay, replay.judged(whole, names, untapped, self.leave_out)
 
         settings = [repr(self.precision), self.allow, self.leave_out, self.deep, self.details, minor]
@@ -124,19 +135,23 @@ class AgainstReplay:
             self.unneeded.append(kept["unneeded"])
         else:
             replay, case = judged()
-            self.look_closer(case, replay, minor)
-            if not minor and (replay.model.size < SMALL_MODEL if self.details is None else self.details):
-                self._add_details(case, replay)
-            self.library = replay.model.upstream.library
+            self.finish(case, replay, minor)
+            if self.wants_details(replay, minor) and (output := replay.table.output) in replay.request.given:
+                self.add_real_details(case, replay, replay.engine.tensors[output])
             if store:
                 more = {"library": self.library, "unneeded": self.unneeded[-1]}
                 store.keep(key, asdict(replace(case, tensors={}, profiles={})) | more)
         if case.first_bad:
             self._add_hints(case, manifest)
-            self.failures.append(Failure(case, lambda: judged()[0], matched.finer, store, f"{key}-causes"))
+            self.failures.append(Failure(case, lambda: judged()[0], store, f"{key}-causes"))
         return case
 
-    def look_closer(self, case: Case, replay: Replay, minor: bool = False) -> None:
+    def wants_details(self, replay: Replay, minor: bool) -> bool:
+        return not minor and (replay.model.size < SMALL_MODEL if self.details is None else self.details)
+
+    def finish(self, case: Case, replay: Replay, minor: bool = False) -> None:
+        """What follows the verdict on the taps."""
+        self.library = replay.model.upstream.library
         if (self.precision.inputs != "f32" and not minor) if self.deep is None else self.deep:
             from parity.causes.deep import seek
 
@@ -144,6 +159,10 @@ class AgainstReplay:
                 case.notes.append(seek(replay))
         if self.draws and not minor:
             attach_tensors(case, replay.engine.tensors, replay.expected, replay.floors)
+        if self.wants_details(replay, minor):
+            replay.add_accumulated()
+            if not case.failed and (finer := replay.finest_precision()):
+                case.notes.append(f"the engine would also pass at --precision {finer}")
 
     def add_facts(self, found: Judgement) -> None:
         if self.library:
@@ -160,20 +179,23 @@ class AgainstReplay:
         if made.get("precision") not in (None, self.precision.name):
             case.if_no_cause.append(f"the dump's engine declares --precision {made['precision']}")
 
-    def _add_details(self, case: Case, replay: Replay) -> None:
-        reference, passes, output = self.reference, replay.passes, replay.table.output
-        replay.add_accumulated()
-        if not case.failed and (finer := replay.finest_precision()):
-            case.notes.append(f"the engine would also pass at --precision {finer}")
-        if self.file and reference.verify(self.file).lossy:
+    def add_real_details(self, case: Case, replay: Replay, actual: Array) -> None:
+        """What the file's rounding costs, and what the engine's real output says."""
+        reference, request, output = self.reference, replay.passes.request, replay.table.output
+        truth, lossy = replay.passes.truth[output], self.file and reference.verify(self.file).lossy
+        if lossy:
+            rounded = replay.model is reference.hooked(self.file)
             with waiting("measuring what the weights lost"):
-                exact = reference.hooked().run(replace(passes.request, only=output))[output]
-            loss = distance(passes.truth[output], exact).tensor
+                other = reference.hooked(None if rounded else self.file).run(
+                    replace(request, only=output, float64=False)
+                )[output]
+            truth, exact = (truth, other) if rounded else (other, truth)
+            loss = distance(truth, exact).tensor
             case.facts["weight rounding"] = (
                 f"moves {output} by {loss:.2g}, whatever the engine; no limit includes it"
             )
-        if (remarks := reference.architecture.remarks) and output in replay.request.given:
-            case.facts |= remarks(reference.checkpoint, passes.truth[output], replay.engine.tensors[output])
+        if (remarks := reference.architecture.remarks) and actual.shape == truth.shape:
+            case.facts |= remarks(reference.checkpoint, truth, actual)
 
 
 def _stack(tap: str) -> str:

@@ -1,7 +1,7 @@
-"""`--decoder`: the engine transcribes under capture, and upstream's decoder is replayed on its tokens."""
+"""`--decoder`: the engine transcribes under capture, and its graphs are held to upstream's decoder on its tokens."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,133 +9,137 @@ import numpy as np
 from dumps import Dump, decoders
 from dumps.decoders import forced
 from dumps.decoders.base import EMBEDDED, LOGITS
-from dumps.decoders.speech import MOST_TOKENS
 from dumps.format import Array
 from dumps.reference import Pass
-from dumps.upstream import Options
-from parity.capture.candidates import Candidate
-from parity.capture.decoding import MOST_STEPS, Decoding
+from parity.capture.again import run_again
+from parity.capture.candidates import View
+from parity.capture.decoding import Call, Decoding, handed_over, ids_of
+from parity.capture.program import Captured, library
+from parity.capture.stream import candidates, fitting, possible_taps
 from parity.engines.base import ShowsDecoder
 from parity.errors import EngineCrash, ParityError
 from parity.faults import allowances
-from parity.match.matching import Matcher
+from parity.graph.flow import Graph
+from parity.graph.kernels import Kernels
+from parity.match.exact import ExactMatcher
+from parity.match.in_graphs import InGraphs, Located
+from parity.match.interpreted import Interpreter
 from parity.match.targets import ReplayedTargets
 from parity.progress import log, waiting
 from parity.replay.replay import Replay
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import Failure
 from parity.runs.invariance import Single
-from parity.subjects.file import ModelFile
-from parity.subjects.reference import Reference
-from parity.verdict.account import RESULTS, UNTAPPED
-from parity.verdict.align import TapNames, our_names
-from parity.verdict.judge import Untapped, as_untapped
+from parity.runs.real_run import add_kernels, add_untapped
+from parity.verdict.account import RESULTS
+from parity.verdict.align import TapNames
 from parity.verdict.limits import as_rows
-from parity.verdict.precision import Declared, allowed, coarsest, precision_for
 from parity.verdict.prompt import difference, with_audio
 from parity.verdict.result import Case, Problem
 
 if TYPE_CHECKING:
     from parity.runs.run import Session
 
-_TOO_NOISY = "with no taps, even honest runs land too far from the truth to tell a fault."
 STEPS = "steps"  # a claim that a decoder's case owes too
 _NO_STEPS = (
     "no token came alone after the prompt, so a fault in the cache of keys and values would not show. "
     "Decode greedily, and on speech."
 )
-
-
-@dataclass
-class _Run:
-    """One of the engine's, as replay needs it."""
-
-    ids: Array
-    encoded: Array
-    options: Options
-    tensors: dict[str, Array]
+# Each step reads every weight, so a large decoder is followed for fewer.
+_FEWEST_STEPS, _MOST_STEPS, _WEIGHTS_READ = 4, 32, 1 << 30
 
 
 class DecoderCheck:
-    def __init__(self, session: "Session", encoder: AgainstReplay, precision: str | None) -> None:
-        assert isinstance(session.engine, ShowsDecoder)
-        self._session, self._engine, self._encoder = session, session.engine, encoder
-        reference, file = encoder.reference, encoder.file
+    def __init__(self, session: "Session") -> None:
+        library()
+        assert isinstance(session.engine, ShowsDecoder) and session.graph
+        self._session, self._engine, self._graph = session, session.engine, session.graph
+        reference, self._name = self._graph.real.reference, session.engine.task.architecture.name
         with waiting("loading upstream's decoder"):
             reference.require_usual_decoder()
-            name, weights = reference.architecture.name, reference.weights(file)
-            self._decoder = decoders.load(name, weights)
-            self._model = forced.hooked(name, self._decoder, weights)
+            self._decoder = decoders.load(self._name, weights := reference.weights())
+            self._model = forced.hooked(self._name, self._decoder, weights)
         self._asked = replace(self._decoder.asked_by([]), timestamps=False)
-        types = precision_for(_decoder_types(reference, file))
-        own, self._why = allowed(
-            precision, Declared(coarsest([types, self._engine.decoder_precision])), types
-        )
-        allow = [each for each in encoder.allow if not allowances.edit(each).reshapes]
-        self._against = replace(encoder, precision=own, allow=allow, unneeded=[])
+        self._exact = self._for_the_decoder(self._graph.exact)
+
+    @staticmethod
+    def _for_the_decoder(against: AgainstReplay) -> AgainstReplay:
+        allow = [each for each in against.allow if not allowances.edit(each).reshapes]
+        return replace(against, allow=allow, leave_out=(), details=False, unneeded=[])
 
     def cases(self, single: Single) -> list[Case]:
         """There are none where the encoder gave no usable output, for which its own case has failed."""
-        table, clip = self._engine.task.architecture.taps, single.clip
-        encoded = dict(our_names(single.dump, table, self._engine.info.names.renames)).get(table.output)
+        output, clip = self._engine.task.architecture.taps.output, single.clip
+        encoded = single.results.tensors.get(output)
         if encoded is None or encoded.shape[-1:] != (self._decoder.width,) or not np.isfinite(encoded).all():
-            single.case.notes.append(f"the decoder was not judged, as it needs a usable {table.output}")
+            single.case.notes.append(f"the decoder was not judged, as it needs a usable {output}")
             single.case.account.lacking[RESULTS] = single.case.notes[-1]
             return []
         log(f"judging the decoder on {clip.name}")
         try:
-            case = self._with_and_without_taps(clip.source, as_rows(encoded))
+            case = self._judged(self._engine.decoding(clip.source, self._asked), as_rows(encoded))
         except EngineCrash as crash:
             case = self._session.crashed("", crash)
         case.name, case.command = f"{clip.name}, decoder", single.case.command
-        case.facts = {"precision": f"{self._against.precision.name}, {self._why}"} | case.facts
         return [case]
 
-    def _with_and_without_taps(self, samples: Array, encoded: Array) -> Case:
-        prompt, again = Case(""), Case("")
-        if not (tapped := self._run(prompt, samples, encoded, tapped=True)):
-            return prompt
-        untapped = self._run(again, samples, tapped.encoded, tapped=False)
-        # Near a tie the two may choose other tokens. Then each is replayed on its own.
-        alike = untapped and np.array_equal(tapped.ids, untapped.ids)
-        replay, case = self._judged(tapped, Untapped(Dump(untapped.tensors)) if untapped and alike else None)
-        if untapped and not (alike or case.failed):
-            row = self._judged(untapped, None)[1].rows[-1]
-            case.rows.append(as_untapped(row))
-            unless = _TOO_NOISY if row.status == "inconclusive" else None
-            case.account.enter(UNTAPPED, "it was run both ways", unless)
-        self._against.look_closer(case, replay)
-        if case.first_bad:
-            self._encoder.failures.append(Failure(case, lambda: replay))
-        case.problems, case.facts = prompt.problems or again.problems, prompt.facts
-        case.account.shown |= prompt.account.shown
-        case.account.lacking |= prompt.account.lacking
-        return case
-
-    def _judged(self, run: _Run, untapped: Untapped | None) -> tuple[Replay, Case]:
-        dump, names = Dump(run.tensors), TapNames()
-        replay = self._against.replay(self._model, run.ids, run.options, dump, names)
-        self._encoder.unneeded.append({id: "" for id in self._encoder.allow if id not in replay.passes.allow})
-        return replay, replay.judged(dump, names, untapped)
-
-    def _run(self, case: Case, samples: Array, encoded: Array, tapped: bool) -> _Run | None:
-        """The verdict on the prompt goes into `case`, and so does the reason if there is nothing more to judge."""
-        decoding = self._captured(samples, encoded, tapped)
-        encoded = decoding.encoded(encoded)
-        ids = self._checked_ids(case, decoding, len(encoded))
+    def _judged(self, captured: Captured, encoded: Array) -> Case:
+        graph, prompt = self._graph, Case("")
+        interpreter, decoding = self._interpreted(captured, encoded)
+        given = interpreter.flow.taken_as_real
+        encoded = handed_over(
+            [each for one in interpreter.flow.graphs for each in candidates(one, given)], encoded
+        )
+        ids = self._checked_ids(prompt, decoding, len(encoded))
         if not decoding.scored_to_the_end:
-            case.account.lacking[RESULTS] = (
+            prompt.account.lacking[RESULTS] = (
                 f"{LOGITS} was not found: the graph that reads the tokens has no product with "
                 f"{self._decoder.vocabulary} columns. Judge this engine's text with parity transcripts."
             )
-            return None
+            return prompt
+        options = forced.forced_on(encoded, decoding.logits()[0])
+        with waiting("finding the decoder's layers"):
+            dump, found = self._layers(decoding, interpreter, Pass(ids, options, float64=False))
+
+        def real_taps(against: AgainstReplay) -> Case:
+            against, names = self._for_the_decoder(against), TapNames()
+            values = [value for each in found.taps.values() for value in each.values]
+            real = run_again(captured, found.flow, graph.store, values)
+            taps = Dump({name: each.tensor(real) for name, each in found.taps.items()})
+            weights = against.reference.weights(against.file)
+            model = forced.hooked(self._name, decoders.load(self._name, weights), weights)
+            replay = Replay(against.needed_passes(model, ids, options, taps, names), against.precision)
+            against.failures.append(Failure(case := replay.judged(taps, names, None), lambda: replay))
+            return case
+
+        case, replay = graph.judge_taps(
+            self._model, ids, options, dump, interpreter, found, real_taps, self._exact
+        )
+        graph.real.unneeded[-1] |= {id: "" for id in graph.real.allow if allowances.edit(id).reshapes}
+        self._exact.finish(case, replay)
+        self._add_real_run(case, captured, found)
+        case.problems, case.facts = prompt.problems + case.problems, prompt.facts | case.facts
         case.account.enter(STEPS, f"{decoding.steps} came alone", None if decoding.steps else _NO_STEPS)
-        scored, logits = decoding.logits()
-        run = _Run(ids, encoded, forced.forced_on(encoded, scored), {LOGITS: logits})
-        if tapped:
-            with waiting("finding the decoder's layers"):
-                run.tensors = self._layers(decoding, Pass(ids, run.options, float64=False), logits)
-        return run
+        return case
+
+    def _add_real_run(self, case: Case, captured: Captured, found: InGraphs) -> None:
+        """Near a tie, the run that is read node by node may choose another token. The two are compared up to there."""
+        graph, logits, kernels = self._graph, found.results[LOGITS], Kernels(self._graph.least)
+        embedding = self._decoder.vocabulary, self._decoder.width
+
+        def same_tokens(before: Graph, now: Graph) -> bool:
+            return ids_of(before, embedding) == ids_of(now, embedding)
+
+        with waiting("checking each kernel of the decoder"):
+            tapped = run_again(captured, found.flow, graph.store, logits.values, kernels, same_tokens)
+        add_kernels(case, kernels)
+        untapped = found.flow.results.real
+        if not all(each in untapped for each in tapped):
+            untapped = run_again(captured, found.flow, graph.store, logits.values)
+        if not case.failed:
+            first = {each: untapped[each] for each in logits.values}
+            read, shipped = (found.results_of(each).tensors for each in (first | tapped, first))
+            add_untapped(case, found, read, shipped, kernels.precision, exact_bits=False)
 
     def _checked_ids(self, case: Case, decoding: Decoding, frames: int) -> Array:
         ids = decoding.ids
@@ -152,42 +156,52 @@ class DecoderCheck:
         )
         return np.array(prompt + after, np.int64)
 
-    def _captured(self, samples: Array, encoded: Array, tapped: bool) -> Decoding:
-        decoder, engine = self._decoder, self._engine
-        embedding, shapes = (decoder.vocabulary, decoder.width), [(MOST_STEPS, decoder.vocabulary)]
-        shapes += [((len(encoded) + MOST_TOKENS) * len(decoder.sites), decoder.width)] if tapped else []
-        doing = "running the engine's decoder" + ("" if tapped else " with no taps")
-        captured = engine.decoding(samples, self._asked)
-        with captured.running(shapes, None, embedding) as program, waiting(doing):
-            decoding = Decoding.of(program.graphs(), embedding)
-            program.require_an_orderly_end()
+    def _interpreted(self, captured: Captured, encoded: Array) -> tuple[Interpreter, Decoding]:
+        decoder, graph = self._decoder, self._graph
+        embedding, start = (decoder.vocabulary, decoder.width), np.zeros(1, np.int64)
+        fits = fitting([(1, size) for size in embedding], fewest=1)
+        interpreter = Interpreter(
+            graph.store, graph.binder(self._model, start, forced.forced_on(encoded, [0])), fits
+        )
+        decoding = Decoding(min(max(_WEIGHTS_READ // self._model.size, _FEWEST_STEPS), _MOST_STEPS))
+        with captured.running() as program, waiting("running the decoder's graphs in float64"):
+            for live in program.graphs():
+                if not (one := interpreter.meet(live, handed_over=True)):
+                    continue
+                ids = ids_of(one, embedding)
+                scored = [
+                    each.shape[-2]
+                    for each in one.values
+                    if each.shape[-1] == decoder.vocabulary and each in one.nodes
+                ]
+                if ids and not decoding.takes(ids, scored[-1] if scored else 0):
+                    break
+                tensors = interpreter.interpret(one, possible_taps(one, fits) if ids else ())
+                decoding.calls += [Call.of(ids, tensors, one, decoder.vocabulary)] if ids else []
+            else:
+                program.require_an_orderly_end()
         if not decoding.calls:
             raise ParityError(
-                f"{engine.info.name} ran no graph that reads a token embedding of {list(embedding)}, so no decoder.\n"
+                f"{self._engine.info.name} ran no graph that reads upstream's token embedding, so no decoder.\n"
                 "Check that it transcribes, or pass --engine transcribe-cpp."
             )
-        return decoding
+        return interpreter, decoding
 
-    def _layers(self, decoding: Decoding, request: Pass, logits: Array) -> dict[str, Array]:
+    def _layers(self, decoding: Decoding, interpreter: Interpreter, request: Pass) -> tuple[Dump, InGraphs]:
         """The stream's taps that every call of the decoder holds, found by value, and the logits."""
+        edited = replace(request, edits=list(map(allowances.edit, self._exact.allow)))
 
-        def step(tap: str, given: Mapping[str, Array]) -> Array:
-            return self._model.run(replace(request, given=given, only=tap))[tap]
+        def step(tap: str, given: Mapping[str, Array], float64: bool = False) -> Array:
+            return self._model.run(replace(edited, float64=float64, given=given, only=tap))[tap]
 
-        expected = step(EMBEDDED, {})
+        expected, logits = step(EMBEDDED, {}), decoding.logits()[1]
         start = decoding.start(expected)
-        named = {} if start is None else {EMBEDDED: start}
-        shapes = dict.fromkeys(self._model.taps[: -1 - decoding.shortens_last_block], expected.shape) | {
-            LOGITS: logits.shape
-        }
-        matcher = Matcher(ReplayedTargets(forced.TAPS, shapes, step), ordered=True, named=named)
-        matcher.add([*decoding.sums(), Candidate(LOGITS, logits, (1,))])
-        return named | matcher.tensors() | {LOGITS: logits}
-
-
-def _decoder_types(reference: Reference, file: ModelFile | None) -> set[str]:
-    if not file:
-        return set()
-    stored = reference.verify(file).types
-    plan = file.format.plan(reference.architecture.name, reference.checkpoint)
-    return {stored[tensor.name] for tensor in plan.tensors if not tensor.encoder and tensor.name in stored}
+        ends = {EMBEDDED: Located(View(start, expected.shape))} if start else {}
+        ends[LOGITS] = Located(View(logits, as_rows(logits.value).shape))
+        named = {name: each.view.tensor() for name, each in ends.items()}
+        shapes = dict.fromkeys(self._model.taps, expected.shape) | {LOGITS: named[LOGITS].shape}
+        matcher = ExactMatcher(ReplayedTargets(forced.TAPS, shapes, step), ordered=True, named=named)
+        matcher.add(decoding.stream(self._decoder.width))
+        matcher.finish()
+        taps = {**InGraphs.of(matcher, interpreter.flow).taps, **ends}
+        return Dump(named | matcher.tensors()), InGraphs(interpreter.flow, taps, {LOGITS: ends[LOGITS]})

@@ -13,7 +13,6 @@ from parity.progress import log, waiting
 from parity.verdict.result import Case, Row
 
 if TYPE_CHECKING:
-    from parity.causes.narrowing import Finer
     from parity.replay.replay import Replay
 
 _OF_A_PRECISION = {"tap rounded", "activations rounded"}  # the faults that a coarser one consists of
@@ -25,9 +24,9 @@ class Failure:
 
     case: Case
     replay: Callable[[], Replay]
-    finer: Finer | None = None
     store: Cache | None = None
     key: str = ""
+    explain: Callable[[Budget], None] | None = None  # of a graph, which shows more than its taps
 
 
 def explain(failures: list[Failure], budget: Budget) -> None:
@@ -38,7 +37,9 @@ def explain(failures: list[Failure], budget: Budget) -> None:
         log("replaying the failing steps under each known fault; Ctrl-C skips this")
     while failures:
         try:
-            if budget.left > 0:
+            if failures[0].explain:
+                failures[0].explain(budget)
+            elif budget.left > 0:
                 _explain(failures[0], budget)
             else:
                 _give_up(failures[:1], "none was sought, as --cause-budget was spent")
@@ -86,9 +87,9 @@ def _narrow(failure: Failure, replay: Replay) -> None:
 
     case, others = failure.case, [Candidate(*each) for each in replay.engine.unknown.items()]
     name = case.first_bad.name if case.first_bad else ""
-    if name in replay.engine.tensors and name in replay.floors and (others or failure.finer):
+    if name in replay.engine.tensors and name in replay.floors and others:
         with waiting(f"seeking the first wrong operation in {name}"):
-            case.narrowed = narrowed(replay, name, failure.finer or (lambda shapes: others))
+            case.narrowed = narrowed(replay, name, others)
 
 
 def _give_up(failures: Sequence[Failure], why: str) -> None:

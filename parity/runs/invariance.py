@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,8 +34,13 @@ class Single:
     """One window, run alone and judged."""
 
     clip: Clip
-    dump: Dump
     case: Case
+    results: Dump  # as the engine really gives them
+    taps: Callable[[], Dump]  # its real ones, for which it may have to run again
+
+    @cached_property
+    def dump(self) -> Dump:
+        return self.taps()
 
 
 def variant(session: Session, single: Single, output: Dump | Captured, factor: str) -> Case:
@@ -61,6 +67,7 @@ def invariance_cases(session: Session, clip: Clip, other: Clip) -> Iterator[Case
     engine, info = session.engine, session.engine.info
     with engine.twin().started(engine.task) as fresh:
         single = replace(session, engine=fresh).single(clip, minor=True)
+        _ = single.dump
     engine.run([other.source])
     yield variant(session, single, engine.run([clip.source])[0], PREVIOUS_CALL)
     if info.batches:

@@ -1,21 +1,29 @@
 """A run: prepare the file, run the engine, match its tensors to the taps, judge them, and explain what failed."""
 
+import re
+import shlex
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from dumps import Dump
 from parity.cache import Cache
-from parity.capture.program import Captured
+from parity.capture.program import Captured, can_capture
 from parity.causes.budget import Budget
 from parity.engines.base import Engine, Task
 from parity.errors import EngineCrash
+from parity.faults.ids import is_of_a_graph
+from parity.graph.store import Store
 from parity.inputs.clip import Clip
+from parity.match.in_graphs import InGraphs
 from parity.match.outputs import Matched, match, match_results
 from parity.match.targets import Targets
 from parity.progress import counted, log, waiting
+from parity.runs.against_graph import AgainstGraph
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import explain
 from parity.runs.invariance import Batches, Single
@@ -24,12 +32,14 @@ from parity.settings.job import Job
 from parity.subjects import facts
 from parity.subjects.file import ModelFile, weight_types
 from parity.subjects.reference import Reference
-from parity.verdict.account import REST_OF_GRAPH, RESULTS, WEIGHTS
+from parity.verdict.account import RESULTS, WEIGHTS
 from parity.verdict.align import TapNames
 from parity.verdict.judge import Untapped
 from parity.verdict.precision import Precision, allowed, precision_for, with_f16_sums
-from parity.verdict.result import Case, Judgement, crashed
+from parity.verdict.result import Case, Judgement, Problem, crashed
+from parity.verdict.scope import REST_OF_GRAPH, until_of
 
+_BY_GRAPH = "f32 at any weight type, as its graph is judged in float64"
 Listener = Callable[[Judgement], None]
 
 
@@ -37,14 +47,14 @@ def run(
     job: Job, reference: Reference | None = None, draws: bool = False, on_verdict: Listener | None = None
 ) -> Judgement:
     """With `draws`, the tensors are kept for a report. `on_verdict` is called before causes are sought."""
-    with Cache() as store:
+    with Cache() as store, tempfile.TemporaryDirectory(prefix="parity-") as scratch:
         reference, engine = reference or job.reference(), job.engine()
         clips, against, decoder = job.clips(reference), None, None
         file = job.prepare_file(reference, store) if job.has_file else None
         found = Judgement([], facts.model_facts(reference, file), facts.model_notes(reference, file))
         found.provenance = facts.model_provenance(reference, file)
         found.command, found.allowed = job.command_line(), list(job.allow)
-        found.left_out = list(job["leave_out"])
+        found.left_out = list(job.left_out)
         f16_sums = not job["precision"] or with_f16_sums(job["precision"])
         try:
             with engine.started(task_of(reference, file, f16_sums)):
@@ -53,13 +63,21 @@ def run(
                 found.facts |= engine_facts(engine, precision, why)
                 found.provenance |= engine.info.versions
                 found.provenance |= {f"{clip.name} sha256": clip.digest for clip in clips}
-                how = {name: job[name] for name in ("leave_out", "deep", "details")}
-                against = AgainstReplay(reference, file, precision, store, job.allow, **how, draws=draws)
-                session = Session(engine, against, job.command_line)
+                by_graph = engine.info.has_graph and can_capture()
+                allow = [each for each in job.allow if not (by_graph and is_of_a_graph(each))]
+                how = {"deep": job["deep"], "details": job["details"], "draws": draws}
+                against = AgainstReplay(reference, file, precision, store, allow, job.left_out, **how)
+                graph = (
+                    AgainstGraph(against, Store(Path(scratch)), job.allow, job["precision"] or "f32")
+                    if by_graph
+                    else None
+                )
+                found.facts |= {"precision": _BY_GRAPH} if graph else {}
+                session = Session(engine, against, job.command_line, graph)
                 if job["decoder"]:
                     from parity.runs.decoder import DecoderCheck
 
-                    decoder = DecoderCheck(session, against, job["precision"]).cases
+                    decoder = DecoderCheck(session).cases
                 found.cases += session.check(clips, decoder)
                 found.cases += sweep(session, reference.inputs) if job["sweep"] else []
         except EngineCrash as crash:
@@ -69,9 +87,15 @@ def run(
         facts.enter_weights(found.cases, file, facts.file_problems(reference, file), evidence, unverified)
         if against:
             against.add_facts(found)
+        if found.facts.get("device") == "unknown" and (
+            devices := {each for case in found.cases for each in case.devices}
+        ):
+            found.facts["device"] = " and ".join(sorted(devices))
         if on_verdict:
             on_verdict(found)
         explain(against.failures if against else [], Budget(job["cause_budget"]))
+        for case in found.cases:
+            case.remedies += known_departures(case, engine, job.allow)
     return found
 
 
@@ -96,26 +120,44 @@ class Session:
     against: Against
     # The command that runs the same engine on the inputs that these settings name.
     repeat: Callable[[Mapping[str, Any]], str | None] = lambda settings: None
+    graph: AgainstGraph | None = None  # with this, an input that is run alone is judged by the engine's graph
 
     def single(self, clip: Clip, minor: bool = False) -> Single:
         """One window, run alone."""
+        single, matched = self._by_graph(clip, minor) if self.graph else self._by_taps(clip, minor)
+        case = single.case
+        if matched.in_graphs and not (
+            until_of(self.against.leave_out) or REST_OF_GRAPH in self.against.leave_out
+        ):
+            _require_an_end(case, matched.in_graphs)
+        case.name, case.notes = clip.name, [*case.notes, *matched.notes, *self.engine.notes()]
+        case.facts |= {f"{tap} matched": source for tap, source in matched.sources.items()}
+        return single
+
+    def _by_graph(self, clip: Clip, minor: bool) -> tuple[Single, Matched]:
+        engine, source = self.engine, clip.source
+        assert self.graph
+
+        def shipped() -> Dump:
+            return self.match(clip, engine.run([source], tapped=False)[0]).dump
+
+        own = shipped if engine.info.names.complete and not until_of(self.against.leave_out) else None
+        case, matched, results = self.graph.judge(
+            clip, engine.captured(source), own, engine.info.exact, minor
+        )
+        return Single(clip, case, results, lambda: self.match(clip, engine.run([source])[0]).dump), matched
+
+    def _by_taps(self, clip: Clip, minor: bool) -> tuple[Single, Matched]:
         engine, info, untapped = self.engine, self.engine.info, Untapped()
         with waiting("running the engine"):
-            (output,) = engine.run([clip.source])
-            matched, notes = self.match(clip, output), engine.notes()
-        if info.selects_taps:
+            matched = self.match(clip, engine.run([clip.source])[0])
+        if info.selects_taps and (matched.in_graphs or not until_of(self.against.leave_out)):
             with waiting("running the engine with no taps"):
-                (output,) = engine.run([clip.source], tapped=False)
-                untapped = Untapped(match_results(output, matched), info.exact)
+                untapped = Untapped(
+                    match_results(engine.run([clip.source], tapped=False)[0], matched), info.exact
+                )
         case = self.against.judge(clip, matched, info.names, untapped, minor)
-        if matched.goes_on_after and REST_OF_GRAPH not in self.against.leave_out:
-            case.account.lacking[RESULTS] = (
-                f"the graph goes on after {matched.goes_on_after}, so that is not what the program gives. If the rest "
-                f"is meant, as pooling or a head may be, pass --leave-out {REST_OF_GRAPH}."
-            )
-        case.name, case.notes = clip.name, [*case.notes, *matched.notes, *notes]
-        case.facts |= {f"{tap} matched": source for tap, source in matched.sources.items()}
-        return Single(clip, matched.dump, case)
+        return Single(clip, case, matched.dump, lambda: matched.dump), matched
 
     def match(self, clip: Clip, output: Dump | Captured) -> Matched:
         table = self.engine.task.architecture.taps
@@ -150,6 +192,31 @@ class Session:
     def crashed(self, name: str, crash: EngineCrash) -> Case:
         self.engine.restart()
         return crashed(name, crash)
+
+
+def _require_an_end(case: Case, found: InGraphs) -> None:
+    if not (goes_on := found.goes_on()):
+        return
+    result, flagged = goes_on
+    way_out = f"If the rest is meant, as pooling or a head may be, pass --leave-out {REST_OF_GRAPH}."
+    if flagged:
+        said = f"the program's flagged output is {flagged}, which it computes from {result}; the model ends there. {way_out}"
+        case.problems.append(Problem("output", said))
+    case.account.lacking[RESULTS] = (
+        f"the graph goes on after {result}, so that is not what the program gives. {way_out}"
+    )
+
+
+def known_departures(case: Case, engine: Engine, allowed: Sequence[str]) -> list[str]:
+    """For a stock runtime, which of the departures found it is known to have."""
+    ids = dict.fromkeys(id for row in case.failures if row.cause for id in row.cause.ids)
+    known = [id for id in ids if re.split("[=@]", id)[0] in engine.known_departures]
+    if not known:
+        return []
+    which = f"{' and '.join(known)} {'are known departures' if known[1:] else 'is a known departure'}"
+    return [
+        f"{which} of {engine.name}. To judge all else, pass --allow {shlex.quote(','.join([*allowed, *known]))}"
+    ]
 
 
 def task_of(reference: Reference, file: ModelFile | None, f16_sums: bool = False) -> Task:

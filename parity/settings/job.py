@@ -32,8 +32,9 @@ from parity.subjects.traced import (
     traced_architecture,
     traced_reference,
 )
+from parity.verdict.scope import AFTER
 
-_OF_A_MODULE = ("precision", "map", "allow", "leave_out", "deep", "cause_budget", "details")
+_OF_A_MODULE = ("precision", "map", "allow", "leave_out", "until", "deep", "cause_budget", "details")
 
 
 def _run_by(engine: type[Engine]) -> list[str]:
@@ -144,6 +145,10 @@ class Job:
     @property
     def allow(self) -> tuple[str, ...]:
         return allowed_ids(self["allow"])
+
+    @property
+    def left_out(self) -> tuple[str, ...]:
+        return (*self["leave_out"], *([AFTER + self["until"]] if self["until"] else []))
 
     @property
     def path(self) -> Path | None:

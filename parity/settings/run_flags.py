@@ -24,6 +24,7 @@ LEAVE_OUT = Flag(
     metavar="KEY",
     many=True,
 )
+UNTIL = Flag("until", "judge an unfinished port as far as this tap; the last line says so", metavar="TAP")
 SEARCHES = ("decoder", "sweep", "deep", "cause_budget", "details")  # what only a run with a reference can do
 
 
@@ -78,6 +79,7 @@ def run_flags() -> dict[str, Flag]:
             PRECISION,
             ALLOW,
             LEAVE_OUT,
+            UNTIL,
             *option_flags(),
             Flag("decoder", "also judge the decoder: its prompt, layers and logits", bool, False),
             Flag("sweep", "add boundary lengths, hard signals and invariance checks", bool, False),

@@ -59,6 +59,11 @@ def unverified(reference: Reference, file: ModelFile | None, leave_out: Collecti
 def enter_weights(
     cases: Sequence[Case], file: ModelFile | None, problems: list[Problem], evidence: str, unless: str | None
 ) -> None:
+    told = set[str]()
+    for case in cases:  # what a graph shows of its weights is told once, and not where the file has told it
+        again = [each for each in case.weight_faults if problems or str(each) in told]
+        case.problems = [each for each in case.problems if each not in again]
+        told.update(map(str, case.weight_faults))
     cases[0].problems += problems  # where readers of the JSON report look for them
     for case in cases:
         case.account.enter(WEIGHTS, evidence if file else "with no file, they show in the taps", unless)

@@ -10,9 +10,6 @@ CLAIMS = {
     WEIGHTS: "every weight is the checkpoint's",
     UNTAPPED: "the engine computes the same with no taps",
 }
-# What --leave-out takes beside the keys of results. The first is the claim of that name.
-REST_OF_GRAPH = "rest-of-graph"
-NO_RESULTS = (WEIGHTS, REST_OF_GRAPH)
 
 
 @dataclass

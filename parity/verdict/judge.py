@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from dumps import Dump
 from dumps.format import Array
 from dumps.taps import TapTable
-from parity.errors import ParityError
-from parity.verdict.account import BLOCKS, LIMITS, NO_RESULTS, RESULTS, UNTAPPED
+from parity.verdict.account import BLOCKS, LIMITS, RESULTS, UNTAPPED
 from parity.verdict.align import Aligned, TapNames, align, some
 from parity.verdict.blocks import WorkError, judge_work, room, unseen_blocks, work
 from parity.verdict.limits import Floor
 from parity.verdict.result import Case, Row
 from parity.verdict.rows import identical, measured, tabulate
+from parity.verdict.scope import as_far_as, until_of, wanted_results
 
 # No order of sums in float32 lands this far from the truth, unless the truth is that of another computation.
 _MOST_IN_FLOAT32 = 1e-3
@@ -76,6 +76,10 @@ def judge(
     results = wanted_results(table, leave_out)
     found = align(dump, expected.taps, table, names, expected.every_tap)
     unwanted = table.results.keys() - results
+    if until := until_of(leave_out):
+        ported = as_far_as(until, expected.taps, table)
+        results, unwanted = ported[-1:], set(expected.taps) - set(ported)
+        found.required |= set(results)
     kept = {name: value for name, value in found.tensors.items() if name not in unwanted}
     engine = expected.meet(replace(found, tensors=kept, required=found.required - unwanted))
 
@@ -99,6 +103,14 @@ def judge(
             f"the dump holds {held} of {len(rows)} taps; each row also covers the absent ones before it"
         )
 
+    right = [row.name for row in rows if row.status == "pass" and row.name not in table.constants]
+    if (
+        right
+        and case.failed
+        and all(row.name not in engine.tensors and row.name not in table.constants for row in case.failures)
+    ):
+        stops = f"it is right as far as {right[-1]}; if it is not finished yet, pass --until {right[-1]}"
+        case.remedies += [stops] if set(results).isdisjoint(engine.tensors) else []
     if not case.failed:
         find_what_shows(expected, rows, results)
         if untapped and untapped.dump:
@@ -109,21 +121,15 @@ def judge(
     return case
 
 
-def wanted_results(table: TapTable, leave_out: Collection[str]) -> list[str]:
-    spelled = {result: (result, table.keys.get(result, result)) for result in table.results}
-    keys = [key for _, key in spelled.values()]
-    wanted = [result for result, names in spelled.items() if not set(names) & set(leave_out)]
-    if stray := [each for each in leave_out if each not in (*NO_RESULTS, *keys, *spelled)]:
-        raise ParityError(f"--leave-out {stray[0]} names no result.\nThe model's are {some(keys)}.")
-    if set(wanted) <= set(table.exact):
-        raise ParityError("--leave-out leaves no result of floats to judge.\nKeep one at least.")
-    return wanted
-
-
 def find_what_shows(expected: Expected, rows: Sequence[Row], results: Collection[str]) -> None:
     """For each block that a result depends on, the share of its work that a fault needs to be caught."""
     table = expected.table
-    needed = [block for block in expected.blocks if any(table.feeds(block, result) for result in results)]
+    reached = expected.taps[: 1 + max(map(expected.taps.index, results))]
+    needed = [
+        each
+        for each in expected.blocks
+        if each in reached and any(table.feeds(each, result) for result in results)
+    ]
     for at, group in unseen_blocks(rows, needed, table):
         by_name = {row.name: row for row in group}
         for block, seen_at, effect in expected.skip_effects(list(by_name), at, rows):

@@ -78,6 +78,34 @@ class Row:
 
 
 @dataclass
+class Operation:
+    """A node of a graph, or a call of upstream's, as a report shows it."""
+
+    name: str  # with its parameters
+    shape: tuple[int, ...]
+    place: str  # FILE:LINE, or a function and a node
+    within: str = ""  # the calls that led there
+    differs: bool = True  # else both sides agree here
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [f"{self.name} {list(self.shape)}", self.place, self.within]))
+
+
+@dataclass
+class Departure:
+    """One way in which a graph differs from upstream, with all its repeats. The operations are of the first."""
+
+    title: str
+    yours: list[Operation]  # in order, from one that agrees to the one where the two sides meet again
+    upstream: list[Operation]
+    blamed: Operation
+    counterpart: Operation | None  # upstream's
+    ids: list[str] = field(default_factory=list)  # as --allow takes them
+    taps: list[str] = field(default_factory=list)  # one for each place
+    moves: float | None = None  # the output, as relative L2
+
+
+@dataclass
 class Problem:
     """A failure that belongs to no tap: a wrong weight, a crash, a result that depends on something else."""
 
@@ -95,6 +123,7 @@ class Case:
     name: str
     rows: list[Row] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    weight_faults: list[Problem] = field(default_factory=list)  # those of them that are of a graph's weights
     notes: list[str] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)
     command: str | None = None  # repeats this case alone
@@ -102,6 +131,9 @@ class Case:
     account: Account = field(default_factory=Account)
     remedies: list[str] = field(default_factory=list)
     if_no_cause: list[str] = field(default_factory=list)  # those that would only hide a confirmed fault
+    departures: list[Departure] = field(default_factory=list)  # of a graph
+    devices: list[str] = field(default_factory=list)  # those that computed its nodes
+    kernel_room: float | None = None  # the widest limit of any of those
     narrowed: str | None = None  # where inside the first bad tap's step the fault is
     against_single: str | None = None  # for a run in a batch, say: how it compares with the run alone
     shortest: str | None = None  # the shortest input that was found to show the same failure

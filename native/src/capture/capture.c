@@ -1,33 +1,28 @@
-// Preloaded into a ggml program, this records the tensors that can be taps. parity/capture/ is the other
-// side.
+// Preloaded into a ggml program, this lets parity look into each graph as it runs. It chooses nothing itself;
+// parity/capture/live.py is the other side.
 //
-// $GGML_PARITY_CAPTURE names a folder, where `request` holds: parity's process id; the most bytes to write;
-// a size of graph and the node to read alone in such graphs, or -1 -1 for the stream, or -2 -1 for its
-// branches too; and then each tap's width, fewest rows and most rows. Values are appended to `values` and
-// described in `index`. After a graph that gave some, the program waits until `go-N` exists, N being that
-// graph's number, or until parity ends it.
-//
-// $GGML_PARITY_CAPTURE_TOKENS asks for a decoder, by the width and the rows of its token embedding. A graph
-// that reads that table gives its ids too, and any other graph gives only its last results.
+// Before a graph, it connects to the socket in the folder $GGML_PARITY_CAPTURE. If nobody listens, or once
+// the other side hangs up, the program goes on as it always does. A request is four 64-bit integers, of which
+// the first is an `Ask`. An answer is a line of fields, each before a tab, or else a tensor's bytes.
+#include <dlfcn.h>
 #include <errno.h>
-#include <limits.h>
+#include <fcntl.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
-#include "choice.h"
+#include "notes.h"
 
-#define EXPORTED __attribute__((visibility("default")))
-
-static const char* folder;
-static long long parent, room, only_size, only_node;
-static Shape embedding;
-static Shape shapes[kMostShapes + 1];
-static int graphs;
-static pthread_mutex_t one_graph = PTHREAD_MUTEX_INITIALIZER;
-static _Thread_local bool inside;  // each of ggml's entry points reaches the next
+typedef enum {
+    kDescribe,  // a tensor
+    kRead,      // a tensor, an offset and a size
+    kRunTo,     // a node, or 0 for the graph's end
+    kLocate,    // a frame's address
+} Ask;
 
 typedef enum { kScheduler, kBackend, kPlan } Way;
 
@@ -35,86 +30,144 @@ typedef struct {
     Way way;
     void *function, *owner, *graph;  // the owner is the scheduler, the backend or the plan
     Ggml ggml;
-    Nodes nodes;
-    int number, recorded;
-    FILE *index, *values;
+    int socket;
+    char line[8192];
+    size_t length;
+    Tensor* stop;  // the node after which to ask again
 } Run;
 
-static FILE* open_in_folder(const char* name, const char* mode) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    return fopen(path, mode);
+static pthread_mutex_t one_graph = PTHREAD_MUTEX_INITIALIZER;
+static _Thread_local bool inside;  // each of ggml's entry points reaches the next
+
+// That this file exists shows that the library was loaded.
+__attribute__((constructor)) static void announce(void) {
+    const int folder = capture_folder() ? open(capture_folder(), O_PATH | O_CLOEXEC) : -1;
+    if (folder < 0) return;
+    close(openat(folder, "loaded", O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+    close(folder);
 }
 
-__attribute__((constructor)) static void read_request(void) {
-    folder = getenv("GGML_PARITY_CAPTURE");
-    FILE* request = folder ? open_in_folder("request", "r") : NULL;
-    if (!request || fscanf(request, "%lld %lld %lld %lld", &parent, &room, &only_size, &only_node) != 4)
-        folder = NULL;
-    for (Shape* s = shapes; folder && s < shapes + kMostShapes; ++s)
-        if (fscanf(request, "%lld %lld %lld", &s->width, &s->fewest_rows, &s->most_rows) != 3) break;
-    if (request) fclose(request);
-    const char* tokens = getenv("GGML_PARITY_CAPTURE_TOKENS");
-    if (tokens && sscanf(tokens, "%lld %lld", &embedding.width, &embedding.most_rows) != 2) folder = NULL;
-    FILE* index = folder ? open_in_folder("index", "a") : NULL;
-    if (index) fclose(index);  // that it exists shows that the library was loaded
+// The folder's own path may be too long for a socket's address.
+static int connected(void) {
+    const int folder = capture_folder() ? open(capture_folder(), O_PATH | O_CLOEXEC) : -1;
+    if (folder < 0) return -1;
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/socket", folder);
+    int end = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (end >= 0 && TEMP_FAILURE_RETRY(connect(end, (struct sockaddr*)&address, sizeof address)))
+        close(end), end = -1;
+    close(folder);
+    return end;
 }
 
-static _Noreturn void give_up(Run* run, const char* why, const char* detail) {
-    if (run->index) fprintf(run->index, "stop\t%s\t%s\n", why, detail), fflush(run->index);
-    _exit(0);
+static void send_bytes(const Run* run, const char* bytes, size_t size) {
+    for (ssize_t sent; size; bytes += sent, size -= sent)
+        if ((sent = TEMP_FAILURE_RETRY(send(run->socket, bytes, size, MSG_NOSIGNAL))) <= 0) return;
 }
 
-static void record(Run* run, const Tensor* t, int node, bool read_later) {
-    const size_t bytes = run->ggml.nbytes(t);
-    if ((room -= (long long)bytes) < 0) give_up(run, "full", "");
-    const bool on_backend = (t->view_src ? t->view_src : t)->buffer != NULL;
-    void* copy = on_backend ? malloc(bytes) : NULL;
-    if (on_backend && !copy) give_up(run, "memory", "");
-    if (copy) run->ggml.backend_tensor_get(t, copy, 0, bytes);
-    fseeko(run->values, 0, SEEK_END);
-    const long long offset = ftello(run->values);
-    if (fwrite(copy ? copy : t->data, 1, bytes, run->values) != bytes || fflush(run->values))
-        give_up(run, "disk", "");
+static void flush(Run* run) {
+    send_bytes(run, run->line, run->length);
+    run->length = 0;
+}
+
+static void put(Run* run, char c) {
+    if (run->length == sizeof run->line) flush(run);
+    run->line[run->length++] = c;
+}
+
+static void say(Run* run, const char* text) {
+    for (; text && *text; ++text) put(run, (unsigned char)*text < ' ' ? '?' : *text);
+    put(run, '\t');
+}
+
+static void say_number(Run* run, long long number) {
+    char digits[24];
+    snprintf(digits, sizeof digits, "%lld", number);
+    say(run, digits);
+}
+
+static void end_line(Run* run) {
+    put(run, '\n');
+    flush(run);
+}
+
+static void describe(Run* run, const Tensor* t) {
+    const Ggml* ggml = &run->ggml;
+    const Note note = note_of(t);
+    const char* buffer = t->buffer ? ggml->backend_buffer_name(t->buffer) : "";
+    const bool may_be_mapped = !t->op && !t->view_src && t->data && (!t->buffer || strstr(buffer, "Mapped"));
+    const Place place = may_be_mapped ? mapped_at(t->data) : is_repacked(buffer) ? note.loaded : (Place){0};
+    say(run, t->op ? ggml->op_desc(t) : "");
+    say(run, ggml->type_name(t->type));
+    say(run, ggml->get_name(t));
+    say(run, place.path);
+    const long long numbers[] = {place.offset,
+                                 ggml->blck_size(t->type),
+                                 (long long)ggml->type_size(t->type),
+                                 t->flags,
+                                 t->buffer ? ggml->backend_buffer_get_usage(t->buffer) : 0,
+                                 is_repacked(buffer),
+                                 (intptr_t)t->data,
+                                 (intptr_t)t->view_src,
+                                 (long long)t->view_offset,
+                                 (intptr_t)note.same_as};
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; ++i) say_number(run, numbers[i]);
+    for (int i = 0; i < 4; ++i) say_number(run, t->ne[i]);
+    for (int i = 0; i < 4; ++i) say_number(run, (long long)t->nb[i]);
+    for (int i = 0; i < kParameters; ++i) say_number(run, t->op_params[i]);
+    for (int i = 0; i < kSources; ++i) say_number(run, (intptr_t)t->src[i]);
+    for (int i = 0; i < kFrames && note.frames[i]; ++i) say_number(run, (intptr_t)note.frames[i]);
+    end_line(run);
+}
+
+static void read_tensor(const Run* run, const Tensor* t, size_t offset, size_t size) {
+    if (!(t->view_src ? t->view_src : t)->buffer) return send_bytes(run, (const char*)t->data + offset, size);
+    char* copy = malloc(size);
+    if (!copy) {
+        fputs("ggml-parity's capture library is out of memory\n", stderr);
+        _exit(1);
+    }
+    run->ggml.backend_tensor_get(t, copy, offset, size);
+    send_bytes(run, copy, size);
     free(copy);
-    fprintf(run->index, "tensor\t%d %d %d %lld %zu", node, read_later, t->type, offset, bytes);
-    for (int axis = 3; axis >= 0; --axis)
-        fprintf(run->index, " %lld %zu", (long long)t->ne[axis], t->nb[axis]);
-    fprintf(run->index, "\t%s\t", t->op ? run->ggml.op_desc(t) : "");
-    for (const char* c = run->ggml.get_name(t); *c; ++c) fputc(*c < ' ' || *c > '~' ? '?' : *c, run->index);
-    fputc('\n', run->index);
-    ++run->recorded;
 }
 
-static void record_node(Run* run, const Node* node) {
-    record(run, node->tensor, (int)(node - run->nodes.nodes), node->last_use >= 0);
+static void locate(Run* run, const char* address) {
+    Dl_info info = {0};
+    dladdr(address, &info);
+    char* path = info.dli_fname ? realpath(info.dli_fname, NULL) : NULL;
+    // The program itself goes by the name that it was started with, which may have been found on PATH.
+    if (!path || !strchr(info.dli_fname, '/')) free(path), path = realpath("/proc/self/exe", NULL);
+    say(run, path);
+    say_number(run, (intptr_t)info.dli_fbase);
+    say(run, info.dli_sname);
+    end_line(run);
+    free(path);
 }
 
-// Inputs are read first, as their memory is used again.
-static void record_leaves(Run* run) {
-    enum { kMost = 16 };
-    const Tensor* seen[kMost];
-    int count = 0;
-    for (int i = 0; i < run->nodes.count; ++i)
-        for (int slot = 0; slot < kSources && count < kMost; ++slot) {
-            const Tensor* reader = run->nodes.nodes[i].tensor;
-            bool fresh = is_possible_leaf(reader, slot, &run->ggml, shapes);
-            for (int j = 0; j < count; ++j) fresh &= seen[j] != reader->src[slot];
-            if (!fresh) continue;
-            seen[count++] = reader->src[slot];
-            record(run, reader->src[slot], -count, true);
-        }
-}
-
-static void want_the_decoder(Run* run) {
-    want_possible_taps(&run->nodes, &run->ggml, shapes, false);
-    const Tensor* lookup = token_lookup(&run->nodes, &run->ggml, &embedding);
-    if (!lookup) {
-        want_only_the_last(&run->nodes, 2);
+// Answers until the graph is to go on.
+static void serve(Run* run) {
+    run->stop = NULL;
+    for (int64_t ask[4];
+         TEMP_FAILURE_RETRY(recv(run->socket, ask, sizeof ask, MSG_WAITALL)) == (ssize_t)sizeof ask;) {
+        void* subject = (void*)(intptr_t)ask[1];
+        if (ask[0] == kDescribe) describe(run, subject);
+        if (ask[0] == kRead) read_tensor(run, subject, (size_t)ask[2], (size_t)ask[3]);
+        if (ask[0] == kLocate) locate(run, subject);
+        if (ask[0] != kRunTo) continue;
+        run->stop = subject;
         return;
     }
-    record(run, lookup->src[1], -1, is_computed(&run->nodes, lookup));
-    record_leaves(run);
+}
+
+static void pause_after(Run* run, Tensor* node) {
+    void* backend = run->way == kScheduler ? run->ggml.backend_sched_get_tensor_backend(run->owner, node)
+                    : run->way == kBackend ? run->owner
+                                           : NULL;
+    say(run, "after");
+    say(run, backend ? run->ggml.backend_name(backend) : "CPU");
+    end_line(run);
+    serve(run);
 }
 
 static int compute(const Run* run, void* graph) {
@@ -129,45 +182,34 @@ static int compute_and_wait(const Run* run, void* graph) {
     return status;
 }
 
-static bool after_node(Tensor* t, bool ask, void* user) {
+static bool after_node(Tensor* node, bool ask, void* user) {
     Run* run = user;
-    const Node* node = node_of(&run->nodes, t);
-    const bool wanted = node && node->wanted;
-    if (wanted && !ask) record_node(run, node);
-    return wanted || !ask;
+    if (!ask) pause_after(run, node);
+    return !ask || node == run->stop;
 }
 
-// With no scheduler to call back, the graph is run in pieces that each end at a wanted node.
+// With no scheduler to call back, the graph is run in pieces that each end where it is to stop.
 static int compute_in_pieces(Run* run) {
     const Ggml* ggml = &run->ggml;
-    const size_t count = run->nodes.count;
+    const int count = ggml->graph_n_nodes(run->graph);
     void* context = ggml->init((ContextSettings){ggml->graph_overhead_custom(count, false), NULL, true});
-    if (!context) give_up(run, "memory", "");
+    if (!context) return -1;
     void* piece = ggml->new_graph_custom(context, count, false);
     int status = 0;
-    for (size_t i = 0; i < count && !status; ++i) {
-        const Node* node = &run->nodes.nodes[i];
-        ggml->graph_add_node(piece, node->tensor);
-        if (!node->wanted && i + 1 < count) continue;
+    for (int i = 0; i < count && !status; ++i) {
+        Tensor* node = ggml->graph_node(run->graph, i);
+        ggml->graph_add_node(piece, node);
+        if (node != run->stop && i + 1 < count) continue;
         status = compute_and_wait(run, piece);
-        if (node->wanted && !status) record_node(run, node);
+        if (node == run->stop && !status) pause_after(run, node);
         ggml->graph_clear(piece);
     }
     ggml->free(context);
     return status;
 }
 
-static int compute_recording(Run* run) {
-    int wanted = 0;
-    const Node* last = NULL;
-    for (int i = 0; i < run->nodes.count; ++i)
-        if (run->nodes.nodes[i].wanted) ++wanted, last = &run->nodes.nodes[i];
-    if (!last) return compute(run, run->graph);
-    if (wanted == 1 && last->last_use < 0) {  // a result outlives its graph, which so runs as it always does
-        const int status = compute_and_wait(run, run->graph);
-        if (!status) record_node(run, last);
-        return status;
-    }
+static int compute_with_stops(Run* run) {
+    if (!run->stop) return compute_and_wait(run, run->graph);
     if (run->way != kScheduler) return compute_in_pieces(run);
     run->ggml.backend_sched_set_eval_callback(run->owner, after_node, run);
     const int status = compute_and_wait(run, run->graph);
@@ -175,57 +217,35 @@ static int compute_recording(Run* run) {
     return status;
 }
 
-static void wait_for_parity(int graph) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/go-%d", folder, graph);
-    while (unlink(path)) {
-        if (access(folder, F_OK) || (kill((pid_t)parent, 0) && errno == ESRCH)) _exit(0);
-        usleep(10000);
-    }
-}
-
 static int capture(Run* run) {
-    run->number = graphs++;
-    run->index = open_in_folder("index", "a");
-    run->values = open_in_folder("values", "a");
-    if (!run->index || !run->values) give_up(run, "disk", "");
+    const Ggml* ggml = &run->ggml;
     const char* lacking = find_ggml(&run->ggml, run->function);
-    if (lacking) give_up(run, "symbol", lacking);
-    if (!list_nodes(&run->nodes, &run->ggml, run->graph)) give_up(run, "memory", "");
-    const Tensor* first = run->nodes.count ? run->nodes.nodes[0].tensor : NULL;
-    if (first && run->ggml.get_data(first) != first->data) give_up(run, "layout", "");
-
-    if (embedding.width) {
-        want_the_decoder(run);
-    } else if (only_size < 0) {
-        want_possible_taps(&run->nodes, &run->ggml, shapes, only_size == -2);
-        record_leaves(run);
-    } else if (only_size == run->nodes.count && only_node < 0) {
-        record_leaves(run);
-    } else if (only_size == run->nodes.count && only_node < run->nodes.count) {
-        run->nodes.nodes[only_node].wanted = true;
-    }
-    const int status = compute_recording(run);
-    free_nodes(&run->nodes);
-    fclose(run->values);
-    fprintf(run->index, "graph\t%d %d\n", run->number, run->nodes.count);
-    if (fclose(run->index)) _exit(0);
-    if (run->recorded) wait_for_parity(run->number);
+    const int count = lacking ? 0 : ggml->graph_n_nodes(run->graph);
+    const Tensor* first = count ? ggml->graph_node(run->graph, 0) : NULL;
+    say(run, lacking ? "symbol" : first && ggml->get_data(first) != first->data ? "layout" : "graph");
+    say(run, lacking);
+    for (int i = 0; i < count; ++i) say_number(run, (intptr_t)ggml->graph_node(run->graph, i));
+    end_line(run);
+    serve(run);
+    if (lacking) return compute(run, run->graph);
+    const int status = compute_with_stops(run);
+    say(run, "end");
+    say_number(run, status);
+    end_line(run);
+    serve(run);
     return status;
 }
 
 static int enter(const char* name, const void* caller, Way way, void* owner, void* graph) {
-    Run run = {.way = way, .function = real_function(name, caller), .owner = owner, .graph = graph};
-    if (!run.function) {
-        fprintf(stderr, "ggml-parity's capture library cannot find the program's %s\n", name);
-        _exit(1);
-    }
-    if (inside || !folder) return compute(&run, graph);
+    Run run = {.way = way, .function = remembered_function(name, caller), .owner = owner, .graph = graph};
+    if (inside) return compute(&run, graph);
     pthread_mutex_lock(&one_graph);
     inside = true;
-    const int status = capture(&run);
+    run.socket = connected();
+    if (run.socket < 0) pthread_mutex_unlock(&one_graph);
+    const int status = run.socket < 0 ? compute(&run, graph) : capture(&run);
     inside = false;
-    pthread_mutex_unlock(&one_graph);
+    if (run.socket >= 0) close(run.socket), pthread_mutex_unlock(&one_graph);
     return status;
 }
 

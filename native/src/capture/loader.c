@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 static bool is_ours(const void* symbol) {
     static const char here = 0;
@@ -32,23 +34,35 @@ void* real_function(const char* name, const void* caller) {
     struct link_map* library = NULL;
     if (!symbol) dlinfo(dlopen(NULL, RTLD_LAZY), RTLD_DI_LINKMAP, &library);
     for (; library && !symbol; library = library->l_next) symbol = seen_from(library->l_name, name);
-    return symbol;
+    if (symbol) return symbol;
+    fprintf(stderr, "ggml-parity's capture library cannot find the program's %s\n", name);
+    _exit(1);
+}
+
+void* beside(const void* function, const char* name) {
+    void* symbol = seen_at(function, name);
+    return symbol ? symbol : dlsym(RTLD_DEFAULT, name);
 }
 
 const char* find_ggml(Ggml* ggml, const void* function) {
-#define FIND(member)                                                \
-    do {                                                            \
-        void* symbol = seen_at(function, "ggml_" #member);          \
-        if (!symbol) symbol = dlsym(RTLD_DEFAULT, "ggml_" #member); \
-        if (!symbol) return "ggml_" #member;                        \
-        memcpy(&ggml->member, &symbol, sizeof symbol);              \
+#define FIND(member)                                      \
+    do {                                                  \
+        void* symbol = beside(function, "ggml_" #member); \
+        if (!symbol) return "ggml_" #member;              \
+        memcpy(&ggml->member, &symbol, sizeof symbol);    \
     } while (0)
     FIND(graph_n_nodes);
     FIND(graph_node);
     FIND(op_desc);
     FIND(get_name);
     FIND(get_data);
-    FIND(nbytes);
+    FIND(type_name);
+    FIND(blck_size);
+    FIND(type_size);
+    FIND(backend_name);
+    FIND(backend_buffer_name);
+    FIND(backend_buffer_get_usage);
+    FIND(backend_sched_get_tensor_backend);
     FIND(backend_tensor_get);
     FIND(backend_synchronize);
     FIND(backend_sched_synchronize);

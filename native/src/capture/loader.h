@@ -5,7 +5,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { kSources = 10, kF32 = 0, kF16 = 1, kBF16 = 30, kInputFlag = 1, kOutputFlag = 2, kComputeFlag = 16 };
+#define EXPORTED __attribute__((visibility("default")))
+
+enum { kSources = 10, kParameters = 16 };
 
 // The start of a ggml_tensor. What follows it differs between versions.
 typedef struct Tensor {
@@ -14,7 +16,7 @@ typedef struct Tensor {
     int64_t ne[4];
     size_t nb[4];
     int32_t op;  // 0 for a leaf; the other numbers differ between versions
-    int32_t op_params[16];
+    int32_t op_params[kParameters];
     int32_t flags;
     struct Tensor* src[kSources];
     struct Tensor* view_src;
@@ -36,7 +38,13 @@ typedef struct {
     const char* (*op_desc)(const Tensor*);
     const char* (*get_name)(const Tensor*);
     void* (*get_data)(const Tensor*);
-    size_t (*nbytes)(const Tensor*);
+    const char* (*type_name)(int32_t type);
+    int64_t (*blck_size)(int32_t type);
+    size_t (*type_size)(int32_t type);
+    const char* (*backend_name)(void* backend);
+    const char* (*backend_buffer_name)(void* buffer);
+    int (*backend_buffer_get_usage)(void* buffer);
+    void* (*backend_sched_get_tensor_backend)(void* scheduler, Tensor*);
     void (*backend_tensor_get)(const Tensor*, void* out, size_t offset, size_t size);
     void (*backend_synchronize)(void* backend);
     void (*backend_sched_synchronize)(void* scheduler);
@@ -49,8 +57,11 @@ typedef struct {
     void (*graph_clear)(void* graph);
 } Ggml;
 
-// The function that the code at `caller` would have reached without this library.
+// The function that the code at `caller` would have reached without this library. With none, it exits.
 void* real_function(const char* name, const void* caller);
 
 // Fills `ggml` from the library that holds `function`. Returns the name of a symbol that it lacks, or NULL.
 const char* find_ggml(Ggml* ggml, const void* function);
+
+// Another function of the library that holds `function`, or NULL.
+void* beside(const void* function, const char* name);

@@ -1,5 +1,7 @@
 #include "tuned_kernels.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <atomic>
 
@@ -79,19 +81,28 @@ tuned::WeightType weight_type(ggml_type type) {
 
 TunedKernels::TunedKernels(const Device& device, bool flash, int threads)
     : Kernels(device, flash),
+      stock_(device, /*flash=*/true),
       routines_(tuned::chosen_routines()),
       threads_(threads),
       scratch_(tuned::allocate_aligned(threads * tuned::kScratchBytes)) {}
 
-Tensor TunedKernels::operation(Scope m, Work work, const Shape& shape, std::vector<Tensor> inputs,
-                               int64_t tasks, Task task) {
+Tensor TunedKernels::operation(Scope m, Work work, const Stock& stock, const Shape& shape,
+                               std::vector<Tensor> inputs, int64_t tasks, Task task) {
     const std::shared_ptr<Job> job(new Job{std::move(task), tasks, scratch_.get()});
     inputs.erase(std::remove(inputs.begin(), inputs.end(), nullptr), inputs.end());
     Tensor y = ggml_custom_4d(m, GGML_TYPE_F32, shape[1], shape[0], 1, 1, inputs.data(), int(inputs.size()),
                               Job::run, GGML_N_TASKS_MAX, job.get());
     m.graph().owned.push_back(job);
     m.graph().work[y] = work;
-    return y;
+    // Parity's capture library has this function, so the description is built only while that looks on.
+    static const auto describe =
+        reinterpret_cast<void (*)(Tensor, Tensor)>(dlsym(RTLD_DEFAULT, "ggml_parity_describe"));
+    if (describe) {
+        m.graph().weights.describing = true;
+        describe(y, stock());
+        m.graph().weights.describing = false;
+    }
+    return ggml_set_name(y, work.name);
 }
 
 const tuned::PackedMatrix& TunedKernels::packed(Scope m, const Shape& shape) {
@@ -122,14 +133,14 @@ const tuned::PackedMatrix& TunedKernels::packed(Scope m, const Shape& shape) {
 }
 
 Tensor TunedKernels::product(Scope m, const tuned::PackedMatrix& matrix, Tensor x, const Out& out,
-                             std::vector<tuned::Patch> patches) {
+                             std::vector<tuned::Patch> patches, const Stock& stock) {
     const tuned::Panels weights = matrix.panels();
     const int64_t rows = patches.empty() ? x->ne[1] : int64_t(patches.size());
     const auto tasks = tuned::product_tasks(routines_, rows, out.width, threads_);
     const Work work{patches.empty() ? "product" : "convolution",
                     2.0 * double(rows) * double(out.width * weights.depth)};
     Tensor bias = out.bias ? m.floats("bias", {out.width}) : nullptr;
-    return operation(m, work, {rows, out.width}, {x, bias, out.residual}, int64_t(tasks.size()),
+    return operation(m, work, stock, {rows, out.width}, {x, bias, out.residual}, int64_t(tasks.size()),
                      [=, patches = std::move(patches)](float* y, int64_t i, void* scratch) {
                          const tuned::Product product{weights,
                                                       rows_of(x),
@@ -144,17 +155,19 @@ Tensor TunedKernels::product(Scope m, const tuned::PackedMatrix& matrix, Tensor 
 }
 
 Tensor TunedKernels::linear(Scope m, Tensor x, const Out& out) {
-    return product(m, packed(m, {out.width, x->ne[0]}), x, out, {});
+    return product(m, packed(m, {out.width, x->ne[0]}), x, out, {}, [&] { return stock_.linear(m, x, out); });
 }
 
 Tensor TunedKernels::convolution(Scope m, Tensor x, const Convolution& shape, const Out& out) {
-    return product(m, packed(m, shape.weight_shape(x->ne[0], out.width)), x, out, patches_of(shape));
+    return product(m, packed(m, shape.weight_shape(x->ne[0], out.width)), x, out, patches_of(shape),
+                   [&] { return stock_.convolution(m, x, shape, out); });
 }
 
 Tensor TunedKernels::layer_norm(Scope m, Tensor x, float epsilon) {
     Tensor gain = m.floats("weight", {x->ne[0]});
     Tensor bias = m.floats("bias", {x->ne[0]});
-    return operation(m, {"layer norm", 0}, {x->ne[1], x->ne[0]}, {x, gain, bias}, row_tasks(x),
+    const Stock stock = [&] { return stock_.layer_norm(m, x, epsilon); };
+    return operation(m, {"layer norm", 0}, stock, {x->ne[1], x->ne[0]}, {x, gain, bias}, row_tasks(x),
                      each_row(x, [=](int64_t row, float* y) {
                          routines_.layer_norm(row_of(x, row), row_of(gain), row_of(bias), epsilon, x->ne[0],
                                               y);
@@ -179,9 +192,10 @@ Tensor TunedKernels::attention(Scope m, Tensor q, Tensor k, Tensor v, const Atte
     }
     const int64_t count = int64_t(blocks.size());
     const bool causal = shape.causal;
+    const Stock stock = [&] { return stock_.attention(m, q, k, v, shape); };
     return operation(
-        m, {"attention", 4 * pairs * double(q->ne[0])}, {q->ne[1], q->ne[0]}, {q, k, v}, count * shape.heads,
-        [=](float* y, int64_t i, void* scratch) {
+        m, {"attention", 4 * pairs * double(q->ne[0])}, stock, {q->ne[1], q->ne[0]}, {q, k, v},
+        count * shape.heads, [=](float* y, int64_t i, void* scratch) {
             const Block& block = blocks[i % count];
             const int64_t head = i / count, row = block.first_row, key_column = head / group * width;
             routines_.attention({rows_of(q, row, head * width), rows_of(k, row, key_column),
@@ -206,7 +220,8 @@ Tensor TunedKernels::fsmn(Scope m, Tensor v, const Memory& shape, Tensor residua
 
     Segments edges{0};
     for (int64_t length : shape.segments) edges.push_back(edges.back() + length);
-    return operation(m, {"fsmn", 2.0 * double(kernel_size * width * v->ne[1])}, {v->ne[1], width},
+    const Stock stock = [&] { return stock_.fsmn(m, v, shape, residual); };
+    return operation(m, {"fsmn", 2.0 * double(kernel_size * width * v->ne[1])}, stock, {v->ne[1], width},
                      {v, residual}, row_tasks(v), each_row(v, [=](int64_t row, float* y) {
                          const auto end = std::upper_bound(edges.begin(), edges.end(), row);
                          routines_.fsmn({rows_of(v, row), filter, row_of(residual, row), y, width,
@@ -215,8 +230,9 @@ Tensor TunedKernels::fsmn(Scope m, Tensor v, const Memory& shape, Tensor residua
 }
 
 Tensor TunedKernels::log_softmax(Scope m, Tensor x) {
+    const Stock stock = [&] { return stock_.log_softmax(m, x); };
     return operation(
-        m, {"log softmax", 0}, {x->ne[1], x->ne[0]}, {x}, row_tasks(x),
+        m, {"log softmax", 0}, stock, {x->ne[1], x->ne[0]}, {x}, row_tasks(x),
         each_row(x, [=](int64_t row, float* y) { routines_.log_softmax(row_of(x, row), x->ne[0], y); }));
 }
 

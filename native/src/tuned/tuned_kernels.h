@@ -22,13 +22,16 @@ public:
 private:
     // Writes task `i` of the result `y`.
     using Task = std::function<void(float* y, int64_t i, void* scratch)>;
+    // Builds the same function from stock operations. That is how a kernel says what it computes.
+    using Stock = std::function<Tensor()>;
 
-    Tensor operation(Scope m, Work work, const Shape& shape, std::vector<Tensor> inputs, int64_t tasks,
-                     Task task);
+    Tensor operation(Scope m, Work work, const Stock& stock, const Shape& shape, std::vector<Tensor> inputs,
+                     int64_t tasks, Task task);
     const tuned::PackedMatrix& packed(Scope m, const Shape& shape);
     Tensor product(Scope m, const tuned::PackedMatrix& weights, Tensor x, const Out& out,
-                   std::vector<tuned::Patch> patches);
+                   std::vector<tuned::Patch> patches, const Stock& stock);
 
+    Kernels stock_;
     const tuned::Routines& routines_;
     int threads_;
     tuned::AlignedBytes scratch_;

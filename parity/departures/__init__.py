@@ -1,0 +1,1 @@
+"""Where a graph and upstream part, found by pairing nodes with calls by their values."""

@@ -1,0 +1,29 @@
+"""The kernel check in words."""
+
+from parity.departures.places import name_of, place_of
+from parity.graph.kernels import Finding, Kernels
+from parity.graph.tensor import Tensor
+
+
+def told(finding: Finding) -> str:
+    node, tensor = finding.node, finding.node.tensor
+    sources = " and ".join(_laid_out(each) for each in tensor.sources if each)
+    where = ", ".join(filter(None, place_of(node)))
+    what = f"{name_of(node)} on {tensor.device or 'the CPU'}, built at {where}"
+    return f"{what}: {finding.description}. It makes {_laid_out(tensor)} from {sources}"
+
+
+def _laid_out(tensor: Tensor) -> str:
+    """In ggml's own order, as a debugger shows it."""
+    strides = "" if tensor.layout.is_packed else f" with nb {list(tensor.strides[::-1])}"
+    return f"{tensor.type} ne {list(tensor.shape[::-1])}{strides}"
+
+
+def in_short(kernels: Kernels) -> str:
+    said = f"{kernels.count:,} nodes on {' and '.join(filter(None, kernels.devices)) or 'the CPU'}"
+    if kernels.findings or not kernels.summary:
+        return f"{said}; {len(kernels.findings)} are wrong"
+    name, worst = max(kernels.summary.items(), key=lambda each: each[1].error)
+    return f"{said}; the worst is {name}, {100 * worst.error:.2g}% off" + (
+        worst.rounding and f", with {worst.rounding}"
+    )

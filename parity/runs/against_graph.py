@@ -1,0 +1,200 @@
+"""A ggml program, judged by its graph in float64, by its weights and by its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+from dumps import Dump
+from dumps.format import Array
+from dumps.upstream import Options
+from parity.capture.program import Captured
+from parity.capture.stream import fitting, label
+from parity.departures.facts import of_the_graph, of_the_weights, weight_name
+from parity.faults import ids
+from parity.graph.arrangements import Derived, Pool
+from parity.graph.binding import Binder
+from parity.graph.store import Store
+from parity.graph.values import Node, ancestry
+from parity.inputs.clip import Clip
+from parity.match.exact import ExactMatcher
+from parity.match.in_graphs import InGraphs, NoTap, find_in
+from parity.match.interpreted import Interpreter
+from parity.match.outputs import Matched, match
+from parity.progress import waiting
+from parity.runs.against_replay import AgainstReplay
+from parity.runs.explain import Failure
+from parity.runs.real_run import judge_real_run
+from parity.verdict.account import WEIGHTS
+from parity.verdict.align import TapNames, some
+from parity.verdict.judge import Untapped
+from parity.verdict.precision import Precision, coarsest, precision_for
+from parity.verdict.result import Case, Problem, Row
+
+if TYPE_CHECKING:
+    from dumps.reference import HookedModel
+    from parity.departures.replay import GraphReplay
+
+_MOST_FAULTS = 200
+
+
+@dataclass(eq=False)
+class AgainstGraph:
+    real: AgainstReplay  # for the program's real taps, where its graph does not tell
+    store: Store
+    allow: Sequence[str] = ()
+    least: str = "f32"  # the rounding that the user allows any product
+    _binders: dict[int, Binder] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._edits = {each: id for id in self.allow for each in ids.in_a_graph(id)}
+        self.exact = replace(
+            self.real, file=None, precision=Precision(), allow=list(self._edits), unneeded=[]
+        )
+
+    def binder(self, model: HookedModel, source: Array, options: Options) -> Binder:
+        """`source` serves to see what upstream computes of its weights, if that is ever asked."""
+        from dumps.reference import Pass
+        from dumps.reference.dispatched import constants_of, stored_values
+
+        def derive() -> Derived:
+            with waiting("finding what upstream computes from its weights"):
+                found = constants_of(model.on(source), Pass(source, options))
+            return Derived(found.tensors, sorted(found.factors))
+
+        if id(model) not in self._binders:
+            tensors = {
+                name: each
+                for name, each in model.tensors.items()
+                if each.is_floating_point() and each.numel()
+            }
+            shapes = {name: tuple(each.shape) for name, each in tensors.items()}
+            self._binders[id(model)] = Binder(Pool(shapes, lambda name: stored_values(tensors[name]), derive))
+        return self._binders[id(model)]
+
+    def judge(
+        self,
+        clip: Clip,
+        captured: Captured,
+        shipped: Callable[[], Dump] | None,
+        exact_bits: bool,
+        minor: bool,
+    ) -> tuple[Case, Matched, Dump]:
+        """Also what was matched, and the results as the program really gives them."""
+        reference, targets = self.real.reference, self.exact.targets(clip)
+        binder = self.binder(reference.hooked(), clip.source, reference.options)
+        interpreter = Interpreter(
+            self.store, binder, fitting(targets.shapes.values()), targets.table.passes_around
+        )
+        try:
+            with waiting("running the engine's graph in float64"):
+                matched = Matched.of(
+                    *find_in(
+                        captured, ExactMatcher(targets, ordered=True), interpreter.flow, interpreter.read
+                    )
+                )
+        except NoTap:
+            if not interpreter.strangers:
+                raise
+            count = len(set(interpreter.strangers))
+            said = f"none of the {count} matrices in the program's graphs is the checkpoint's; check --model"
+            return Case("", problems=[Problem(WEIGHTS, said)]), Matched(Dump({})), Dump({})
+        found = matched.in_graphs
+        assert found
+
+        def real_taps(against: AgainstReplay) -> Case:
+            real = match(captured, targets.table, TapNames(), lambda: against.targets(clip))
+            return against.judge(clip, real, TapNames(), Untapped(), minor=True)
+
+        model = reference.hooked().on(clip.source, matched.dump.tensors)
+        case, replay = self.judge_taps(
+            model, clip.source, reference.options, matched.dump, interpreter, found, real_taps
+        )
+        self.exact.finish(case, replay, minor)
+        self.real.library = self.exact.library
+        real = judge_real_run(case, captured, self.store, found, self.least, shipped, exact_bits)
+        if self.exact.wants_details(replay, minor) and (output := targets.table.output) in real.tensors:
+            self.real.add_real_details(case, replay, real.tensors[output])
+        return case, matched, real
+
+    def judge_taps(
+        self,
+        model: HookedModel,
+        source: Array,
+        options: Options,
+        dump: Dump,
+        interpreter: Interpreter,
+        found: InGraphs,
+        real_taps: Callable[[AgainstReplay], Case],
+        exact: AgainstReplay | None = None,
+    ) -> tuple[Case, GraphReplay]:
+        """The graph and the weights. `real_taps` judges the program's own values, for steps that need them."""
+        from parity.departures.listing import list_departures
+        from parity.departures.replay import GraphReplay
+
+        exact, names = exact or self.exact, TapNames()
+        values = [value for each in found.taps.values() for value in each.values]
+        bounds = {leaf: interpreter.binder(leaf) for leaf in interpreter.leaves(values)}
+        weights = {
+            leaf: bound
+            for leaf, bound in bounds.items()
+            if bound.names or bound.fault or leaf.tensor.is_weight
+        }
+        rounding = coarsest(
+            [self.real.precision.name, precision_for(bound.type for bound in weights.values())]
+        )
+
+        @cache
+        def real_case() -> Case:
+            precision = self.real.precision if rounding == self.real.precision.name else Precision(rounding)
+            return real_taps(
+                replace(self.real, precision=precision, store=None, deep=None, unneeded=[], failures=fallen)
+            )
+
+        def real_row(name: str) -> Row:
+            row = next(each for each in real_case().rows if each.name == name)
+            lost = "the program's real values for it cannot be found"
+            return Row(name, "inconclusive", description=lost) if row.status == "skipped" else row
+
+        fallen, pinned = list[Failure](), [each for each in self.allow if ids.is_of_a_graph(each)]
+        passes = exact.needed_passes(model, source, options, dump, names)
+        replay = GraphReplay(passes, interpreter, found.taps, pinned, real_row)
+        case = replay.judged(dump, names, None, exact.leave_out)
+
+        unneeded = {self._edits[id]: why for id, why in exact.unneeded[-1].items()}
+        self.real.unneeded.append(
+            unneeded | {id: "the graph has no such departure" for id in pinned if id not in replay.used}
+        )
+        faults = [
+            Problem(weight_name(leaf, bound.names), bound.fault)
+            for leaf, bound in weights.items()
+            if bound.fault
+        ]
+        case.weight_faults = [] if WEIGHTS in exact.leave_out else faults[:_MOST_FAULTS]
+        case.problems += case.weight_faults
+        nodes = [
+            each
+            for each in ancestry(values, interpreter.flow.taken_as_real)
+            if isinstance(each, Node) and not each.is_part
+        ]
+        case.facts["graph"] = of_the_graph(case, len(nodes), replay.fell_back)
+        case.facts["its weights"] = of_the_weights([*weights.values()])
+        case.notes += [
+            f"{name} is judged by the program's real values at {rounding}, as {why}"
+            for name, why in replay.fell_back.items()
+        ]
+        if opaque := [label(each) for each in nodes if each.is_opaque]:
+            case.notes.append(
+                f"these cannot be computed here, so their real results stand in: {some(opaque, 3)}"
+            )
+        if case.first_bad:
+            own = [row for row in case.failures if row.name not in replay.fell_back]
+            self.real.failures += fallen if len(own) < len(case.failures) else []
+            self.real.failures += (
+                [Failure(case, lambda: replay, explain=lambda budget: list_departures(case, replay, budget))]
+                if own
+                else []
+            )
+        return case, replay

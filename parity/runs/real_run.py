@@ -1,0 +1,97 @@
+"""What a program really computes: each kernel against float64, and the output of a run that nothing interrupts."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from dumps import Dump
+from dumps.format import Array
+from dumps.taps import conform
+from parity.capture.again import run_again
+from parity.capture.program import Captured
+from parity.departures.kernels import in_short, told
+from parity.graph.kernels import Kernels
+from parity.graph.rounding import as_a_kernel
+from parity.graph.store import Store
+from parity.graph.values import Compute, Value, evaluate, exactly
+from parity.match.in_graphs import InGraphs
+from parity.progress import waiting
+from parity.verdict.account import UNTAPPED
+from parity.verdict.judge import as_untapped
+from parity.verdict.limits import floors_of
+from parity.verdict.result import Case, Problem, Row
+from parity.verdict.rows import identical, measured
+
+KERNELS = "kernels"  # a claim that a graph's case owes too
+_TOO_NOISY = (
+    "with no taps, even honest runs land too far from one another to tell a fault. Use a finer weight type."
+)
+
+
+def judge_real_run(
+    case: Case,
+    captured: Captured,
+    store: Store,
+    found: InGraphs,
+    least: str,
+    shipped: Callable[[], Dump] | None = None,
+    exact_bits: bool = False,
+) -> Dump:
+    """`shipped` gives the results as the engine's own interface does. Returns the real results."""
+    if not found.results:
+        return Dump({})
+    values, flow, kernels = found.result_values, found.flow, Kernels(least)
+    with waiting("checking each kernel"):
+        tapped = found.results_of(run_again(captured, flow, store, values, kernels))
+    add_kernels(case, kernels)
+    if case.failed:
+        return tapped
+    if shipped:
+        untapped = shipped()
+    elif flow.results.real.keys() >= set(values) and not any(
+        node.is_opaque for graph in flow.graphs for node in graph.nodes
+    ):
+        untapped = found.results_of(flow.results.real)
+    else:
+        with waiting("running the engine with no taps"):
+            untapped = found.results_of(run_again(captured, flow, store, values))
+    add_untapped(case, found, tapped.tensors, untapped.tensors, kernels.precision, exact_bits)
+    return untapped
+
+
+def add_kernels(case: Case, kernels: Kernels) -> None:
+    case.account.enter(KERNELS, f"{kernels.count} nodes were held to float64")
+    case.problems += [Problem("kernel", told(each)) for each in kernels.findings]
+    case.facts[KERNELS], case.devices = in_short(kernels), [each for each in kernels.devices if each]
+    case.kernel_room = max((each.limit for each in kernels.summary.values()), default=None)
+
+
+def add_untapped(
+    case: Case,
+    found: InGraphs,
+    tapped: Mapping[str, Array],
+    untapped: Mapping[str, Array],
+    least: str,
+    exact_bits: bool,
+) -> None:
+    """The kernels have shown the results that were read node by node. Equal bits need no more."""
+    rows, floors = list[Row](), None
+    for name, usual in tapped.items():
+        own = conform(untapped[name], usual.shape)[0]
+        row = identical(name, own, usual)
+        if row.status == "fail" and not exact_bits:
+            with waiting("finding how far its own rounding moves the graph"):
+                floors = floors or floors_of(
+                    [_results(found, partial(as_a_kernel, least=least))], _results(found, exactly)
+                )
+            row = measured(name, own, usual, floors[name])
+        rows.append(as_untapped(row))
+    case.rows = case.rows + rows
+    noisy = any(row.status == "inconclusive" for row in rows)
+    case.account.enter(UNTAPPED, "it was run both ways", _TOO_NOISY if noisy else None)
+
+
+def _results(found: InGraphs, compute: Compute) -> Mapping[str, Array]:
+    """On the program's own weights."""
+    wanted: set[Value] = set(found.result_values)
+    values = evaluate(wanted, found.flow.taken_as_real, compute)
+    return found.results_of({value: array for value, array in values if value in wanted}).tensors
