@@ -50,13 +50,10 @@ class Comparison:
         )
         self.variance = np.where(usable, noise, 0) ** 2 + _FLUSHED**2
 
-    def _groups(
-        self, errors: Array, usual: float, axis: int | None, rows: Array | slice = slice(None)
-    ) -> tuple[Array, Array]:
-        variance = self.variance[rows]
-        return np.sqrt((errors[rows] ** 2).sum(axis)), _multiple(usual, variance, axis) * np.sqrt(
-            variance.sum(axis)
-        )
+    def _groups(self, errors: Array, usual: float, axis: int | None) -> tuple[Array, Array]:
+        """The size of each one's error, and its limit."""
+        limit = _multiple(usual, self.variance, axis) * np.sqrt(self.variance.sum(axis))
+        return np.sqrt((errors * errors).sum(axis)), limit
 
     @cached_property
     def _size(self) -> float:
@@ -106,7 +103,11 @@ class Comparison:
             where = _place(rows[self.broken.any(1)], np.flatnonzero(self.broken.any(0)), shape, len(rows))
             return f"values are {what} that should not be, in {where}"
         if (gain := self._gain(self.errors)) and not self._excess(self.errors - gain * self.exact):
-            return "every value is zero" if not self.actual.any() else f"every value is {_times(gain)}"
+            return (
+                "every value is zero"
+                if not self.actual.any()
+                else f"every value is {_times(gain)} what it should be"
+            )
         lines, channels = self._culprits()
         actual, exact, errors = (
             each[np.ix_(lines, channels)] for each in (self.actual, self.exact, self.errors)
@@ -122,19 +123,26 @@ class Comparison:
             and np.linalg.norm(errors - gain * exact) < 0.3 * np.linalg.norm(errors)
             and gain > -0.7
         ):
-            return f"values are {_times(gain)} in {where}"
+            return f"values are {_times(gain)} what they should be in {where}"
         return f"values are wrong in {where}"
+
+    def _is_off(self, lines: Array, channels: Array) -> bool:
+        block = np.ix_(lines, channels)
+        return bool((self.errors[block] ** 2).sum() > _WHOLE**2 * self.variance[block].sum())
 
     def _culprits(self) -> tuple[Array, Array]:
         """The rows and channels that hold the error. One wrong row is also a little of every channel."""
         lines, channels = (np.greater(*self._groups(self.errors, _LINE, axis)) for axis in (1, 0))
         values = np.abs(self.errors) > self._value_limits
         every_line, every_channel = np.ones_like(lines), np.ones_like(channels)
-        if values.any() and values[np.ix_(values.any(1), values.any(0))].mean() > 0.7:  # a block
+        if values.any() and values[np.ix_(values.any(1), values.any(0))].mean() > 0.7:
             lines, channels = values.any(1), values.any(0)
-            return (every_line if lines.mean() > 0.9 > channels.mean() else lines), (
-                every_channel if channels.mean() > 0.9 > lines.mean() else channels
-            )
+            # It may be only the largest errors of whole rows, or of whole channels.
+            if self._is_off(lines, ~channels) or channels.mean() > 0.9 > lines.mean():
+                return lines, every_channel
+            if self._is_off(~lines, channels) or lines.mean() > 0.9 > channels.mean():
+                return every_line, channels
+            return lines, channels
         if channels.any() and (not lines.any() or channels.mean() < lines.mean()):
             return every_line, channels
         return (lines if lines.any() else every_line), every_channel
@@ -142,7 +150,7 @@ class Comparison:
 
 def _times(gain: float) -> str:
     digits = max(2, 1 - int(np.floor(np.log10(abs(gain)))))
-    return f"{round(1 + gain, digits):.10g} times what it should be"
+    return f"{round(1 + gain, digits):.10g} times"
 
 
 def _some(noun: str, numbers: Array, count: int) -> str:

@@ -143,7 +143,9 @@ class Program:
                 ),
                 device=self.device,
             )
-            made.sources, made.view_of = tuple(map(self.tensor, struct.src)), self.tensor(struct.view_src)
+            # A cast names itself as its destination.
+            made.sources = tuple(None if each is made else each for each in map(self.tensor, struct.src))
+            made.view_of = self.tensor(struct.view_src)
             self._handles[made] = handle
         return self._tensors[address]
 
