@@ -51,10 +51,11 @@ class Estimate:
     values: Array
     noise: Array | None = None  # None: these are given, or are integers
     bias: Array | None = None  # an error that the kernel is known to make
+    likely: Array | None = None  # the error that it makes if it is the kernel that was emulated
 
     def each(self, change: Callable[[Array], Array]) -> "Estimate":
-        noise, bias = (None if each is None else change(each) for each in (self.noise, self.bias))
-        return Estimate(change(self.values), noise, bias)
+        others = (None if each is None else change(each) for each in (self.noise, self.bias, self.likely))
+        return Estimate(change(self.values), *others)
 
 
 def _exactly(tensor: Tensor, *sources: Any) -> Array:
@@ -119,35 +120,38 @@ def _product(tensor: Tensor, sources: Sequence[Any], rounding: Rounding) -> Esti
     terms = _depth(tensor.op, weight, x)
     slip = slip_of_block_sums(x) if stored and stored.type in ("q4_1", "q5_1") and "q8_0" in inputs else None
 
-    def of_piece(piece: Array, part: Tensor) -> tuple[Array, Array]:
+    def of_piece(piece: Array, part: Tensor) -> tuple[Array, Array, Array]:
+        def times(left: Array, right: Array) -> Array:
+            return _exactly(part, left, right, *rest)
+
         wide = piece.astype(np.float64, order="C")
-        exact = _exactly(part, wide, x, *rest)
-        made = (
-            _exactly(part, rounded(piece, weights) if weights else wide, taken, *rest)
-            if inputs + weights
-            else exact
-        )
-        spread = (
-            _exactly(part, variance_of_rounding(wide, weights, rounding.on_gpu), squares, *rest)
-            if weights
-            else 0
-        )
+        made = exact = times(wide, x)
+        spread = (drift * exact) ** 2
+        if weights:
+            made = times(rounded(piece, weights), taken)
+            spread += times(variance_of_rounding(wide, weights, rounding.on_gpu), squares)
+        elif inputs:
+            made = times(wide, taken)
         if slip is not None:
             offsets = np.repeat(wide.reshape(-1, 32).min(-1), 32).reshape(wide.shape)
-            spread += finite(_exactly(part, offsets, slip, *rest)) ** 2
+            spread += finite(times(offsets, slip)) ** 2
+        peak = np.abs(exact)
+        if rounding.lanes and tensor.op in PRODUCTS:  # an f16 sum is as coarse as it ever gets large
+            for eighths in range(1, 8):
+                peak = np.maximum(peak, np.abs(times(wide, x * (np.arange(terms) < terms * eighths / 8))))
         wide *= wide
-        spread += _exactly(part, wide, variance, *rest) if inputs else 0
-        noise = np.maximum(np.sqrt(spread + (drift * exact) ** 2), finite(np.abs(made - exact)))
-        return exact, np.hypot(
-            noise, _of_a_sum(exact, _exactly(part, wide, squares, *rest), terms, rounding.lanes)
-        )
+        if inputs:
+            spread += times(wide, variance)
+        summing, error = _of_a_sum(peak, times(wide, squares), terms, rounding.lanes), finite(made - exact)
+        return exact, np.hypot(np.maximum(np.sqrt(spread), np.abs(error)), summing), error
 
     if tensor.op not in PRODUCTS:
-        return Estimate(*of_piece(weight, tensor))
+        return Estimate(*of_piece(weight, tensor)[:2])
     step = max(64, _PIECE * weight.shape[2] // max(weight.size, 1))
     pieces = (weight[:, :, start : start + step] for start in range(0, weight.shape[2], step))
     found = [of_piece(each, replace(tensor, shape=(*tensor.shape[:3], each.shape[2]))) for each in pieces]
-    return Estimate(*(np.concatenate(each, -1) for each in zip(*found, strict=True)))
+    exact, noise, error = (np.concatenate(each, -1) for each in zip(*found, strict=True))
+    return Estimate(exact, noise, likely=error if inputs and not rounding.on_gpu else None)
 
 
 def _of_rounded_queries(variance: Array, shares: Array, k: Array, v: Array) -> Array:
@@ -176,8 +180,8 @@ def _of_a_head(head: Head, rounding: Rounding) -> tuple[Array, Array]:
     wobble = F32**2 * (4 * width * terms + (width + 16) * size + 16 * (1 + head.soft_cap**2)) + relative * (
         terms + 1
     )
-    if rounding.lanes and (rounding.on_gpu or rounding.lanes > 1):
-        wobble += F16**2 * width / 2 * (terms + size)
+    if rounding.lanes and (rounding.on_gpu or rounding.lanes > 1):  # the scores are f16 sums too
+        wobble += F16**2 * (2 + width / rounding.lanes / 2) * (terms + size)
     wobble *= shares * shares
     variance = 2 * (wobble @ (v * v) + wobble.sum(-1, keepdims=True) * exact * exact)
     if rounding.inputs:
@@ -202,7 +206,8 @@ def _attention(tensor: Tensor, sources: Sequence[Any], rounding: Rounding) -> Es
     # An f16 sum drops terms that are small beside it, which is no noise. On the CPU their order is known,
     # unless a single query's keys are shared among threads.
     lost = finite(attention_with_f16_sums(tensor, taken) - exact)
-    if not rounding.on_gpu and tensor.sources[0] and tensor.sources[0].shape[2] > 1 and not rounding.weights:
+    q, _, v = (each for each in tensor.sources[:3] if each)
+    if not rounding.on_gpu and not rounding.weights and q.shape[2] > 1 and v.type == "f16":
         return Estimate(exact, noise, lost)
     return Estimate(exact, np.maximum(noise, np.maximum(np.abs(lost), _row_size(lost))))
 

@@ -98,15 +98,18 @@ def _of_operands(tensor: Tensor, weight: Tensor, setting: Setting) -> Rounding:
 
 
 def _lanes(tensor: Tensor, setting: Setting) -> int:
+    """ARM's dot product of f16 keeps its sums in f16, and so may a GPU's unless it is told not to."""
     types = [each.type for each in tensor.sources if each]
+    on_arm = setting.may_be_cpu and setting.machine.lower().startswith(("arm", "aarch"))
     if tensor.op == "FLASH_ATTN_EXT":  # whatever precision it is asked for
+        if on_arm and types[1] == "f16" and not setting.may_be_gpu:
+            return 8
         return int(setting.may_be_gpu or types[2] == "f16" or setting.least.endswith(SUMS))
     if tensor.op not in (*PRODUCTS, *CONVOLUTIONS):
         return 0
     if setting.may_be_gpu and not (tensor.op in PRODUCTS and tensor.integer(0) == _F32_SUMS):
         return 1
-    on_arm = setting.machine.lower().startswith(("arm", "aarch"))
-    return 8 if setting.may_be_cpu and on_arm and types[0] == "f16" else 0
+    return 8 if on_arm and types[0] == "f16" else 0
 
 
 def rounding_of(tensor: Tensor, setting: Setting, f16_sums: bool = False) -> Rounding:

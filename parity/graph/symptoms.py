@@ -11,6 +11,7 @@ from parity.graph.tensor import Shape
 
 # How many times its noise an error may be. Few values scatter more, so each rises to `_ALONE` for a single one.
 _GAIN, _WHOLE, _LINE, _ALONE = 1.25, 2.5, 4.0, 8.0
+_TIES = 0.01  # the gain that a tie between two levels of q8 can make, by falling the other way
 _FLUSHED = 2.0**-124  # a kernel may take anything smaller for zero
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -48,6 +49,7 @@ class Comparison:
         self.errors = (
             self.off if estimate.bias is None else self.off - usable * estimate.bias.reshape(-1, width)
         )
+        self.likely = None if estimate.likely is None else usable * estimate.likely.reshape(-1, width)
         self.variance = np.where(usable, noise, 0) ** 2 + _FLUSHED**2
 
     def _groups(self, errors: Array, usual: float, axis: int | None) -> tuple[Array, Array]:
@@ -72,6 +74,16 @@ class Comparison:
     def _gain(self, errors: Array) -> float:
         return float(np.vdot(errors, self.exact) / self._size / self._size)
 
+    @cached_property
+    def _gain_over_emulation(self) -> float:
+        """Outliers make q8 noisy enough to hide a gain. But noise that has the emulation's pattern is known."""
+        if self.likely is None or self.likely.size < 32:
+            return 0
+        emulated, rest = self.exact + self.likely, self.errors - self.likely
+        gain = float(np.vdot(rest, emulated) / (np.vdot(emulated, emulated) or 1))
+        pattern = self.likely - self._gain(self.likely) * self.exact
+        return gain if np.linalg.norm(rest - gain * emulated) < 0.2 * np.linalg.norm(pattern) else 0
+
     def _excess(self, errors: Array) -> Excess | None:
         for usual, axis in ((_WHOLE, None), (_LINE, 1), (_LINE, 0)):
             error, limit = (np.atleast_1d(each) for each in self._groups(errors, usual, axis))
@@ -93,7 +105,10 @@ class Comparison:
     @cached_property
     def excess(self) -> Excess | None:
         """The first of these that is over its limit: the whole, a row, a channel, the scale, a value."""
-        return Excess(np.inf, self.whole.limit) if self.broken.any() else self._excess(self.errors)
+        if self.broken.any():
+            return Excess(np.inf, self.whole.limit)
+        gain = abs(self._gain_over_emulation)
+        return self._excess(self.errors) or (Excess(gain, _TIES) if gain > _TIES else None)
 
     def describe(self, rows: Array, shape: Shape) -> str:
         """`rows` has the number of each row, in a tensor of this shape."""
@@ -102,7 +117,8 @@ class Comparison:
             what = "NaN" if np.isnan(found).any() else "infinite" if np.isinf(found).any() else "finite"
             where = _place(rows[self.broken.any(1)], np.flatnonzero(self.broken.any(0)), shape, len(rows))
             return f"values are {what} that should not be, in {where}"
-        if (gain := self._gain(self.errors)) and not self._excess(self.errors - gain * self.exact):
+        gain = self._gain_over_emulation or self._gain(self.errors)
+        if gain and not self._excess(self.errors - gain * self.exact):
             return (
                 "every value is zero"
                 if not self.actual.any()

@@ -142,6 +142,13 @@ def test_rows_written_to_a_cache_are_judged_by_its_type(type):
     assert said(build, set_to(0, 7)) == "values are zero in row 7 of 40"
 
 
+def ignoring_outliers(g):
+    """They coarsen every block of q8, and add nothing to the result, which is honestly 20% off."""
+    weight, x = g.rng.normal(size=(96, 512)), g.rng.normal(size=(70, 512))
+    weight[:, ::32], x[:, ::32] = 0, 90
+    return g.mul_mat(g.holding(weight, "q8_0"), g.holding(x))
+
+
 def large(type, kind="normal"):
     return lambda g: product(g, type, kind, rows=300, outputs=384)
 
@@ -158,6 +165,7 @@ def large(type, kind="normal"):
         (large("q4_0"), 1.012),
         (large("q8_0", "outliers"), 1.05),
         (large("q4_k", "outliers"), 1.05),
+        (ignoring_outliers, 1.02),
         (cheap("norm"), 1.0001),
         (cheap("rms_norm", "outliers"), 1.0001),
         (cheap("soft_max"), 1.0001),
@@ -167,6 +175,7 @@ def large(type, kind="normal"):
     ],
 )
 def test_a_small_gain_fails_and_is_measured(build, factor):
+    assert not said(build)
     description = said(build, scaled(factor))
     assert description.startswith("every value is ") and description.endswith(" times what it should be")
     assert float(description.split()[3]) - 1 == pytest.approx(factor - 1, rel=0.2)
@@ -221,6 +230,23 @@ def test_one_wrong_value_is_found_wherever_it_is(seed):
     ):
         assert not said(build, seed=seed)
         assert said(build, spoil, seed).startswith("one value is 7 and should be")
+
+
+def test_only_the_first_findings_are_described_from_every_row(tmp_path):
+    kernels = Kernels()
+    for _ in range(5):
+        with Program() as g:
+            assert g.load(g.rms_norm(g.normal(300, 64), 1e-5))
+            flow = Flow(Store(tmp_path))
+            watch(
+                flow,
+                flow.add(g),
+                g,
+                (),
+                lambda node, real, actual: kernels(node, real, actual * (np.arange(300) != 41)[:, None]),
+            )
+    assert ["rows were judged" in each.description for each in kernels.findings] == [False] * 3 + [True] * 2
+    assert all(each.description.startswith("values are zero in row 41 of 300") for each in kernels.findings)
 
 
 def test_a_wrong_head_is_named():
