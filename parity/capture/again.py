@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dumps.format import Array
 from parity.capture.program import Captured
 from parity.errors import EngineCrash
+from parity.graph.digest import outline
 from parity.graph.flow import Flow, Graph
 from parity.graph.store import Store
 from parity.graph.values import Value, ancestry
@@ -53,12 +54,4 @@ def run_again(
 
 
 def _outline(graph: Graph) -> list[object]:
-    return [
-        (
-            type(each),
-            each.tensor.op,
-            each.shape,
-            each.tensor.params * (not each.tensor.op.startswith(("CUSTOM", "MAP_"))),
-        )
-        for each in graph.made
-    ]
+    return list(map(outline, graph.made))

@@ -1,7 +1,7 @@
 """A graph that a program is holding still. native/src/capture/capture.c is the other side."""
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, NoReturn
 
@@ -24,7 +24,8 @@ _OF_A_BINDING = (
     "python",
     "libc.so",
 )  # these say nothing of a port
-_MOST_FRAMES = 4
+_MOST_FRAMES, _AT_ONCE = 4, 256
+_SOURCES = slice(38, 48)  # of a description's fields
 _COPIES = "repacked-weights"
 
 
@@ -48,6 +49,9 @@ class Live:
         if kind != "graph":
             raise Unreadable(kind, detail)
         self._in_graph = set(map(int, handles))
+        self._described: dict[int, list[str]] = {}
+        self._describe(map(int, handles))
+        self._describe(int(each) for fields in [*self._described.values()] for each in fields[_SOURCES])
         nodes = [self._tensor(int(each)) for each in handles]
         # A graph may hold several ways to its input, and compute only one. An older ggml computes every node.
         self.nodes = [each for each in nodes if self._flags[each] & _COMPUTE] or nodes
@@ -57,7 +61,7 @@ class Live:
             return Stored(root.type, size, self._copies[root]).data(start, size)
         data = np.empty(size, np.uint8)
         if size:
-            self._ask(_READ, self._handles[root], start, size)
+            self._ask(_READ, self._handles[root], offset=start, size=size)
             if self._guarded(lambda: self._channel.readinto(data.data)) != size:  # type: ignore[attr-defined]
                 self._lost()
         return data
@@ -84,13 +88,20 @@ class Live:
         except OSError:
             self._lost()
 
-    def _ask(self, what: int, subject: int, offset: int = 0, size: int = 0) -> None:
+    def _ask(self, what: int, *subjects: int, offset: int = 0, size: int = 0) -> None:
         self._guarded(
-            lambda: (
-                self._channel.write(struct.pack("=4q", what, subject, offset, size)),
-                self._channel.flush(),
+            lambda: self._channel.write(
+                b"".join(struct.pack("=4q", what, each, offset, size) for each in subjects)
             )
         )
+        self._guarded(self._channel.flush)
+
+    def _describe(self, handles: Iterable[int]) -> None:
+        """So few are asked at once that the questions never wait for the answers to be read."""
+        new = [each for each in dict.fromkeys(handles) if each and each not in self._described]
+        for start in range(0, len(new), _AT_ONCE):
+            self._ask(_DESCRIBE, *new[start : start + _AT_ONCE])
+            self._described |= {each: self._line() for each in new[start : start + _AT_ONCE]}
 
     def _line(self) -> list[str]:
         line = self._guarded(self._channel.readline)
@@ -102,8 +113,8 @@ class Live:
         """A tensor outside the graph counts only as memory, unless a custom node is `described` by it."""
         if handle in self._tensors:
             return self._tensors[handle]
-        self._ask(_DESCRIBE, handle)
-        op, type, name, path, *rest = self._line()
+        self._describe([handle])
+        op, type, name, path, *rest = self._described[handle]
         place, values, size, flags, usage, repacked, data, view_of, offset, same_as, *numbers = map(int, rest)
         if same_as and not op:  # a scheduler's copy
             return self._tensors.setdefault(handle, self._tensor(same_as))

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from dumps.format import Array
 from parity.capture.candidates import Candidate, Role, Shape, row_range
@@ -74,10 +74,10 @@ def _branches(graph: Graph, forks: Collection[Value]) -> set[Value]:
     return found
 
 
-def latest_weights(graph: Graph) -> dict[Value, Leaf]:
+def latest_weights(values: Iterable[Value]) -> dict[Value, Leaf]:
     """Of the weights that each value is computed from, the one that was read last. That tells where in a model it is."""
     found: dict[Value, Leaf] = {}
-    for value in graph.values:
+    for value in values:
         if isinstance(value, Leaf) and value.tensor.lasting and not value.of_state:
             found[value] = value
         elif weights := [found[each] for each in value.reads if each in found]:
@@ -86,7 +86,7 @@ def latest_weights(graph: Graph) -> dict[Value, Leaf]:
 
 
 def candidates(graph: Graph, arrays: Mapping[Value, Array]) -> list[Candidate]:
-    weights, counts, found = latest_weights(graph), Counter[Role](), []
+    weights, counts, found = latest_weights(graph.values), Counter[Role](), []
     family = next(iter(weights.values()), None)
     for value in (each for each in graph.values if each in arrays):
         role = Role(

@@ -13,6 +13,7 @@ import numpy as np
 
 from dumps.format import Array
 from dumps.reference.dispatched import Call
+from parity.capture.stream import latest_weights
 from parity.departures.pairing import Pair, Pairing, Rows
 from parity.departures.points import Point, is_attention, points, scale_of
 from parity.graph import operations
@@ -76,8 +77,9 @@ class Search:
             self._live |= {value} if inputs or not self._live.isdisjoint(value.reads) else set()
         self._live |= set() if self._live.issuperset(span.ends) else set(self._values)
         counts, self._roles = Counter[object](), dict[Value, object]()
+        weights = latest_weights(ancestry(span.ends, span.known))
         for value in self._values:
-            kind = type(value), value.tensor.op, value.tensor.frames[:1]
+            kind = type(value), value.tensor.op, weights.get(value)
             counts[kind, value.graph] += 1
             self._roles[value] = kind, counts[kind, value.graph]
         self._arrays = self._evaluated({}, self._values)

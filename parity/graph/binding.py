@@ -59,7 +59,7 @@ class Binder:
             read = partial(_shaped, way, self._pool, leaf)
             if not fault:
                 return Bound(leaf.compute if rounding == "f32" else read, way.names, way.how, rounding)
-            if not sharp or (not way.how and _is_damaged(rows, values)):
+            if not sharp or (way.parts[0].at is None and _is_damaged(rows, values)):
                 nearest.append((distance(rows, values), Bound(read, way.names, way.how, type, fault)))
         gap, bound = min(nearest, key=lambda each: each[0], default=(np.inf, None))
         if bound and (gap < NEAR or sharp):
@@ -71,15 +71,16 @@ class Binder:
 
     def _ways(self, leaf: Leaf, rows: Array, sharp: bool) -> Iterator[Arrangement]:
         """The cheap ones first. Upstream is run to see what it computes of its weights only if none of them fits."""
-        for derived in (False, True)[
-            : 1 if sharp or not (leaf.tensor.is_weight or leaf.tensor.lasting) else 2
-        ]:
-            plain = []
-            for way in self._finder.arrangements(leaf, rows, derived):
-                plain.append(way)
-                yield way
-            for way in plain if derived else ():
-                yield from folded(way, self._pool, leaf, rows)
+        plain = list[Arrangement]()
+        for way in self._finder.arrangements(leaf, rows, derived=False):
+            plain.append(way)
+            yield way
+        # In float32 only a matrix that is like one of upstream's is worth that.
+        if not leaf.tensor.lasting or (sharp and (len(rows) == 1 or all(way.how for way in plain))):
+            return
+        for way in self._finder.arrangements(leaf, rows, derived=True):
+            yield way
+            yield from folded(way, self._pool, leaf, rows)
 
 
 def is_plain(values: Array) -> bool:
@@ -148,4 +149,4 @@ def _is_damaged(rows: Array, values: Array) -> bool:
     """A fold changes nearly every value. A few wrong ones may lie where this input never reaches."""
     values = values.astype(np.float64)
     wrong = ~(np.abs(rows - values) <= _NOTICEABLE * np.sqrt(np.square(values).mean()))
-    return bool(wrong.any() and (rows == values).mean() > 0.5)
+    return bool(wrong.any() and (np.abs(rows - values) <= _FLOAT32 * np.abs(values)).mean() > 0.5)

@@ -26,17 +26,24 @@ class ExactMatcher(Matcher):
         self._all = [*self._all, *candidates]
         super().add(candidates)
 
+    def end_at(self, view: View) -> None:
+        """Where the output is, if that is known beforehand."""
+        self._take(self.output, Match(view, 1.0))
+
     def finish(self) -> None:
         self._take_any_output()
         for tap, then in zip(self._stream, self._stream[1:], strict=False):
             if tap in self.found and self.found[tap].view.candidate.role.kind != "Leaf":
                 self._take_last_form(tap, then)
-        for number, tap in enumerate(self.taps):
-            then = next((each for each in self.taps[number + 1 :] if each not in self.targets.constants), "")
+        for number, tap in reversed(list(enumerate(self.taps))):
+            later = (
+                each
+                for each in self.taps[number + 1 :]
+                if each in self.found and each not in self.targets.constants
+            )
             if (
-                tap not in self.found
-                and tap not in self.named
-                and then in self.found
+                tap not in (*self.found, *self.named)
+                and (then := next(later, ""))
                 and self.found[then].distance > _EXACT
             ):
                 self._take_what_leads_to(tap, then)
@@ -110,6 +117,8 @@ class ExactMatcher(Matcher):
 
     def _take_what_leads_to(self, tap: str, then: str) -> None:
         """A tap that is far off is still the tensor from which the next one follows."""
+        if (without := self._misfit(tap, None, then)) <= _EXACT:
+            return
         end, taken = self.found[then].view.candidate, {match.view.candidate for match in self.found.values()}
         starts = [value for each in taken - {end} for value in each.of]
         behind = set(ancestry(end.of, starts))
@@ -117,14 +126,19 @@ class ExactMatcher(Matcher):
         tried = [match for each in open_ for match in self._however_far(each, tap)]
         likeliest = sorted(tried, key=lambda match: match.view.extra == 0)[: -1 - _MOST_TRIED : -1]
         misfits = [self._misfit(tap, each, then) for each in likeliest]
-        if misfits and _BETTER * min(misfits) < min(self._misfit(tap, None, then), _EXACT):
+        if misfits and _BETTER * min(misfits) < min(without, _EXACT):
             self._take(tap, likeliest[misfits.index(min(misfits))])
-        elif tried and tap not in self.targets.constants and not self.targets.has_weights(then):
+        elif tried and tap not in self.targets.constants and not self._has_weights(tap, then):
             # Then it is where the last weight before the next tap was used.
             self._take(
                 tap,
                 next((each for each in tried if each.view.candidate.role.weight is end.role.weight), None),
             )
+
+    def _has_weights(self, after: str, until: str) -> bool:
+        return any(
+            map(self.targets.has_weights, self.taps[self.taps.index(after) + 1 : self.taps.index(until) + 1])
+        )
 
     def _expected(self, tap: str) -> Target:
         return self.targets.expect(tap, {name: value for name, value in self._values.items() if name != tap})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -22,11 +22,13 @@ from parity.inputs.clip import Clip
 from parity.match.exact import ExactMatcher
 from parity.match.in_graphs import InGraphs, NoTap, find_in
 from parity.match.interpreted import Interpreter
+from parity.match.known_graphs import KnownGraphs
 from parity.match.outputs import Matched, match
 from parity.progress import waiting
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import Failure
-from parity.runs.real_run import judge_real_run
+from parity.runs.real_run import Shipping, judge_real_run
+from parity.subjects.file import weight_types
 from parity.verdict.account import WEIGHTS
 from parity.verdict.align import TapNames, some
 from parity.verdict.judge import Untapped
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from parity.departures.replay import GraphReplay
 
 _MOST_FAULTS = 200
+_READ_IN_PART = ("GET_ROWS", "MUL_MAT_ID")
 
 
 @dataclass(eq=False)
@@ -45,13 +48,27 @@ class AgainstGraph:
     real: AgainstReplay  # for the program's real taps, where its graph does not tell
     store: Store
     allow: Sequence[str] = ()
-    least: str = "f32"  # the rounding that the user allows any product
+    asked: str | None = None  # the user's precision
     _binders: dict[int, Binder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._edits = {each: id for id in self.allow for each in ids.in_a_graph(id)}
         self.exact = replace(
             self.real, file=None, precision=Precision(), allow=list(self._edits), unneeded=[]
+        )
+
+    @property
+    def least(self) -> str:
+        """The rounding that any product is allowed, whatever its types."""
+        return self.asked or "f32"
+
+    def rounds_more_than_asked(self, case: Case) -> bool:
+        """Whether it may. The graph is blind to rounding, so then the real taps must pass too."""
+        types = precision_for(weight_types(self.real.file))
+        return bool(
+            self.asked
+            and case.rounds
+            and (self.asked == "f32" or coarsest([self.asked, types]) != self.asked)
         )
 
     def binder(self, model: HookedModel, source: Array, options: Options) -> Binder:
@@ -74,15 +91,44 @@ class AgainstGraph:
             self._binders[id(model)] = Binder(Pool(shapes, lambda name: stored_values(tensors[name]), derive))
         return self._binders[id(model)]
 
-    def judge(
-        self,
-        clip: Clip,
-        captured: Captured,
-        shipped: Callable[[], Dump] | None,
-        exact_bits: bool,
-        minor: bool,
-    ) -> tuple[Case, Matched, Dump]:
-        """Also what was matched, and the results as the program really gives them."""
+    def judge(self, clip: Clip, program: Shipping, minor: bool) -> tuple[Case, Matched, Dump]:
+        """Also what was matched, and the results as the program really gives them.
+
+        A graph that has passed is known again by its hash. Its kernels and its real output are judged each time.
+        """
+        real, key = self.real, self.real.key(clip, minor, [self.allow, program.identity])
+        store = real.store if real.reference.cacheable and (minor or not real.draws) else None
+        # Remarks set the real output beside upstream's, which is not kept.
+        store = (
+            None if real.reference.architecture.remarks and not minor and real.details is not False else store
+        )
+        kept = store and store.recall(key)
+        if kept and (found := KnownGraphs(**kept["graphs"]).found_in(program.captured, self.store)):
+            case, replay = real.recalled(kept), None
+            matched = Matched(Dump({}), kept["sources"], kept["matching"], found)
+        else:
+            case, matched, replay = self._by_the_graph(clip, program.captured, minor)
+            if store and replay and matched.in_graphs and not (case.failed or replay.fell_back):
+                graphs = asdict(KnownGraphs.of(matched.in_graphs))
+                store.keep(
+                    key,
+                    real.to_keep(case)
+                    | {"graphs": graphs, "sources": matched.sources, "matching": matched.notes},
+                )
+        if not matched.in_graphs:
+            return case, matched, Dump({})
+        results = judge_real_run(case, program, self.store, matched.in_graphs, self.least)
+        if (
+            replay
+            and real.wants_details(replay, minor)
+            and (output := replay.table.output) in results.tensors
+        ):
+            real.add_remarks(case, replay, results.tensors[output])
+        return case, matched, results
+
+    def _by_the_graph(
+        self, clip: Clip, captured: Captured, minor: bool
+    ) -> tuple[Case, Matched, GraphReplay | None]:
         reference, targets = self.real.reference, self.exact.targets(clip)
         binder = self.binder(reference.hooked(), clip.source, reference.options)
         interpreter = Interpreter(
@@ -100,7 +146,7 @@ class AgainstGraph:
                 raise
             count = len(set(interpreter.strangers))
             said = f"none of the {count} matrices in the program's graphs is the checkpoint's; check --model"
-            return Case("", problems=[Problem(WEIGHTS, said)]), Matched(Dump({})), Dump({})
+            return Case("", problems=[Problem(WEIGHTS, said)]), Matched(Dump({})), None
         found = matched.in_graphs
         assert found
 
@@ -114,10 +160,9 @@ class AgainstGraph:
         )
         self.exact.finish(case, replay, minor)
         self.real.library = self.exact.library
-        real = judge_real_run(case, captured, self.store, found, self.least, shipped, exact_bits)
-        if self.exact.wants_details(replay, minor) and (output := targets.table.output) in real.tensors:
-            self.real.add_real_details(case, replay, real.tensors[output])
-        return case, matched, real
+        if self.real.wants_details(replay, minor):
+            self.real.add_weight_rounding(case, replay)
+        return case, matched, replay
 
     def judge_taps(
         self,
@@ -179,6 +224,23 @@ class AgainstGraph:
             for each in ancestry(values, interpreter.flow.taken_as_real)
             if isinstance(each, Node) and not each.is_part
         ]
+        tables = {
+            node.tensor.sources[0].root.lasting
+            for node in nodes
+            if node.tensor.op in _READ_IN_PART and node.tensor.sources[0]
+        }
+        loose = [
+            leaf
+            for leaf, bound in bounds.items()
+            if not bound.names
+            and leaf.tensor.lasting in tables - {None}
+            and interpreter.binder.recognises(leaf)
+        ]
+        if loose and WEIGHTS not in exact.leave_out:
+            case.account.lacking[WEIGHTS] = (
+                f"{weight_name(loose[0], ())} is like one of the checkpoint's tensors and is none of them, and this "
+                "input reads only a part of it. To judge it by that part alone, pass --leave-out weights."
+            )
         case.facts["graph"] = of_the_graph(case, len(nodes), replay.fell_back)
         case.facts["its weights"] = of_the_weights([*weights.values()])
         case.notes += [

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache as once
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -124,26 +124,44 @@ class AgainstReplay:
             )
             return replay, replay.judged(whole, names, untapped, self.leave_out)
 
-        settings = [repr(self.precision), self.allow, self.leave_out, self.deep, self.details, minor]
-        bits = [clip.digest, _digest(dump), repr(replace(names, label=""))]
+        bits = [_digest(dump), repr(replace(names, label=""))]
         bits += [_digest(untapped.dump), repr(untapped.exact)] if untapped.dump else []
-        subjects = reference.identity(), self.file and self.file.digest
-        key = cache.key(("convert", "dumps", "parity"), subjects, settings, bits)
+        key = self.key(clip, minor, bits)
         if store and not draws and (kept := store.recall(key)):
-            case = Case("", list(map(Row.restored, kept["rows"])), [], kept["notes"], kept["facts"])
-            case.account, self.library = Account(**kept["account"]), kept["library"]
-            self.unneeded.append(kept["unneeded"])
+            case = self.recalled(kept)
         else:
             replay, case = judged()
             self.finish(case, replay, minor)
-            if self.wants_details(replay, minor) and (output := replay.table.output) in replay.request.given:
-                self.add_real_details(case, replay, replay.engine.tensors[output])
+            if self.wants_details(replay, minor):
+                self.add_weight_rounding(case, replay)
+                if (output := replay.table.output) in replay.request.given:
+                    self.add_remarks(case, replay, replay.engine.tensors[output])
             if store:
-                more = {"library": self.library, "unneeded": self.unneeded[-1]}
-                store.keep(key, asdict(replace(case, tensors={}, profiles={})) | more)
+                store.keep(key, self.to_keep(case))
         if case.first_bad:
             self._add_hints(case, manifest)
             self.failures.append(Failure(case, lambda: judged()[0], store, f"{key}-causes"))
+        return case
+
+    def key(self, clip: Clip, minor: bool, more: object) -> str:
+        settings = [repr(self.precision), self.allow, self.leave_out, self.deep, self.details, minor]
+        subjects = self.reference.identity(), self.file and self.file.digest
+        return cache.key(("convert", "dumps", "parity"), subjects, settings, clip.digest, more)
+
+    def to_keep(self, case: Case) -> dict[str, Any]:
+        return asdict(replace(case, tensors={}, profiles={})) | {
+            "library": self.library,
+            "unneeded": self.unneeded[-1],
+        }
+
+    def recalled(self, kept: Mapping[str, Any]) -> Case:
+        case = Case("", list(map(Row.restored, kept["rows"])), notes=kept["notes"], facts=kept["facts"])
+        case.account, case.remedies, self.library = (
+            Account(**kept["account"]),
+            kept["remedies"],
+            kept["library"],
+        )
+        self.unneeded.append(kept["unneeded"])
         return case
 
     def wants_details(self, replay: Replay, minor: bool) -> bool:
@@ -179,23 +197,23 @@ class AgainstReplay:
         if made.get("precision") not in (None, self.precision.name):
             case.if_no_cause.append(f"the dump's engine declares --precision {made['precision']}")
 
-    def add_real_details(self, case: Case, replay: Replay, actual: Array) -> None:
-        """What the file's rounding costs, and what the engine's real output says."""
-        reference, request, output = self.reference, replay.passes.request, replay.table.output
-        truth, lossy = replay.passes.truth[output], self.file and reference.verify(self.file).lossy
-        if lossy:
-            rounded = replay.model is reference.hooked(self.file)
+    def add_weight_rounding(self, case: Case, replay: Replay) -> None:
+        reference, output = self.reference, replay.table.output
+        if self.file and reference.verify(self.file).lossy:
+            other = None if replay.model is reference.hooked(self.file) else self.file
             with waiting("measuring what the weights lost"):
-                other = reference.hooked(None if rounded else self.file).run(
-                    replace(request, only=output, float64=False)
-                )[output]
-            truth, exact = (truth, other) if rounded else (other, truth)
-            loss = distance(truth, exact).tensor
+                moved = reference.hooked(other).run(replace(replay.passes.request, only=output))[output]
+            loss = distance(*(moved, replay.passes.truth[output])[:: 1 if other else -1]).tensor
             case.facts["weight rounding"] = (
                 f"moves {output} by {loss:.2g}, whatever the engine; no limit includes it"
             )
-        if (remarks := reference.architecture.remarks) and actual.shape == truth.shape:
-            case.facts |= remarks(reference.checkpoint, truth, actual)
+
+    def add_remarks(self, case: Case, replay: Replay, actual: Array) -> None:
+        """What the engine's real output says, beside upstream's."""
+        if (remarks := self.reference.architecture.remarks) and actual.shape == replay.shapes[
+            replay.table.output
+        ]:
+            case.facts |= remarks(self.reference.checkpoint, replay.passes.truth[replay.table.output], actual)
 
 
 def _stack(tap: str) -> str:

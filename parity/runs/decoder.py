@@ -202,6 +202,7 @@ class DecoderCheck:
         shapes = dict.fromkeys(self._model.taps, expected.shape) | {LOGITS: named[LOGITS].shape}
         matcher = ExactMatcher(ReplayedTargets(forced.TAPS, shapes, step), ordered=True, named=named)
         matcher.add(decoding.stream(self._decoder.width))
+        matcher.end_at(ends[LOGITS].view)
         matcher.finish()
         taps = {**InGraphs.of(matcher, interpreter.flow).taps, **ends}
         return Dump(named | matcher.tensors()), InGraphs(interpreter.flow, taps, {LOGITS: ends[LOGITS]})

@@ -1,6 +1,7 @@
 """What a program really computes: each kernel against float64, and the output of a run that nothing interrupts."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 from dumps import Dump
@@ -27,34 +28,36 @@ _TOO_NOISY = (
 )
 
 
-def judge_real_run(
-    case: Case,
-    captured: Captured,
-    store: Store,
-    found: InGraphs,
-    least: str,
-    shipped: Callable[[], Dump] | None = None,
-    exact_bits: bool = False,
-) -> Dump:
-    """`shipped` gives the results as the engine's own interface does. Returns the real results."""
+@dataclass(frozen=True)
+class Shipping:
+    """An engine on one input, as it ships."""
+
+    captured: Captured
+    identity: str  # of the engine and its settings
+    results: Callable[[], Dump] | None = None  # as its own interface gives them, if it has one
+    exact: bool = False  # it promises the same bits however it is run
+
+
+def judge_real_run(case: Case, program: Shipping, store: Store, found: InGraphs, least: str) -> Dump:
+    """Returns the real results."""
     if not found.results:
         return Dump({})
     values, flow, kernels = found.result_values, found.flow, Kernels(least)
     with waiting("checking each kernel"):
-        tapped = found.results_of(run_again(captured, flow, store, values, kernels))
+        tapped = found.results_of(run_again(program.captured, flow, store, values, kernels))
     add_kernels(case, kernels)
     if case.failed:
         return tapped
-    if shipped:
-        untapped = shipped()
+    if program.results:
+        untapped = program.results()
     elif flow.results.real.keys() >= set(values) and not any(
         node.is_opaque for graph in flow.graphs for node in graph.nodes
     ):
         untapped = found.results_of(flow.results.real)
     else:
         with waiting("running the engine with no taps"):
-            untapped = found.results_of(run_again(captured, flow, store, values))
-    add_untapped(case, found, tapped.tensors, untapped.tensors, kernels.precision, exact_bits)
+            untapped = found.results_of(run_again(program.captured, flow, store, values))
+    add_untapped(case, found, tapped.tensors, untapped.tensors, kernels.precision, program.exact)
     return untapped
 
 
@@ -62,6 +65,7 @@ def add_kernels(case: Case, kernels: Kernels) -> None:
     case.account.enter(KERNELS, f"{kernels.count} nodes were held to float64")
     case.problems += [Problem("kernel", told(each)) for each in kernels.findings]
     case.facts[KERNELS], case.devices = in_short(kernels), [each for each in kernels.devices if each]
+    case.rounds = any(each.rounding for each in kernels.summary.values())
     case.kernel_room = max((each.limit for each in kernels.summary.values()), default=None)
 
 

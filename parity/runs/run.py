@@ -27,6 +27,7 @@ from parity.runs.against_graph import AgainstGraph
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import explain
 from parity.runs.invariance import Batches, Single
+from parity.runs.real_run import Shipping
 from parity.runs.sweep import sweep
 from parity.settings.job import Job
 from parity.subjects import facts
@@ -68,7 +69,9 @@ def run(
                 how = {"deep": job["deep"], "details": job["details"], "draws": draws}
                 against = AgainstReplay(reference, file, precision, store, allow, job.left_out, **how)
                 graph = (
-                    AgainstGraph(against, Store(Path(scratch)), job.allow, job["precision"] or "f32")
+                    AgainstGraph(
+                        against, Store(Path(scratch)), job.allow, job["precision"] and precision.name
+                    )
                     if by_graph
                     else None
                 )
@@ -125,6 +128,9 @@ class Session:
     def single(self, clip: Clip, minor: bool = False) -> Single:
         """One window, run alone."""
         single, matched = self._by_graph(clip, minor) if self.graph else self._by_taps(clip, minor)
+        if self.graph and not single.case.failed and self.graph.rounds_more_than_asked(single.case):
+            by_taps = self._by_taps(clip, minor)
+            single, matched = by_taps if by_taps[0].case.failed else (single, matched)
         case = single.case
         if matched.in_graphs and not (
             until_of(self.against.leave_out) or REST_OF_GRAPH in self.against.leave_out
@@ -142,9 +148,10 @@ class Session:
             return self.match(clip, engine.run([source], tapped=False)[0]).dump
 
         own = shipped if engine.info.names.complete and not until_of(self.against.leave_out) else None
-        case, matched, results = self.graph.judge(
-            clip, engine.captured(source), own, engine.info.exact, minor
+        program = Shipping(
+            engine.captured(source), repr([engine.name, engine.settings]), own, engine.info.exact
         )
+        case, matched, results = self.graph.judge(clip, program, minor)
         return Single(clip, case, results, lambda: self.match(clip, engine.run([source])[0]).dump), matched
 
     def _by_taps(self, clip: Clip, minor: bool) -> tuple[Single, Matched]:

@@ -134,6 +134,7 @@ class Case:
     departures: list[Departure] = field(default_factory=list)  # of a graph
     devices: list[str] = field(default_factory=list)  # those that computed its nodes
     kernel_room: float | None = None  # the widest limit of any of those
+    rounds: bool = False  # some of those are coarser than float32
     narrowed: str | None = None  # where inside the first bad tap's step the fault is
     against_single: str | None = None  # for a run in a batch, say: how it compares with the run alone
     shortest: str | None = None  # the shortest input that was found to show the same failure

@@ -1,5 +1,6 @@
 """Unmodified programs, judged through the preloaded library."""
 
+import itertools
 import os
 import re
 import shlex
@@ -17,7 +18,11 @@ import convert
 import dumps
 import parity as api
 from parity.capture.program import Captured
+from parity.capture.stream import fitting, possible_taps
 from parity.engines.capture import Capture
+from parity.graph.flow import Flow
+from parity.graph.store import Store
+from parity.graph.watching import watch
 
 SHORT = ("--signal", "speech:20000", "--cause-budget", "0")
 _TRANSCRIBE_CPP = (
@@ -41,16 +46,19 @@ def allowing(outcome):
 @pytest.mark.parametrize("way", ["context", "backend"])
 def test_a_graph_with_no_scheduler_gives_its_stream_and_none_of_its_branches(way, tmp_path):
     script = Path(__file__).with_name("ggml_program.py")
-    with Captured(lambda _: [sys.executable, str(script), way], tmp_path).running([(10, 16)]) as program:
-        (tensors,) = program.graphs()
+    with Captured(lambda _: [sys.executable, str(script), way], tmp_path).running() as program:
+        for live in program.graphs():
+            graph = (flow := Flow(Store(tmp_path))).add(live)
+            wanted = possible_taps(graph, fitting([(10, 16)]))
+            real = watch(flow, graph, live, wanted)
+        assert program.count == 1 and b"went on" in program.process.output()
     x = [np.linspace(-1, 1, 160).reshape(10, 16)]
     for _ in range(2):
         x.append(x[-1] + np.tanh(x[-1] ** 2))
     # The first block's branch hangs on an input, whose later readers cannot all be known.
-    found = [each.value.squeeze() for each in tensors if "SQR" not in each.name and "TANH" not in each.name]
+    found = [real[each].squeeze() for each in wanted if each.tensor.op not in ("SQR", "TANH")]
     np.testing.assert_allclose(found, [*x, -x[-1]], atol=1e-6)
-    assert len(tensors) <= len(found) + 2 and b"went on" in program.process.output()
-    program.process.close()
+    assert len(wanted) <= len(found) + 2
 
 
 def test_transcribe_cpp_passes_and_a_changed_matrix_fails_its_block_alone(gguf_of, tmp_path):
@@ -68,18 +76,19 @@ def test_transcribe_cpp_passes_and_a_changed_matrix_fails_its_block_alone(gguf_o
 
 
 def test_the_run_in_which_only_the_output_is_read_is_judged_too(gguf_of, tmp_path):
-    wrong = changed(gguf_of("qwen3-asr"), tmp_path / "m.gguf", "enc.proj2.weight", lambda w: w * 1.2)
+    right, runs = gguf_of("qwen3-asr"), itertools.count(1)
+    wrong = changed(right, tmp_path / "m.gguf", "enc.proj2.weight", lambda w: w * 1.2)
 
     class Fused(Capture):
-        def run(self, sources, *, tapped=True):
-            self._values |= {} if tapped else {"file": str(wrong)}
-            return super().run(sources, tapped=tapped)
+        def _words(self, template, source, folder):
+            """Its first run gives the graph, its second the kernels, and its third the output alone."""
+            self._values["file"] = str(wrong if next(runs) == 3 else right)
+            return super()._words(template, source, folder)
 
-    engine = Fused(capture=TRANSCRIBE_CPP)
-    report = api.run(
-        file=gguf_of("qwen3-asr"), engine=engine, precision="f16", signal=SHORT[1], cause_budget=0
+    report = api.run(file=right, engine=Fused(capture=TRANSCRIBE_CPP), signal=SHORT[1], cause_budget=0)
+    assert report.first_bad == "proj_out (untapped)" and "the result depends on the choice of taps" in str(
+        report
     )
-    assert not report.passed and "the result depends on the choice of taps" in str(report)
 
 
 def test_a_gate_finds_the_tensors_again_with_no_torch(gguf_of, tmp_path):
@@ -157,6 +166,10 @@ def test_llama_cpps_kept_padding_rows_are_named(samples):
     assert outcome.rows["proj_out"]["status"] == "fail"
     if samples == 24000:
         assert "padding rows are not trimmed" in outcome.rows["pos_add_out"]["cause"]
+        assert "known departures of llama-cpp" in outcome.out
+    assert (
+        seeded(*flags, "--attention", "windowed", "--allow", "frame-count=0,padding-not-trimmed").status == 0
+    )
 
 
 def test_pywhispercpp_gives_every_tap_and_is_stopped_before_its_decoder(small_whisper, whisper_cpp_file):
@@ -180,7 +193,11 @@ def test_whisper_cli_fails_by_its_padding_and_passes_once_that_is_allowed(tmp_pa
     convert.convert("whisper", TINY, path := tmp_path / "tiny.bin", type="f16", format="whisper-cpp")
     outcome = reported("run", "--engine", "whisper-cpp", "--file", path)
     assert outcome.status == 1 and "nothing" not in matched(outcome).values()
-    assert "36 rows of zero padding are visible" in outcome.rows["block_1_out"]["cause"]
+    gelu, padding = outcome.case["departures"]
+    assert (gelu["ids"], len(gelu["taps"]), padding["ids"]) == (["gelu-table"], 6, ["padding-visible=36"])
+    assert "1,536 keys" in padding["title"] and "--allow gelu-table,padding-visible=36" in outcome.out
+    only_gelu = reported("run", "--engine", "whisper-cpp", "--file", path, "--allow", "gelu-table")
+    assert [each["ids"] for each in only_gelu.case["departures"]] == [padding["ids"]]
     allowed = ("run", "--engine", "whisper-cpp", "--allow", allowing(outcome), "--cause-budget", "0")
     assert parity(*allowed, "--file", path).status == 0
     changed(path, path, "encoder.blocks.2.mlp.0.weight", lambda w: w * 1.02)

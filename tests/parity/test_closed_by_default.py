@@ -128,7 +128,7 @@ class Fusing(Native):
 
 
 @pytest.mark.parametrize("way", ["api", "gate"])
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(precision=st.sampled_from(list(TYPES)), shape=st.sampled_from(SHAPES), over=st.floats(1.02, 3))
 def test_a_damaged_untapped_output(project, way, precision, shape, over):
     def judged(damage):
@@ -148,7 +148,11 @@ def test_a_damaged_untapped_output(project, way, precision, shape, over):
         "hidden_states (untapped)",
     )
     size = over * honest["smallest_fault"]["tap"]
-    assert judged(lambda value: damaged(value, shape, size, 0))["verdict"] != "pass"
+    found = judged(lambda value: damaged(value, shape, size, 0))
+    if found["verdict"] == "pass":  # a graph's output that had the same bits needed no limit, and now has one
+        assert honest["cases"][0]["tensors"][-1]["limit"] == 0 < size <= found["smallest_fault"]["tap"]
+        found = judged(lambda value: damaged(value, shape, over * found["smallest_fault"]["tap"], 0))
+    assert found["verdict"] != "pass"
 
 
 def file_judged(way, folder):

@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from convert import convert, seeded
 from dumps.decoders.speech import AUDIO
 from parity.capture.candidates import Candidate
-from parity.capture.decoding import Decoding
+from parity.capture.decoding import Call, Decoding
 from parity.engines.transcribe import TranscribeCpp
 from parity.verdict.prompt import difference, with_audio
 
@@ -68,17 +68,17 @@ def test_a_prompt_with_another_token_fails_although_every_row_passes(judged, ggu
 
 def test_a_fault_that_shows_only_without_taps_fails(judged, gguf_of, tmp_path, monkeypatch):
     good = gguf_of("qwen3-asr")
-    files = iter(
-        [good, edited(good, tmp_path / "bad.gguf", "dec.blocks.0.attn.v.weight", lambda w: 1.01 * w)]
-    )
+    bad = edited(good, tmp_path / "bad.gguf", "dec.blocks.0.attn.v.weight", lambda w: 1.1 * w)
 
     def decoding(self, samples, asked, real=TranscribeCpp.decoding):
+        """Its first run is left alone, and its second is read node by node."""
         other = copy.copy(self)
-        other.task = replace(self.task, file=replace(self.task.file, path=next(files)))
-        return real(other, samples, asked)
+        other.task = replace(self.task, file=replace(self.task.file, path=bad))
+        runs = iter([real(self, samples, asked), real(other, samples, asked)])
+        return replace(real(self, samples, asked), words=lambda folder: next(runs).words(folder))
 
     monkeypatch.setattr(TranscribeCpp, "decoding", decoding)
-    outcome = judged("--file", good, "--allow", "convolution-input-rounded=f16")
+    outcome = judged("--file", good)
     assert outcome.status == 1 and [each["verdict"] for each in outcome.report["cases"]] == ["fail", "pass"]
     assert outcome.failing == ["dec_logits (untapped)"] and "depends on the choice of taps" in outcome.out
 
@@ -95,12 +95,12 @@ def test_a_head_that_is_not_the_embedding_is_refused(gguf_of, tmp_path):
 
 def calls(*graphs):
     """Each graph is its ids, and for how many of them it computes scores."""
-    tensors = (
-        [Candidate("ids", np.int32(ids), (0,), read_later=True)]
-        + [Candidate("scores", np.ones((scored, 9), np.float32), (0,), operation="MUL_MAT")] * bool(scored)
-        for ids, scored in graphs
-    )
-    return Decoding.of(tensors, (9, 4))
+    found = Decoding(most_steps=8)
+    for ids, scored in graphs:
+        if not found.takes(ids, scored):
+            break
+        found.calls.append(Call(ids, [], Candidate("scores", np.ones((scored, 9))) if scored else None))
+    return found
 
 
 @pytest.mark.parametrize(

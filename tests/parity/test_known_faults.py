@@ -8,7 +8,6 @@ from port import MISTAKES
 
 import parity
 from parity.cache import Cache
-from parity.errors import ParityError
 from parity.faults.catalogue import CATALOGUE
 
 # The first is random, and the second leaves nothing to compare.
@@ -66,10 +65,12 @@ def test_the_printed_id_allows_the_fault(bench, outcome_of, id):
     assert report, str(report)
 
 
-def test_rows_that_upstream_cannot_take_are_not_allowed(bench):
+def test_rows_of_padding_can_be_allowed(bench):
     here, id = bench("qwen3-asr"), "padding-not-trimmed"
-    with pytest.raises(ParityError, match="cannot be allowed"):
-        here.judged(here.clip(id), mistake(id), allow=(id,))
+    assert here.judged(here.clip(id), mistake(id), allow=(id,)).report
+    assert not here.judged(
+        here.clip(id), mistake(id), mistake("tanh-gelu"), allow=(id,), cause_budget=0
+    ).report
 
 
 def test_the_public_api_says_the_same(outcome_of):

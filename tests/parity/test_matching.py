@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dumps.taps import Tap, TapTable
-from parity.capture.candidates import Candidate
-from parity.capture.pieces import by_node, joined
+from parity.capture.candidates import Candidate, Role
+from parity.capture.pieces import by_role, joined
 from parity.match.matching import Matcher
 from parity.match.notes import matching_notes
 from parity.match.targets import ReplayedTargets, SketchedTargets
@@ -144,10 +144,10 @@ def test_a_tensor_of_nan_is_pointed_out():
 
 def test_an_input_in_pieces_is_joined():
     pieces = [
-        Candidate(name, value[rows].T, (graph,), (99, node))
-        for graph, rows in enumerate([np.s_[:16], np.s_[16:]])
+        Candidate(name, value[rows].T, role=Role(nth=node))
+        for rows in [np.s_[:16], np.s_[16:]]
         for node, (name, value) in enumerate(engine().items())
     ]
     matcher = Matcher(REPLAYED, ordered=True)
-    matcher.add([whole for each in by_node(pieces) for whole in joined(each)])
+    matcher.add([whole for each in by_role(pieces) for whole in joined(each)])
     np.testing.assert_array_equal(matcher.tensors()["block4"], engine()["block4"])

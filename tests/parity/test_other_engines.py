@@ -44,7 +44,7 @@ def test_replay_finds_transcribe_cpps_mel_triangles_and_epsilon(arch):
         "frontend_out",
         "the mel triangles are linear in Hz, not in mel",
     )
-    assert set(others) == {"LayerNorm epsilon is 1e-12, not 1e-5"}
+    assert set(others) == {"a norm's epsilon is 1e-12; upstream's is 1e-5"}
 
 
 def test_replay_finds_transcribe_cpps_f16_convolutions():

@@ -133,8 +133,10 @@ def test_edited_metadata_is_named_and_its_effect_explained(gguf_of, tmp_path):
     assert outcome.case["problems"][0]["name"] == key
 
 
-def test_a_precision_coarser_than_needed_is_pointed_out():
-    outcome = seeded("qwen3-asr", "--type", "f16", "--precision", "bf16")
+def test_a_precision_coarser_than_needed_is_pointed_out(tmp_path):
+    flags = ("--arch", "qwen3-asr", "--model", "seeded", "--signal", "speech:9000")
+    assert parity("dump", *flags, "--engine", "native", "--out", tmp_path / "taps").status == 0
+    outcome = reported("run", *flags, "--dump", tmp_path / "taps", "--precision", "bf16")
     assert outcome.status == 0
     assert "would also pass at --precision f32" in outcome.out
 
@@ -142,7 +144,7 @@ def test_a_precision_coarser_than_needed_is_pointed_out():
 def test_our_engine_on_the_cpu_is_judged_at_f32_with_an_f32_file():
     asked, plain = seeded("qwen3-asr", "--precision", "q8"), seeded("qwen3-asr")
     assert asked.rows == plain.rows
-    assert asked.report["facts"]["precision"].startswith("f32, finer than the q8")
+    assert asked.report["facts"]["would catch"] == plain.report["facts"]["would catch"]
 
 
 def test_rounding_that_is_not_allowed_fails_and_is_named():
@@ -155,7 +157,9 @@ def judged(engine, **flags):
     return api.run(arch="qwen3-asr", model="seeded", engine=engine, **{"signal": "speech:9000"} | flags)
 
 
-def test_a_tap_that_our_engine_does_not_give_fails():
+def test_where_nothing_can_be_captured_a_tap_that_our_engine_does_not_give_fails(monkeypatch):
+    monkeypatch.setattr("parity.runs.run.can_capture", lambda: False)
+
     class Forgetful(Native):
         def run(self, sources, *, tapped=True):
             found = super().run(sources, tapped=tapped)
