@@ -143,7 +143,10 @@ class _Builder:
             if ready:
                 order[each] = None
             elif each.op and each not in order and each not in ran:
-                waiting += [(each, True), *((source, False) for source in reversed(each.sources) if source)]
+                waiting += [
+                    (each, True),
+                    *((source, False) for source in reversed(each.sources) if source and source is not each),
+                ]
         for each in order:
             ran.add(each)
             self._perform(each, index, is_part=True)
