@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from dumps.reference.dispatched import Call
 from parity.departures.attention import inside
@@ -18,6 +18,7 @@ from parity.graph.binding import Bound
 from parity.graph.values import Leaf, Node, Value
 from parity.verdict.result import Departure, Operation
 
+_T = TypeVar("_T")
 _MOST_SHOWN = 6
 _GROWTH = 2  # on another input, an allowed departure may be this many times the size in its id
 _SILENT = {
@@ -81,10 +82,16 @@ def worded(parting: Parting, bound: Callable[[Leaf], Bound]) -> Worded:
         title = f"{blamed.name} gives something other than upstream's {theirs.name}{' and what goes with it' * more}"
     elif not title:
         title = f"{blamed.name} changes a value that was right; upstream has no such operation"
-    yours = [_node(each) for each in parting.nodes if each in computing or isinstance(each, Node)][
-        :_MOST_SHOWN
-    ]
-    upstream = [_call(each) for each in parting.calls[:_MOST_SHOWN]]
+    yours = list(
+        map(
+            _node,
+            _around(
+                [each for each in parting.nodes if each in computing or isinstance(each, Node)],
+                parting.blamed,
+            ),
+        )
+    )
+    upstream = list(map(_call, _around(parting.calls, counterpart)))
     node, call = parting.agreed
     yours[:0], upstream[:0] = [_node(node, False)] if node else [], [_call(call, False)] if call else []
 
@@ -104,6 +111,11 @@ def worded(parting: Parting, bound: Callable[[Leaf], Bound]) -> Worded:
     name = f"{(parting.blamed.tensor.op or 'input').lower().replace('_', '-')}-{digest}"
     departure = Departure(title, yours, upstream, blamed, theirs)
     return Worded(departure, kind, name, min(parting.size, 1e9) if open_ended else None, known)
+
+
+def _around(operations: list[_T], one: _T | None) -> list[_T]:
+    start = max(0, operations.index(one) - _MOST_SHOWN // 2) if one in operations else 0
+    return operations[start : start + _MOST_SHOWN]
 
 
 def _role(parting: Parting, bound: Callable[[Leaf], Bound]) -> list[str]:

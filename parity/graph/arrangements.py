@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -121,9 +121,9 @@ class Finder:
         )
         return any(self._whole(leaf, False)) or any(self._nearest(row, False) for row in first)
 
-    def arrangements(self, leaf: Leaf, rows: Array, derived: bool) -> Iterator[Arrangement]:
+    def arrangements(self, leaf: Leaf, rows: Array, derived: bool, is_table: bool) -> Iterator[Arrangement]:
         yield from self._whole(leaf, derived)
-        if parts := self._by_rows(rows, derived):
+        if parts := self._by_rows(rows, derived, is_table):
             yield Arrangement(parts, "joined" if len(parts) > 1 else "by rows")
 
     @staticmethod
@@ -188,7 +188,7 @@ class Finder:
             found, best = ((part, rows), cosine) if cosine > best else (found, best)
         return found
 
-    def _by_rows(self, rows: Array, derived: bool) -> list[Part]:
+    def _by_rows(self, rows: Array, derived: bool, is_table: bool) -> list[Part]:
         """The row that fits worst so far names the next matrix, until that is none or no new one."""
         own = _directions(rows[:, :_COLUMNS])
         best = np.where(own.any(axis=1), np.float32(_ALIKE), np.float32(2))
@@ -203,11 +203,26 @@ class Finder:
             best[better], owner[better], found[better] = cosines[better], len(parts), at[better]
             parts.append(part)
         places = (np.flatnonzero(owner == number) for number in range(len(parts)))
-        return [
-            Part(part.name, part.order, at, found[at])
+        used = [
+            (replace(part, at=at, found=found[at]), self._rows[part.name, rows.shape[1]][part.order])
             for part, at in zip(parts, places, strict=True)
             if len(at)
         ]
+        if is_table:
+            return [_in_order(part, len(theirs), len(rows)) for part, theirs in used]
+        # Rows of zeros are padding only where there are more rows than upstream has.
+        lost = (~own.any(axis=1)).sum() > sum((~theirs.any(axis=1)).sum() for _, theirs in used)
+        return (
+            [] if lost and len(rows) == sum(len(theirs) for _, theirs in used) else [part for part, _ in used]
+        )
+
+
+def _in_order(part: Part, theirs: int, ours: int) -> Part:
+    """An input reads few rows of a table, so the graph would not show that the others are out of place."""
+    assert part.at is not None and part.found is not None
+    shift = int(np.sort(part.at - part.found)[len(part.at) // 2])
+    at = np.arange(max(shift, 0), min(theirs + shift, ours))
+    return replace(part, at=at, found=at - shift)
 
 
 def _likeliest(own: Array, theirs: Array, known: int) -> Array:

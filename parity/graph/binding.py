@@ -1,5 +1,6 @@
 """Finds each weight of a graph among upstream's by its values, and judges it against its type's error."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +36,7 @@ class Binder:
     def __init__(self, pool: Pool) -> None:
         self._pool, self._finder = pool, Finder(pool)
         self._bound: dict[object, Bound] = {}
+        self.tables = weakref.WeakSet[Leaf]()  # those of which a graph reads only some rows
 
     def __call__(self, leaf: Leaf) -> Bound:
         if leaf.of_state or leaf.stored.type in INTEGERS:
@@ -59,7 +61,7 @@ class Binder:
             read = partial(_shaped, way, self._pool, leaf)
             if not fault:
                 return Bound(leaf.compute if rounding == "f32" else read, way.names, way.how, rounding)
-            if not sharp or (way.parts[0].at is None and _is_damaged(rows, values)):
+            if not sharp or ((way.parts[0].at is None or leaf in self.tables) and _is_damaged(rows, values)):
                 nearest.append((distance(rows, values), Bound(read, way.names, way.how, type, fault)))
         gap, bound = min(nearest, key=lambda each: each[0], default=(np.inf, None))
         if bound and (gap < NEAR or sharp):
@@ -71,14 +73,14 @@ class Binder:
 
     def _ways(self, leaf: Leaf, rows: Array, sharp: bool) -> Iterator[Arrangement]:
         """The cheap ones first. Upstream is run to see what it computes of its weights only if none of them fits."""
-        plain = list[Arrangement]()
-        for way in self._finder.arrangements(leaf, rows, derived=False):
+        plain, is_table = list[Arrangement](), leaf in self.tables
+        for way in self._finder.arrangements(leaf, rows, False, is_table):
             plain.append(way)
             yield way
         # In float32 only a matrix that is like one of upstream's is worth that.
         if not leaf.tensor.lasting or (sharp and (len(rows) == 1 or all(way.how for way in plain))):
             return
-        for way in self._finder.arrangements(leaf, rows, derived=True):
+        for way in self._finder.arrangements(leaf, rows, True, is_table):
             yield way
             yield from folded(way, self._pool, leaf, rows)
 

@@ -14,6 +14,8 @@ from parity.graph.store import Store, parked
 from parity.graph.values import Leaf, Node, Value, ancestry, evaluate, exactly
 from parity.graph.watching import watch
 
+_READ_IN_PART = ("GET_ROWS", "MUL_MAT_ID")
+
 
 class Interpreter:
     def __init__(self, store: Store, binder: Binder, fits: Fits, branches_too: bool = False) -> None:
@@ -36,6 +38,7 @@ class Interpreter:
         """
         graph = self.flow.add(live)
         matrices = {leaf: self.binder.recognises(leaf) for leaf in _matrices(graph)}
+        self.binder.tables |= _matrices(graph, _READ_IN_PART)
         foreign = bool(matrices) and not any(matrices.values())
         given = graph.results if foreign else _handed_over(graph, matrices) if handed_over else []
         if foreign or given or any(node.is_opaque for node in graph.nodes):
@@ -66,8 +69,12 @@ class Interpreter:
         return [each for each in values if isinstance(each, Leaf) and each not in self.flow.taken_as_real]
 
 
-def _matrices(graph: Graph) -> list[Leaf]:
-    products = (each.tensor for each in graph.values if isinstance(each, Node))
+def _matrices(graph: Graph, operations: tuple[str, ...] = ("",)) -> list[Leaf]:
+    products = (
+        each.tensor
+        for each in graph.values
+        if isinstance(each, Node) and each.tensor.op.startswith(operations)
+    )
     roots = {each.root for node in products for each in matrices_of(node)}
     held = {leaf.tensor.lasting for leaf in graph.inputs if leaf.tensor in roots} | {
         each.lasting for each in roots

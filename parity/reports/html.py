@@ -14,7 +14,7 @@ from typing import Any
 from parity.reports import html_pictures, summary
 from parity.reports.format import at_most, printable
 from parity.reports.markup import Markup, tag
-from parity.verdict.result import Case, Judgement, Row
+from parity.verdict.result import Case, Departure, Judgement, Operation, Row
 
 MOST_BYTES = 4_500_000
 _CELLS = (1_500, 24_000)  # in one heat map: the fewest worth drawing, and the most
@@ -109,13 +109,42 @@ def _case(case: Case, index: int) -> Markup:
     if rows:
         head = tag("thead", tag("tr", *(tag("th", name) for name in (*summary.COLUMNS, "finding"))))
         table = tag("div", tag("table", head, tag("tbody", *map(_table_row, rows))), class_="scroll")
-        parts += [tag("div", class_="drawn"), tag("h3", "Every tap"), table]
+        parts += [
+            *map(_departure, case.departures[:_MOST_FINDINGS]),
+            tag("div", class_="drawn"),
+            tag("h3", "Every tap"),
+            table,
+        ]
     if case.problems:
         parts += [tag("h3", "Problems"), _list(at_most(50, map(str, case.problems)))]
     parts += [_pairs(summary.facts(case)), *_notes(summary.notes(case))]
     if case.command:
         parts.append(tag("pre", case.command))
     return tag("details", *parts, id=f"case-{index}", class_="case", open=index == 0)
+
+
+def _departure(departure: Departure) -> Markup:
+    """Both sides, from the last value on which they agree to where they meet again."""
+
+    def box(each: Operation, blamed: Operation | None) -> Markup:
+        kind = "blamed" if each == blamed else "differs" if each.differs else "agrees"
+        name = tag("b", each.name), tag("span", " x ".join(map(str, each.shape)), class_="muted")
+        return tag("li", *name, tag("small", ", ".join(filter(None, (each.place, each.within)))), class_=kind)
+
+    def side(title: str, operations: Sequence[Operation], blamed: Operation | None) -> Markup:
+        nothing = (
+            [] if any(each.differs for each in operations) else [tag("li", "nothing more", class_="differs")]
+        )
+        return tag("div", tag("h4", title), tag("ol", *(box(each, blamed) for each in operations), *nothing))
+
+    sides = (
+        side("Yours", departure.yours, departure.blamed),
+        side("Upstream", departure.upstream, departure.counterpart),
+    )
+    caption = tag(
+        "figcaption", tag("b", departure.title), f": {summary.extent(departure)}. Green boxes agree."
+    )
+    return tag("figure", caption, tag("div", *sides, class_="sides"), class_="departure")
 
 
 def _table_row(row: Row) -> Markup:

@@ -91,4 +91,5 @@ def last_line(report: Judgement) -> str:
     first = summary.worst_first(report.cases)[0]
     where = f"the first bad tap is {first.first_bad.name}: " if first.first_bad else ""
     said = f"{summary.word(first)}{summary.share_of_cases(report)}: {where}{first.description or 'nothing was judged'}"
-    return printable(said)
+    located = [each for each in first.departures if first.first_bad and first.first_bad.name in each.taps]
+    return printable(said + "".join(f"; {each.title}, at {each.blamed.place}" for each in located[:1]))

@@ -40,7 +40,6 @@ if TYPE_CHECKING:
     from parity.departures.replay import GraphReplay
 
 _MOST_FAULTS = 200
-_READ_IN_PART = ("GET_ROWS", "MUL_MAT_ID")
 
 
 @dataclass(eq=False)
@@ -199,9 +198,14 @@ class AgainstGraph:
             )
 
         def real_row(name: str) -> Row:
-            row = next(each for each in real_case().rows if each.name == name)
-            lost = "the program's real values for it cannot be found"
-            return Row(name, "inconclusive", description=lost) if row.status == "skipped" else row
+            rows = [
+                each
+                for each in real_case().rows
+                if name in (each.name, *each.covers) and each.status != "skipped"
+            ]
+            if rows and (rows[0].name == name or rows[0].status == "fail"):
+                return rows[0] if rows[0].name == name else Row(name, "fail", description=rows[0].description)
+            return Row(name, "inconclusive", description="the program's real values for it cannot be found")
 
         fallen, pinned = list[Failure](), [each for each in self.allow if ids.is_of_a_graph(each)]
         passes = exact.needed_passes(model, source, options, dump, names)
@@ -224,17 +228,11 @@ class AgainstGraph:
             for each in ancestry(values, interpreter.flow.taken_as_real)
             if isinstance(each, Node) and not each.is_part
         ]
-        tables = {
-            node.tensor.sources[0].root.lasting
-            for node in nodes
-            if node.tensor.op in _READ_IN_PART and node.tensor.sources[0]
-        }
+        binder = interpreter.binder
         loose = [
             leaf
             for leaf, bound in bounds.items()
-            if not bound.names
-            and leaf.tensor.lasting in tables - {None}
-            and interpreter.binder.recognises(leaf)
+            if not bound.names and leaf in binder.tables and binder.recognises(leaf)
         ]
         if loose and WEIGHTS not in exact.leave_out:
             case.account.lacking[WEIGHTS] = (

@@ -34,7 +34,7 @@ def explain(failures: list[Failure], budget: Budget) -> None:
     unexplained = [each for each in failures if not all(row.cause for row in each.case.failures)]
     failures[:] = unexplained if budget.left else []
     if failures:
-        log("replaying the failing steps under each known fault; Ctrl-C skips this")
+        log("seeking the causes; Ctrl-C skips this")
     while failures:
         try:
             if failures[0].explain:

@@ -3,7 +3,7 @@ import pytest
 
 from parity.verdict.account import CLAIMS, Account
 from parity.verdict.limits import Floor
-from parity.verdict.result import Case, Cause, Judgement, Problem, Row
+from parity.verdict.result import Case, Cause, Departure, Judgement, Operation, Problem, Row
 from parity.verdict.rows import measured
 
 FLOOR = Floor(1e-7, 2e-7, 2e-7)
@@ -51,4 +51,6 @@ def marked_up(case_of):
     case.tensors[text] = case.tensors.pop(row.name)
     row.name, row.cause, row.description = text, Cause(text, text, [text]), text
     row.aliases, case.notes, case.facts, case.problems = [text], [text], {text: text}, [Problem(text, text)]
+    marked = Operation(text, (1,), text, text)
+    case.departures = [Departure(text, [marked], [marked], marked, marked, [text], [text], 0.1)]
     return Judgement([case, case_of(text)], {text: text}, [text], {text: text}, text)

@@ -11,7 +11,7 @@ import pytest
 
 from parity.reports import html, html_pictures
 from parity.reports.format import printable
-from parity.verdict.result import Judgement
+from parity.verdict.result import Departure, Judgement, Operation
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
@@ -59,6 +59,31 @@ def test_the_page_opens_on_the_verdict_the_cause_and_the_first_bad_tap(browse, f
     assert (marks, maps, worst) == ([2, 5], 3, ["12", "7"])
     assert ["NaN or Inf" in text for text in after_clicks] == [False, True, False, False, False]
     assert ["no picture" in text for text in after_clicks] == [False, False, True, False, True]
+
+
+@pytest.mark.parametrize("width", [1100, 380])
+def test_a_departure_is_drawn_with_its_two_sides_beside_each_other(browse, failing, width):
+    product, gelu = (
+        Operation("ADD", (60, 32), "port.c:40", differs=False),
+        Operation("GELU", (60, 32), "port.c:41", "in block"),
+    )
+    theirs = [
+        Operation("linear", (60, 32), "model.py:7", differs=False),
+        Operation("gelu", (60, 32), "model.py:8"),
+    ]
+    failing.cases[1].departures = [
+        Departure("the tanh form", [product, gelu], theirs, gelu, theirs[1], ["x"], ["block_1_out"], 0.003)
+    ]
+    script = """const boxes = all(".sides .blamed").map((box) => box.getBoundingClientRect());
+        return [texts(".sides .blamed"), texts(".sides .agrees").length, texts(".departure figcaption")[0],
+                boxes[0].right <= boxes[1].left, page.documentElement.scrollWidth <= frames[0].innerWidth];"""
+    blamed, agreeing, caption, *layout = browse(failing, script, width)
+    assert (blamed, agreeing, layout) == (
+        ["GELU60 x 32port.c:41, in block", "gelu60 x 32model.py:8"],
+        2,
+        [True, True],
+    )
+    assert "moves the output by 0.30%" in caption
 
 
 def test_users_text_stays_text(browse, marked_up):
