@@ -1,4 +1,4 @@
-"""The time and the peak memory of a command of `parity`, with a cold cache. docs/performance.md has the results.
+"""The time, peak memory and temporary disk of a command of `parity`, with a cold cache. docs/performance.md has the results.
 
 python scripts/verdict_cost.py run --arch whisper --model openai/whisper-small --type q8_0
 python scripts/verdict_cost.py pytorch openai/whisper-small    # one pass of its encoder, for comparison
@@ -28,24 +28,39 @@ def resident_bytes(root: psutil.Process) -> int:
     return total
 
 
+def temporary_bytes(root: psutil.Process, folder: Path) -> int:
+    """With the files that have no name, and are only held open."""
+    sizes = {}
+    with contextlib.suppress(OSError):
+        opened = (
+            each for each in Path(f"/proc/{root.pid}/fd").iterdir() if each.readlink().is_relative_to(folder)
+        )
+        sizes = {stat.st_ino: stat.st_size for stat in map(Path.stat, [*folder.rglob("*"), *opened])}
+    return sum(sizes.values())
+
+
 def measure(words: list[str]) -> int:
-    with tempfile.TemporaryDirectory() as cold:
+    with tempfile.TemporaryDirectory() as cold, tempfile.TemporaryDirectory() as scratch:
         # Making seeded weights stands for a download, and neither is part of the cost.
         (cache_dir() / "seeded").mkdir(parents=True, exist_ok=True)
         Path(cold, "seeded").symlink_to(cache_dir() / "seeded")
         with contextlib.suppress(FileNotFoundError):
             shutil.copytree(cache_dir() / "hub", Path(cold, "hub"))
-        start, peak = time.perf_counter(), 0
+        start, peak, disk = time.perf_counter(), 0, 0
         child = psutil.Popen(
             [sys.executable, "-m", "parity", *words],
-            env=os.environ | {"GGML_PARITY_CACHE": cold},
+            env=os.environ | {"GGML_PARITY_CACHE": cold, "TMPDIR": scratch},
             stdin=subprocess.DEVNULL,
         )
         while child.poll() is None:
-            peak = max(peak, resident_bytes(child))
+            peak, disk = max(peak, resident_bytes(child)), max(disk, temporary_bytes(child, Path(scratch)))
             time.sleep(0.1)
         seconds, processor = time.perf_counter() - start, sum(os.times()[2:4])
-    print(f"exit {child.returncode}: {seconds:.1f} s, processor {processor:.0f} s, peak {peak / 1e9:.2f} GB")
+    print(
+        f"exit {child.returncode}: {seconds:.1f} s, processor {processor:.0f} s, peak {peak / 1e9:.2f} GB",
+        end="",
+    )
+    print(f", temporary files {disk / 1e9:.2f} GB")
     return child.returncode
 
 

@@ -69,9 +69,11 @@ class Port:
     def times(self, matrix, x):
         return self.mul_mat(self.tensor(np.float32(matrix), self.type), x)
 
-    def computed(self, y):
+    def computed(self, y, *others):
         self.ggml.ggml_set_output(y)
-        self.ggml.ggml_build_forward_expand(graph := self.new_graph(), y)
+        graph = self.new_graph()
+        for each in (*others, y):
+            self.ggml.ggml_build_forward_expand(graph, each)
         self.graph_compute_with_ctx(graph, 1)
         data = ctypes.cast(self.ggml.ggml_get_data(y), ctypes.POINTER(ctypes.c_float))
         return np.ctypeslib.as_array(data, (y.contents.ne[1], y.contents.ne[0])).copy()
@@ -141,6 +143,8 @@ class Port:
             x = self.block(x, n)
             x = self.through_the_host(x) if self.has("two-graphs") and n == 0 else x
         y = self.times(self.weights["head.weight"], x)
+        if self.has("rival"):
+            self.computed(self.times(self.weights["head.weight"], self.tanh(self.sqr(x))), y)
         self.computed(self.cont(self.view_2d(y, 32, 4, 128, 0)) if self.has("cut") else y)
 
 

@@ -102,10 +102,8 @@ def worded(parting: Parting, bound: Callable[[Leaf], Bound]) -> Worded:
         for each in parting.calls
     ]
     kind = repr([[name_of(each) for each in computing], calls, looked and looked.zero_keys])
-    # Tables, masks and moves depend on the input's length, so only their effect can be pinned.
-    open_ended = (
-        any(not bound(leaf).names for leaf in leaves) or bool(looked) or any(map(is_move, parting.nodes))
-    )
+    # Only a lone operation on one value is settled by its parameters. Of anything else, the effect is pinned too.
+    open_ended = len(parting.nodes) > 1 or len(parting.blamed.reads) > 1 or is_move(parting.blamed)
     role = _role(parting, bound)
     digest = hashlib.sha256(repr([kind, weights, role]).encode()).hexdigest()[:8]
     name = f"{(parting.blamed.tensor.op or 'input').lower().replace('_', '-')}-{digest}"

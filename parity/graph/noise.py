@@ -248,7 +248,7 @@ def _of_a_rotation(tensor: Tensor, sources: Sequence[Any], y: Array, on_gpu: boo
 
 
 def _of_an_activation(tensor: Tensor, sources: Sequence[Any], y: Array) -> Array:
-    x, up, name = sources[0], 1, tensor.op
+    x, up, name = sources[0], np.ones((), np.float32), tensor.op
     if name in GATED:
         x, up = halves(x, sources[1] if len(sources) > 1 else None, operations.arguments(tensor)["swapped"])
         up, name = np.abs(up) + (name == "SWIGLU_OAI"), GATES.get(name, "SILU")
@@ -324,7 +324,7 @@ def stored(estimate: Estimate, tensor: Tensor, rounding: Rounding) -> Estimate:
 
 def inherited(tensor: Tensor, sources: Sequence[Estimate | None], exact: Array) -> Array:
     """What the noise of its sources becomes in an operation's result."""
-    values = [each and each.values for each in sources]
+    values: list[Any] = [each and each.values for each in sources]
     noisy = {slot: each.noise for slot, each in enumerate(sources) if each and each.noise is not None}
     if tensor.op in (*operations.MOVES, *_SUMS, "ACC", "ADD_ID", "DIAG_MASK_INF"):
         return finite(_exactly(tensor, *noises(sources)))

@@ -207,7 +207,7 @@ def operands(tensor: Tensor, sources: Sequence[Any], rounding: Rounding) -> list
 
 
 def from_a_table(tensor: Tensor, sources: Sequence[Any]) -> Array:
-    gate, up = sources[0], np.float32(1)
+    gate, up = sources[0], np.ones((), np.float32)
     if tensor.op in GATES:
         other = sources[1] if len(sources) > 1 else None
         gate, up = halves(gate, other, operations.arguments(tensor)["swapped"])

@@ -155,7 +155,9 @@ class Calculation:
             if (key := (value, sample and (sample.axis, sample.places.tobytes()))) not in done:
                 wanted = _samples_of_sources(value, sample) if sample else None
                 slots = [*(wanted or ()), *[None] * len(value.sources)]
-                sources = [each and of(each, part) for each, part in zip(value.sources, slots, strict=False)]
+                sources = [
+                    of(each, part) if each else None for each, part in zip(value.sources, slots, strict=False)
+                ]
                 found = self._step(
                     value, sources, sample.shape(value.shape) if sample and wanted else value.shape, f16_sums
                 )

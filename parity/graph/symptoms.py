@@ -152,7 +152,7 @@ class Comparison:
         values = np.abs(self.errors) > self._value_limits
         every_line, every_channel = np.ones_like(lines), np.ones_like(channels)
         if values.any() and values[np.ix_(values.any(1), values.any(0))].mean() > 0.7:
-            lines, channels = values.any(1), values.any(0)
+            lines, channels = (np.asarray(values.any(axis)) for axis in (1, 0))
             # It may be only the largest errors of whole rows, or of whole channels.
             if self._is_off(lines, ~channels) or channels.mean() > 0.9 > lines.mean():
                 return lines, every_channel

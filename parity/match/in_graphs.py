@@ -76,6 +76,16 @@ class InGraphs:
     def results_of(self, arrays: Mapping[Value, Array]) -> Dump:
         return Dump({name: each.tensor(arrays) for name, each in self.results.items()})
 
+    def rival(self) -> tuple[str, str] | None:
+        """A result that is not flagged, and a flagged output of its shape which has nothing to do with any result."""
+        own = set(ancestry(self.result_values))
+        for name, result in ((name, value) for name, each in self.results.items() for value in each.values):
+            flagged = self.flow.graphs[result.graph].flagged
+            if not any(result in ancestry([each], [result]) for each in flagged):
+                for other in (each for each in flagged if each not in own and each.shape == result.shape):
+                    return name, label(other)
+        return None
+
     def goes_on(self) -> tuple[str, str | None] | None:
         """A result that its graph changes further, and what the program has flagged as its output in place of it."""
         own = set(ancestry(self.result_values))

@@ -202,6 +202,10 @@ class Session:
 
 
 def _require_an_end(case: Case, found: InGraphs) -> None:
+    if rival := found.rival():
+        case.problems.append(
+            Problem("output", f"the program's flagged output is {rival[1]}, which is not {rival[0]}")
+        )
     if not (goes_on := found.goes_on()):
         return
     result, flagged = goes_on

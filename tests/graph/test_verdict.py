@@ -102,3 +102,4 @@ def test_a_flagged_output_that_is_not_the_models_fails(judged):
     report = judged("cut")
     assert case(report)["verdict"] == "fail" and "flagged output" in str(report)
     assert judged("cut", leave_out=["rest-of-graph"])
+    assert case(judged("rival", cause_budget=0))["verdict"] == "fail"

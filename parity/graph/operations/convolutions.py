@@ -172,7 +172,7 @@ def _tent(distance: Array) -> Array:
 
 def _cubic(distance: Array, a: float = -0.75) -> Array:
     near = 1 + distance**2 * ((a + 2) * distance - a - 3)
-    return np.where(distance <= 1, near, a * (distance - 1) * (distance - 2) ** 2)
+    return np.asarray(np.where(distance <= 1, near, a * (distance - 1) * (distance - 2) ** 2))
 
 
 def _resampled(x: Array, size: int, mode: str, corners: bool) -> Array:
