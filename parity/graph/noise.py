@@ -16,6 +16,7 @@ from parity.graph import operations
 from parity.graph.operations.attention import Head, heads_of
 from parity.graph.operations.elementwise import GATES, UNARY, halves
 from parity.graph.operations.rope import Rope
+from parity.graph.operations.table import repeated
 from parity.graph.rounding import (
     BILINEAR,
     PRODUCTS,
@@ -340,6 +341,8 @@ def inherited(tensor: Tensor, sources: Sequence[Estimate | None], exact: Array) 
         else:  # errors that are apart, and errors that are all of one sign
             apart = change(slot, noise * rng.choice([-1.0, 1.0], noise.shape))
             variance += apart**2 + _row_size(apart) ** 2 + change(slot, noise * np.sign(values[slot])) ** 2
+    if tensor.op == "MUL" and len(noisy) == 2:  # both may be off at once, as in x * STEP(x) near zero
+        variance += (8 * repeated(noisy[1], exact.shape) * noisy[0]) ** 2
     return np.asarray(np.sqrt(variance))
 
 

@@ -445,3 +445,15 @@ def test_an_emulated_kernel_makes_the_errors_of_the_real_one(name, tmp_path):
         assert np.linalg.norm(emulated - real) < 1e-5 * np.linalg.norm(real)
     else:
         assert np.linalg.norm(emulated - real) < 0.1 * np.linalg.norm(exact - real)
+
+
+@on_cpu
+def test_a_relu_written_with_a_step_may_open_where_rounding_crosses_zero():
+    def build(g):
+        x = g.mul_mat(g.normal(256, 128, type="q5_0"), g.normal(20, 128))
+        x = g.add(x, g.holding(np.full(256, -22.0)))  # so that few values of a channel are above zero
+        return g.dup(g.mul(x, g.step(x)))
+
+    for seed in range(12):
+        assert not said(build, seed=seed, prepare=as_one_custom_node)
+    assert said(build, scaled(1.2), prepare=as_one_custom_node)
