@@ -73,8 +73,10 @@ class Live:
         self._ask(_RUN_TO, self._handles[node] if node else 0)
         kind, detail = self._line()
         self._ended = kind == "end"
-        if self._ended and (node or int(detail)):
+        if self._ended and int(detail):
             raise EngineCrash(f"could not compute a graph to its end: ggml's status is {detail}")
+        if self._ended and node:
+            raise EngineCrash(f"ended a graph without computing its {node.op} node {node.name}".rstrip())
         if node:
             node.device = detail
 
@@ -115,7 +117,9 @@ class Live:
             return self._tensors[handle]
         self._describe([handle])
         op, type, name, path, *rest = self._described[handle]
-        place, values, size, flags, usage, repacked, data, view_of, offset, same_as, *numbers = map(int, rest)
+        place, values, size, flags, usage, repacked, memory, view_of, offset, same_as, *numbers = map(
+            int, rest
+        )
         if same_as and not op:  # a scheduler's copy
             return self._tensors.setdefault(handle, self._tensor(same_as))
         if repacked and not (path or view_of):
@@ -133,8 +137,9 @@ class Live:
         tensor.is_weight, tensor.place = usage == _FOR_WEIGHTS, (Path(path), place) if path else None
         if tensor.place and tensor.place[0].name == _COPIES:
             self._copies[tensor], tensor.place = tensor.place, None
-        if data and usage != _FOR_COMPUTING and not tensor.is_input:
-            tensor.lasting = data, tensor.type, shape
+        if memory and usage != _FOR_COMPUTING and not tensor.is_input:
+            tensor.lasting = memory, tensor.type, shape
+            tensor.stamp = path, place  # with no file, the library gives a stamp as the place
         tensor.view_of = self._tensor(view_of, described) if view_of else None
         if op:
             tensor.sources = tuple(self._tensor(each, described) if each else None for each in numbers[24:34])

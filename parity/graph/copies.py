@@ -28,7 +28,7 @@ class Results:
             if width < _NARROWEST or not ways:
                 continue
             rows = as_rows(turn(leaf.compute(), transposed))
-            open_ = {n: row.tobytes() for n, row in enumerate(rows) if np.ptp(row) > 0}
+            open_ = {n: row.tobytes() for n, row in enumerate(rows) if row.min() < row.max()}
             found = [(result, self._rows(result, turned, open_)) for result, turned in ways]
             if found := [(result, copy) for result, copy in found if len(copy.at)]:
                 sources, copies = zip(*found, strict=True)

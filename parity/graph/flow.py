@@ -76,7 +76,8 @@ class Flow:
         self.store, self.matrices, self.graphs, self.results = store, matrices, list[Graph](), Results()
         self.taken_as_real: dict[Value, Array] = {}  # what other parts of the program hand to the model
         self.lasting: dict[object, list[Patch]] = {}
-        self.leaves: dict[object, Leaf] = {}  # by their contents; weights by their memory too
+        self.leaves: dict[object, Leaf] = {}  # by their memory and contents
+        self.weights: dict[object, Leaf] = {}  # by their memory and stamp, so that each is read once
 
     def add(self, source: Source) -> Graph:
         """It reads every leaf, so the graph must not have started."""
@@ -206,7 +207,7 @@ class _Builder:
     def _leaf(self, root: Tensor) -> Value:
         flow, size = self._flow, root.bytes_for(root.layout.end)
         size = 0 if root in self._unread and not root.is_input else size
-        leaf = flow.leaves.get(root.lasting) if root.is_weight else None
+        leaf = flow.weights.get((root.lasting, root.stamp)) if root.is_weight else None
         if not leaf:
             stored = (
                 Stored(root.type, size, root.place)
@@ -217,7 +218,7 @@ class _Builder:
             leaf = Leaf(root, shape, self._graph.number, stored=stored)
             # Equal inputs of two graphs are two inputs, and equal weights in two places are two weights.
             leaf = flow.leaves.setdefault((root.lasting, stored), leaf) if root.lasting else leaf
-            flow.leaves |= {root.lasting: leaf} if root.is_weight and root.lasting else {}
+            flow.weights |= {(root.lasting, root.stamp): leaf} if root.is_weight and root.lasting else {}
         self._note(leaf)
         copied = None if root.is_weight or not size else flow.results.copied_into(leaf, self._graph.number)
         return self._note(copied) if copied else leaf

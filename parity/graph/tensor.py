@@ -82,6 +82,7 @@ class Tensor:
     is_output: bool = False
     is_weight: bool = False  # by its buffer, which not every program marks
     lasting: object = None  # names its memory, if that may outlive its graph
+    stamp: object = None  # of a weight; it changes when that memory is given other values
     place: tuple[Path, int] | None = None  # a file that holds its bytes, and where
     frames: tuple[Frame, ...] = field(default=(), repr=False)  # outside ggml, innermost first
     device: str = ""  # the backend that computed it, once that is known

@@ -55,28 +55,55 @@ EXPORTED void ggml_parity_describe(const Tensor* node, const Tensor* equivalent)
     keep_note(node, note);
 }
 
+typedef bool (*Splitter)(void* scheduler, void* graph);  // one that returns nothing is called alike
+
 // Between backends, a scheduler points a node's sources at copies that it fills only as the graph runs.
-EXPORTED bool ggml_backend_sched_alloc_graph(void* scheduler, void* graph) {
-    bool (*allocate)(void*, void*) = remembered_function(__func__, __builtin_return_address(0));
-    int (*count_of)(void*) = beside(allocate, "ggml_graph_n_nodes");
-    Tensor* (*node_at)(void*, int) = beside(allocate, "ggml_graph_node");
+static bool noting_copies(Splitter split, void* scheduler, void* graph) {
+    int (*count_of)(void*) = beside(split, "ggml_graph_n_nodes");
+    Tensor* (*node_at)(void*, int) = beside(split, "ggml_graph_node");
     const int count = count_of && node_at ? count_of(graph) : 0;
     struct {
         Tensor *node, *src[kSources];
     }* before = calloc(count + 1, sizeof *before);
-    if (!before) return false;
+    if (!before) out_of_memory();
     for (int i = 0; i < count; ++i) {
         before[i].node = node_at(graph, i);
         memcpy(before[i].src, before[i].node->src, sizeof before[i].src);
     }
-    const bool allocated = allocate(scheduler, graph);
+    const bool done = split(scheduler, graph);
     for (int i = 0; i < count; ++i)
         for (int slot = 0; slot < kSources; ++slot) {
             const Tensor* now = before[i].node->src[slot];
             if (now && now != before[i].src[slot]) keep_note(now, (Note){.same_as = before[i].src[slot]});
         }
     free(before);
-    return allocated;
+    return done;
+}
+
+bool allocate(const void* caller, void* scheduler, void* graph) {
+    return noting_copies(remembered_function("ggml_backend_sched_alloc_graph", caller), scheduler, graph);
+}
+
+EXPORTED bool ggml_backend_sched_alloc_graph(void* scheduler, void* graph) {
+    return allocate(__builtin_return_address(0), scheduler, graph);
+}
+
+// A binding such as ctypes passes the function above by. A newer ggml calls this one from it.
+EXPORTED void ggml_backend_sched_split_graph(void* scheduler, void* graph) {
+    noting_copies(remembered_function(__func__, __builtin_return_address(0)), scheduler, graph);
+}
+
+// A scheduler has room for one callback, and no way to ask which it holds.
+EXPORTED void ggml_backend_sched_set_eval_callback(void* scheduler, Callback callback, void* user) {
+    void (*set)(void*, Callback, void*) = remembered_function(__func__, __builtin_return_address(0));
+    keep_observer(scheduler, (Observer){callback, user});
+    set(scheduler, callback, user);
+}
+
+EXPORTED void ggml_backend_sched_free(void* scheduler) {
+    void (*release)(void*) = remembered_function(__func__, __builtin_return_address(0));
+    keep_observer(scheduler, (Observer){0});
+    release(scheduler);
 }
 
 // A copy in the capture folder, unless the bytes lie in a file already.
@@ -91,6 +118,22 @@ static Place kept(const void* data, size_t size) {
     return place;
 }
 
+static void note_a_write(const Tensor* tensor) {
+    static _Atomic int64_t writes;
+    const Tensor* root = tensor->view_src ? tensor->view_src : tensor;
+    Note note = note_of(root);
+    note.written = ++writes;
+    keep_note(root, note);
+}
+
+EXPORTED void ggml_backend_tensor_set_async(void* backend, Tensor* tensor, const void* data, size_t offset,
+                                            size_t size) {
+    void (*set)(void*, Tensor*, const void*, size_t, size_t) =
+        remembered_function(__func__, __builtin_return_address(0));
+    note_a_write(tensor);
+    set(backend, tensor, data, offset, size);
+}
+
 // A buffer that repacks is given whole tensors.
 EXPORTED void ggml_backend_tensor_set(Tensor* tensor, const void* data, size_t offset, size_t size) {
     void (*set)(Tensor*, const void*, size_t, size_t) =
@@ -103,5 +146,6 @@ EXPORTED void ggml_backend_tensor_set(Tensor* tensor, const void* data, size_t o
             keep_note(tensor, note);
         }
     }
+    note_a_write(tensor);
     set(tensor, data, offset, size);
 }

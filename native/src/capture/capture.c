@@ -26,6 +26,8 @@ typedef enum {
 
 typedef enum { kScheduler, kBackend, kPlan } Way;
 
+enum { kForWeights = 1, kSampled = 64 };  // a buffer's usage; bytes of a weight
+
 typedef struct {
     Way way;
     void *function, *owner, *graph;  // the owner is the scheduler, the backend or the plan
@@ -34,6 +36,8 @@ typedef struct {
     char line[8192];
     size_t length;
     Tensor* stop;  // the node after which to ask again
+    Observer observer;
+    bool observed;  // whether that wants the node that is being computed
 } Run;
 
 static pthread_mutex_t one_graph = PTHREAD_MUTEX_INITIALIZER;
@@ -91,23 +95,47 @@ static void end_line(Run* run) {
     flush(run);
 }
 
+static bool on_the_host(const Run* run, const Tensor* t) {
+    return !t->buffer || run->ggml.backend_buffer_is_host(t->buffer);
+}
+
+// A number for its memory, or 0 if it has none. On some devices, addresses start again in each buffer.
+static int64_t memory_of(const Run* run, const Tensor* t) {
+    const uint64_t buffer = t->data && !on_the_host(run, t) ? (uintptr_t)t->buffer : 0;
+    return (int64_t)((uintptr_t)t->data + buffer * kScatter);
+}
+
+// It changes when a weight's memory is given another. The host can write there unseen, so a sample counts
+// too.
+static int64_t stamp_of(const Run* run, const Tensor* t, Note note) {
+    uint64_t stamp = (uint64_t)note.written;
+    const bool readable = !t->op && !t->view_src && t->data && on_the_host(run, t);
+    const size_t size = readable ? run->ggml.nbytes(t) : 0;
+    for (size_t at = 0; at < size; at += (size / kSampled) | 1)
+        stamp = stamp * kScatter + ((const unsigned char*)t->data)[at];
+    return (int64_t)stamp;
+}
+
 static void describe(Run* run, const Tensor* t) {
     const Ggml* ggml = &run->ggml;
     const Note note = note_of(t);
     const char* buffer = t->buffer ? ggml->backend_buffer_name(t->buffer) : "";
+    const int usage = t->buffer ? ggml->backend_buffer_get_usage(t->buffer) : 0;
     const bool may_be_mapped = !t->op && !t->view_src && t->data && (!t->buffer || strstr(buffer, "Mapped"));
     const Place place = may_be_mapped ? mapped_at(t->data) : is_repacked(buffer) ? note.loaded : (Place){0};
     say(run, t->op ? ggml->op_desc(t) : "");
     say(run, ggml->type_name(t->type));
     say(run, ggml->get_name(t));
     say(run, place.path);
-    const long long numbers[] = {place.offset,
+    const long long numbers[] = {place.path             ? place.offset
+                                 : usage == kForWeights ? stamp_of(run, t, note)
+                                                        : 0,
                                  ggml->blck_size(t->type),
                                  (long long)ggml->type_size(t->type),
                                  t->flags,
-                                 t->buffer ? ggml->backend_buffer_get_usage(t->buffer) : 0,
+                                 usage,
                                  is_repacked(buffer),
-                                 (intptr_t)t->data,
+                                 memory_of(run, t),
                                  (intptr_t)t->view_src,
                                  (long long)t->view_offset,
                                  (intptr_t)note.same_as};
@@ -123,10 +151,7 @@ static void describe(Run* run, const Tensor* t) {
 static void read_tensor(const Run* run, const Tensor* t, size_t offset, size_t size) {
     if (!(t->view_src ? t->view_src : t)->buffer) return send_bytes(run, (const char*)t->data + offset, size);
     char* copy = malloc(size);
-    if (!copy) {
-        fputs("ggml-parity's capture library is out of memory\n", stderr);
-        _exit(1);
-    }
+    if (!copy) out_of_memory();
     run->ggml.backend_tensor_get(t, copy, offset, size);
     send_bytes(run, copy, size);
     free(copy);
@@ -184,8 +209,15 @@ static int compute_and_wait(const Run* run, void* graph) {
 
 static bool after_node(Tensor* node, bool ask, void* user) {
     Run* run = user;
-    if (!ask) pause_after(run, node);
-    return !ask || node == run->stop;
+    const Observer theirs = run->observer;
+    if (ask) {
+        run->observed = theirs.function && theirs.function(node, true, theirs.user);
+        return run->observed || node == run->stop;
+    }
+    // The program's comes first, so that what it changes is seen.
+    const bool go_on = !run->observed || theirs.function(node, false, theirs.user);
+    if (node == run->stop) pause_after(run, node);
+    return go_on;
 }
 
 // With no scheduler to call back, the graph is run in pieces that each end where it is to stop.
@@ -211,16 +243,33 @@ static int compute_in_pieces(Run* run) {
 static int compute_with_stops(Run* run) {
     if (!run->stop) return compute_and_wait(run, run->graph);
     if (run->way != kScheduler) return compute_in_pieces(run);
+    run->observer = observer_of(run->owner);
     run->ggml.backend_sched_set_eval_callback(run->owner, after_node, run);
     const int status = compute_and_wait(run, run->graph);
-    run->ggml.backend_sched_set_eval_callback(run->owner, NULL, NULL);
+    run->ggml.backend_sched_set_eval_callback(run->owner, run->observer.function, run->observer.user);
     return status;
+}
+
+// A scheduler allocates such a graph as it starts on it, and may then reorder its nodes.
+static bool is_unallocated(const Run* run, int count) {
+    bool found = false;
+    for (int i = 0; i < count; ++i) {
+        const Tensor* node = run->ggml.graph_node(run->graph, i);
+        if (!node->op || node->view_src) continue;
+        if (run->ggml.get_data(node)) return false;
+        found = true;
+    }
+    return found;
 }
 
 static int capture(Run* run) {
     const Ggml* ggml = &run->ggml;
     const char* lacking = find_ggml(&run->ggml, run->function);
     const int count = lacking ? 0 : ggml->graph_n_nodes(run->graph);
+    if (run->way == kScheduler && is_unallocated(run, count)) {
+        ggml->backend_sched_reset(run->owner);
+        allocate(run->function, run->owner, run->graph);  // if that fails, it fails again in the computation
+    }
     const Tensor* first = count ? ggml->graph_node(run->graph, 0) : NULL;
     say(run, lacking ? "symbol" : first && ggml->get_data(first) != first->data ? "layout" : "graph");
     say(run, lacking);

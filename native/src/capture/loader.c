@@ -56,12 +56,15 @@ const char* find_ggml(Ggml* ggml, const void* function) {
     FIND(op_desc);
     FIND(get_name);
     FIND(get_data);
+    FIND(nbytes);
     FIND(type_name);
     FIND(blck_size);
     FIND(type_size);
     FIND(backend_name);
     FIND(backend_buffer_name);
     FIND(backend_buffer_get_usage);
+    FIND(backend_buffer_is_host);
+    FIND(backend_sched_reset);
     FIND(backend_sched_get_tensor_backend);
     FIND(backend_tensor_get);
     FIND(backend_synchronize);

@@ -38,12 +38,15 @@ typedef struct {
     const char* (*op_desc)(const Tensor*);
     const char* (*get_name)(const Tensor*);
     void* (*get_data)(const Tensor*);
+    size_t (*nbytes)(const Tensor*);
     const char* (*type_name)(int32_t type);
     int64_t (*blck_size)(int32_t type);
     size_t (*type_size)(int32_t type);
     const char* (*backend_name)(void* backend);
     const char* (*backend_buffer_name)(void* buffer);
     int (*backend_buffer_get_usage)(void* buffer);
+    bool (*backend_buffer_is_host)(void* buffer);
+    void (*backend_sched_reset)(void* scheduler);
     void* (*backend_sched_get_tensor_backend)(void* scheduler, Tensor*);
     void (*backend_tensor_get)(const Tensor*, void* out, size_t offset, size_t size);
     void (*backend_synchronize)(void* backend);

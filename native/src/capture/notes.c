@@ -9,17 +9,24 @@
 // An open-addressed table. Programs build their graphs in the same memory again, so it stays small.
 typedef struct {
     uintptr_t key;
-    const char* name;  // of a function, whose key is its caller; NULL for a tensor
+    const char* name;  // of a function, whose key is its caller; kObserver for a scheduler; NULL for a tensor
     void* function;
+    Observer observer;
     Note note;
 } Entry;
 
+static const char kObserver[] = "";
 static Entry* entries;
 static size_t capacity, used;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+void out_of_memory(void) {
+    fputs("ggml-parity's capture library is out of memory\n", stderr);
+    _Exit(1);
+}
+
 static Entry* slot(uintptr_t key, const char* name) {
-    size_t i = (key * 0x9E3779B97F4A7C15ull >> 24) % capacity;
+    size_t i = (key * kScatter >> 24) % capacity;
     while (entries[i].key && (entries[i].key != key || entries[i].name != name)) i = (i + 1) % capacity;
     return &entries[i];
 }
@@ -35,10 +42,7 @@ static void grow(void) {
     Entry* old = entries;
     const size_t count = capacity;
     capacity = count ? 2 * count : 4096;
-    if (!(entries = calloc(capacity, sizeof(Entry)))) {
-        fputs("ggml-parity's capture library is out of memory\n", stderr);
-        _Exit(1);
-    }
+    if (!(entries = calloc(capacity, sizeof(Entry)))) out_of_memory();
     for (size_t i = 0; i < count; ++i)
         if (old[i].key) *slot(old[i].key, old[i].name) = old[i];
     free(old);
@@ -61,6 +65,12 @@ Note note_of(const Tensor* tensor) {
 void keep_note(const Tensor* tensor, Note note) {
     memcpy(note.ne, tensor->ne, sizeof note.ne);
     put((Entry){.key = (uintptr_t)tensor, .note = note});
+}
+
+Observer observer_of(const void* scheduler) { return get(scheduler, kObserver).observer; }
+
+void keep_observer(const void* scheduler, Observer observer) {
+    if (scheduler) put((Entry){.key = (uintptr_t)scheduler, .name = kObserver, .observer = observer});
 }
 
 void* remembered_function(const char* name, const void* caller) {
