@@ -77,10 +77,10 @@ class View:
         return at, self.rows[at].astype(np.float64)
 
     def tensor(self, cropped: bool = True) -> Array:
-        """A copy, in the tap's shape if its rows allow that."""
+        """In the tap's shape if its rows allow that."""
         rows = self.rows[: row_count(self.shape) + self._unpadded_extra()] if cropped else self.rows
-        copy = np.array(rows, np.float64 if rows.itemsize == 8 else np.float32, order="C")
-        return copy.reshape(self.shape) if len(copy) == row_count(self.shape) else copy
+        rows = np.ascontiguousarray(rows, np.float64 if rows.itemsize == 8 else np.float32)
+        return rows.reshape(self.shape) if len(rows) == row_count(self.shape) else rows
 
     def _unpadded_extra(self) -> int:
         """An input that is padded with zeros shows where it ends, which may be a frame or two late."""

@@ -39,6 +39,8 @@ TIMEOUT = Flag(
 )
 MAP = Flag("map", "rename a tensor; {n} is a block number; repeatable", metavar="THEIRS=OURS", many=True)
 
+_LARGE_FILE = 256 << 20
+
 
 def all_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -156,6 +158,16 @@ class Engine:
     def restart(self) -> None:
         self.close()
         self.open()
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """While it runs as a program of its own, a large model is not held twice."""
+        large = self.task.file and self.task.path.stat().st_size > _LARGE_FILE
+        if large:
+            self.close()
+        yield
+        if large:
+            self.open()
 
     def twin(self, **settings: Any) -> Self:
         """Another engine like this one, to be started on its own."""

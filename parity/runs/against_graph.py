@@ -114,6 +114,15 @@ class AgainstGraph:
                     real.to_keep(case)
                     | {"graphs": graphs, "sources": matched.sources, "matching": matched.notes},
                 )
+        if not (case.failed or real.reference.architecture.remarks):  # so a large model's taps go now
+            replay, matched = (
+                None,
+                replace(
+                    matched,
+                    dump=Dump({}),
+                    in_graphs=matched.in_graphs and replace(matched.in_graphs, taps={}),
+                ),
+            )
         if not matched.in_graphs:
             return case, matched, Dump({})
         results = judge_real_run(case, program, self.store, matched.in_graphs, self.least)

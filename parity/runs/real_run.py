@@ -1,8 +1,10 @@
 """What a program really computes: each kernel against float64, and the output of a run that nothing interrupts."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+
+import numpy as np
 
 from dumps import Dump
 from dumps.format import Array
@@ -34,7 +36,7 @@ class Shipping:
 
     captured: Captured
     identity: str  # of the engine and its settings
-    results: Callable[[], Dump] | None = None  # as its own interface gives them, if it has one
+    results: Dump | None = None  # as its own interface gives them, if it has one
     exact: bool = False  # it promises the same bits however it is run
 
 
@@ -49,7 +51,7 @@ def judge_real_run(case: Case, program: Shipping, store: Store, found: InGraphs,
     if case.failed:
         return tapped
     if program.results:
-        untapped = program.results()
+        untapped = program.results
     elif flow.results.real.keys() >= set(values) and not any(
         node.is_opaque for graph in flow.graphs for node in graph.nodes
     ):
@@ -80,7 +82,7 @@ def add_untapped(
     """The kernels have shown the results that were read node by node. Equal bits need no more."""
     rows, floors = list[Row](), None
     for name, usual in tapped.items():
-        own = conform(untapped[name], usual.shape)[0]
+        own = conform(untapped.get(name, np.zeros(0)), usual.shape)[0]
         row = identical(name, own, usual)
         if row.status == "fail" and not exact_bits:
             with waiting("finding how far its own rounding moves the graph"):

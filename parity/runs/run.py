@@ -136,7 +136,7 @@ class Session:
             until_of(self.against.leave_out) or REST_OF_GRAPH in self.against.leave_out
         ):
             _require_an_end(case, matched.in_graphs)
-        case.name, case.notes = clip.name, [*case.notes, *matched.notes, *self.engine.notes()]
+        case.name, case.notes = clip.name, [*case.notes, *matched.notes]
         case.facts |= {f"{tap} matched": source for tap, source in matched.sources.items()}
         return single
 
@@ -144,26 +144,30 @@ class Session:
         engine, source = self.engine, clip.source
         assert self.graph
 
-        def shipped() -> Dump:
-            return self.match(clip, engine.run([source], tapped=False)[0]).dump
-
-        own = shipped if engine.info.names.complete and not until_of(self.against.leave_out) else None
+        with waiting("running the engine"):
+            own = engine.run([source], tapped=False)[0] if engine.info.names.complete else None
+            notes = engine.notes() if own else []
+        shipped = own if isinstance(own, Dump) and not until_of(self.against.leave_out) else None
         program = Shipping(
-            engine.captured(source), repr([engine.name, engine.settings]), own, engine.info.exact
+            engine.captured(source), repr([engine.name, engine.settings]), shipped, engine.info.exact
         )
-        case, matched, results = self.graph.judge(clip, program, minor)
+        with engine.resting():
+            case, matched, results = self.graph.judge(clip, program, minor)
+        case.notes += notes
         return Single(clip, case, results, lambda: self.match(clip, engine.run([source])[0]).dump), matched
 
     def _by_taps(self, clip: Clip, minor: bool) -> tuple[Single, Matched]:
         engine, info, untapped = self.engine, self.engine.info, Untapped()
         with waiting("running the engine"):
             matched = self.match(clip, engine.run([clip.source])[0])
+            notes = engine.notes()
         if info.selects_taps and (matched.in_graphs or not until_of(self.against.leave_out)):
             with waiting("running the engine with no taps"):
                 untapped = Untapped(
                     match_results(engine.run([clip.source], tapped=False)[0], matched), info.exact
                 )
         case = self.against.judge(clip, matched, info.names, untapped, minor)
+        case.notes += notes
         return Single(clip, case, matched.dump, lambda: matched.dump), matched
 
     def match(self, clip: Clip, output: Dump | Captured) -> Matched:
