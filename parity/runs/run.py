@@ -40,7 +40,7 @@ from parity.verdict.precision import Precision, allowed, precision_for, with_f16
 from parity.verdict.result import Case, Judgement, Problem, crashed
 from parity.verdict.scope import REST_OF_GRAPH, until_of
 
-_BY_GRAPH = "f32 at any weight type, as its graph is judged in float64"
+_BY_GRAPH = "its graph is run in float64, and held to f32's limits"
 Listener = Callable[[Judgement], None]
 
 
@@ -75,7 +75,9 @@ def run(
                     if by_graph
                     else None
                 )
-                found.facts |= {"precision": _BY_GRAPH} if graph else {}
+                if graph:
+                    own = job["precision"] or engine.info.names.complete  # else nothing is declared
+                    found.facts["precision"] = f"{found.facts['precision']}; " * bool(own) + _BY_GRAPH
                 session = Session(engine, against, job.command_line, graph)
                 if job["decoder"]:
                     from parity.runs.decoder import DecoderCheck
