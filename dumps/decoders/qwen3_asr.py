@@ -1,5 +1,6 @@
 """Qwen3-ASR's prompt and reply."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from torch import Tensor
@@ -17,6 +18,10 @@ class Qwen3Asr(Qwen3):
         config = checkpoint.config.get("thinker_config") or checkpoint.config
         super().__init__(checkpoint, config.get("text_config"))
         self.languages, self._pad = list(language_names()), self.token(AUDIO_PAD)
+
+    def asked_by(self, prompt: Sequence[int]) -> DecodeOptions:
+        start = self.tokenizer.decode([each for each in prompt if each != AUDIO]).rpartition("assistant\n")[2]
+        return DecodeOptions(reply(start)[1])
 
     def prompt(self, frames: int, asked: DecodeOptions) -> list[int]:
         text = chat(asked, f"<|audio_start|>{AUDIO_PAD * frames}<|audio_end|>")

@@ -11,22 +11,49 @@ from dumps.format import Array
 from parity.capture.candidates import Candidate
 from parity.capture.pieces import by_role, joined
 from parity.graph.flow import Graph
-from parity.graph.values import Node, as_rows, evaluate
+from parity.graph.values import Leaf, Node, as_rows, evaluate
 
-_SAME_OUTPUT = 0.01  # relative distance
+_SAME_OUTPUT, _SAME_TOKEN = 0.01, 0.35  # relative distances; the second has room for 2 bits a weight
+_AT_ONCE = 8192  # rows
 
 
-def ids_of(graph: Graph, embedding: tuple[int, int]) -> list[int] | None:
-    """Those that it looks up. One that attends and looks none up is given rows of audio, and any other is no call."""
-    nodes = [each for each in graph.values if isinstance(each, Node)]
-    for node in (
-        each for each in nodes if each.tensor.op == "GET_ROWS" and each.reads[0].shape[2:] == embedding
-    ):
-        ids: list[int] = dict(evaluate(node.reads[1:], {}))[node.reads[1]].ravel().tolist()
-        return ids
-    given = [each for each in graph.inputs if not each.tensor.lasting and each.shape[-1] == embedding[1]]
-    attends = any(each.tensor.op in ("FLASH_ATTN_EXT", "SOFT_MAX") for each in nodes)
-    return [AUDIO] * given[0].shape[-2] if given and attends else None
+@dataclass(frozen=True)
+class Tokens:
+    """Tells which ids a graph reads."""
+
+    table: Array  # upstream's embedding
+    audio: Array  # the encoder's output
+
+    def of(self, graph: Graph) -> list[int] | None:
+        """Those that it looks up, or whose rows it is given. A graph that does not attend is no call."""
+        nodes = [each for each in graph.values if isinstance(each, Node)]
+        if not any(each.tensor.op in ("FLASH_ATTN_EXT", "SOFT_MAX") for each in nodes):
+            return None
+        for node in nodes:
+            if node.tensor.op == "GET_ROWS" and node.reads[0].shape[2:] == self.table.shape:
+                ids: list[int] = dict(evaluate(node.reads[1:], {}))[node.reads[1]].ravel().tolist()
+                return ids
+        for each in graph.values:
+            if isinstance(each, Leaf) and not each.tensor.lasting and each.shape[-1] == self.table.shape[1]:
+                rows = as_rows(each.compute())
+                found = np.full(len(rows), AUDIO)
+                if (others := _places(rows, self.audio, _SAME_OUTPUT) < 0).any():
+                    places = _places(rows[others], self.table, _SAME_TOKEN)
+                    found[others] = np.where(places < 0, AUDIO, places)
+                return [int(token) for token in found]
+        return None
+
+
+@np.errstate(all="ignore")
+def _places(rows: Array, among: Array, within: float) -> Array:
+    """Of the row that is nearest to each, or -1 if that is too far."""
+    least, places = within**2 * np.square(rows).sum(1), np.full(len(rows), -1)
+    for start in range(0, len(among), _AT_ONCE):
+        part = among[start : start + _AT_ONCE].astype(np.float32)
+        nearest = (np.square(part).sum(1) - 2 * rows @ part.T).argmin(1)
+        gaps = np.square(rows - part[nearest]).sum(1)
+        places, least = np.where(gaps < least, start + nearest, places), np.fmin(gaps, least)
+    return places
 
 
 @dataclass(frozen=True)
@@ -80,8 +107,9 @@ class Decoding:
 
     @property
     def steps(self) -> int:
-        """How many tokens came one at a time, after the prompt."""
-        return next((n for n, call in enumerate(reversed(self.calls)) if len(call.ids) > 1), len(self.calls))
+        """How many tokens came one at a time, after the prompt. A last piece of audio may be one row too."""
+        alone = (len(call.ids) == 1 and call.ids != [AUDIO] for call in reversed(self.calls))
+        return sum(takewhile(bool, alone))
 
     @property
     def scored_to_the_end(self) -> bool:

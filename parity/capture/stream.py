@@ -11,18 +11,15 @@ from parity.graph.tensor import FLOATS
 from parity.graph.values import Copied, Leaf, Node, State, Value, View
 
 Fits = Callable[[Shape], bool]
-_FEWEST_IN_A_PIECE = 8  # rows
 
 
-def fitting(shapes: Collection[Shape], fewest: int = _FEWEST_IN_A_PIECE) -> Fits:
-    """Whether a tensor may hold one of these taps, or a piece of one, either way round."""
-    wanted = {(shape[-1], *row_range(shape)) for shape in shapes}
+def fitting(shapes: Collection[Shape]) -> Fits:
+    """Whether a tensor may hold one of these taps, or a piece of one, either way round. A last piece may be one row."""
+    wanted = {(shape[-1], row_range(shape)[1]) for shape in shapes}
 
     def fits(shape: Shape) -> bool:
         size, widths = math.prod(shape), [1, 1, *(each for each in shape if each != 1)][-2:]
-        return any(
-            width in widths and min(few, fewest) <= size // width <= most for width, few, most in wanted
-        )
+        return any(width in widths and 1 <= size // width <= most for width, most in wanted)
 
     return fits
 
@@ -42,6 +39,9 @@ def possible_taps(graph: Graph, fits: Fits, branches_too: bool = False) -> list[
 
     def is_possible(value: Value) -> bool:
         if value in hidden or isinstance(value, State) or value.tensor.root in matrices:
+            return False
+        root = value.tensor.root
+        if root.lasting and not root.op and root.size == max(root.shape):  # a bias or a gain
             return False
         if isinstance(value, View):  # news if it cuts rows off, or gives a tap's shape
             source = value.reads[0]

@@ -238,7 +238,7 @@ FAULTS = [
     _field(
         "log floor",
         "log_floor",
-        _either(1e-5, 1e-10, 1e-6, 1.0),
+        _either(1e-5, 1e-10, 1e-6, 1.0, 2.0**-24),
         "the floor under the logarithm is {v:g}, not {op.spec.log_floor:.3g}",
     ),
     _setting(

@@ -276,9 +276,11 @@ def _of_anything_else(tensor: Tensor, sources: Sequence[Any], y: Array, rounding
     op, first = tensor.op, tensor.sources[0] if tensor.sources else None
     if op in ELEMENTWISE:
         noise = _of_an_activation(tensor, sources, y)
-        return (
-            np.asarray(noise + finite(np.abs(from_a_table(tensor, sources) - y))) if rounding.table else noise
-        )
+        if not rounding.table:
+            return noise
+        # The table is made in float32, so an entry near a tie may be either neighbour.
+        errors = (np.abs(from_a_table(tensor, sources, slip) - y) for slip in (-4 * F32, 4 * F32))
+        return np.asarray(noise + finite(np.maximum(*errors)))
     if op in _NORMS:
         return _of_a_norm(tensor, sources[0], y, rounding.on_gpu)
     if op in _SUMS:

@@ -206,13 +206,15 @@ def operands(tensor: Tensor, sources: Sequence[Any], rounding: Rounding) -> list
     return found
 
 
-def from_a_table(tensor: Tensor, sources: Sequence[Any]) -> Array:
+def from_a_table(tensor: Tensor, sources: Sequence[Any], slip: float = 0) -> Array:
+    """`slip` is the error of each entry before it is rounded, as a share of its input."""
     gate, up = sources[0], np.ones((), np.float32)
     if tensor.op in GATES:
         other = sources[1] if len(sources) > 1 else None
         gate, up = halves(gate, other, operations.arguments(tensor)["swapped"])
     name = GATES.get(tensor.op, tensor.op)
-    found = rounded(UNARY[name](rounded(gate, ("f16",))), ("f16",))
+    x = rounded(gate, ("f16",))
+    found = rounded(UNARY[name](x) + slip * np.nan_to_num(x, posinf=0, neginf=0), ("f16",))
     if name == "GELU":
         found = np.where(np.abs(gate) < 10, found, np.maximum(gate, 0))
     return np.asarray(found * up, np.float32)

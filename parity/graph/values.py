@@ -64,14 +64,16 @@ class Node(Value):
     @property
     def is_opaque(self) -> bool:
         """It cannot be computed here, so what the program got stands in."""
-        return not self.parts and self.tensor.op != "SET_ROWS" and not operations.knows(self.tensor)
+        if self.parts:
+            return any(isinstance(each, Node) and each.is_opaque for each in self.parts)
+        return self.tensor.op != "SET_ROWS" and not operations.knows(self.tensor)
 
     def compute(self, sources: Sequence[Any], dtype: type) -> Array:
+        if self.is_opaque:  # of a part, nothing is known, and the whole does not read it
+            assert self.is_part or self.real is not None
+            return np.zeros(self.shape) if self.real is None else self.real
         if self.parts or self.tensor.op == "SET_ROWS":
             return np.asarray(sources[0]).reshape(self.shape)
-        if self.is_opaque:
-            assert self.real is not None
-            return self.real
         return operations.compute(self.tensor, sources, dtype)
 
 

@@ -49,10 +49,19 @@ def worst_first(cases: Iterable[Case]) -> list[Case]:
     return sorted(cases, key=lambda case: ("fail", "inconclusive", "pass").index(case.verdict))
 
 
-def smallest_fault(report: Judgement) -> tuple[float | None, Row | None]:
+def _is_untapped(row: Row) -> bool:
+    return row.name.endswith(" (untapped)")
+
+
+def smallest_fault(report: Judgement, graphs_alone: bool = False) -> tuple[float | None, Row | None]:
     """The error in any judged tap, and the block whose own work shows least, that every case was sure to catch."""
     cases = [case for case in report.cases if not case.against_single]
-    rows = [row for case in cases for row in case.rows]
+    rows = [
+        row
+        for case in cases
+        for row in case.rows
+        if not (graphs_alone and case.kernel_room and _is_untapped(row))
+    ]
     margin = _ESTIMATED if report.from_goldens else 1
     limits = [
         margin * (room(row) if row.status == "pass" else row.limit.tensor)
@@ -64,7 +73,7 @@ def smallest_fault(report: Judgement) -> tuple[float | None, Row | None]:
 
 
 def report_facts(report: Judgement) -> dict[str, str]:
-    tap, block = smallest_fault(report)
+    tap, block = smallest_fault(report, graphs_alone=True)
     facts = report.facts | ({"allowed": ", ".join(report.allowed)} if report.allowed else {})
     if tap is not None:
         facts["would catch"] = f"any judged tap that is {percent(tap)} off"
@@ -78,6 +87,11 @@ def report_facts(report: Judgement) -> dict[str, str]:
         facts["would catch"] = (
             f"in the graph, {facts['would catch']}; any kernel that is {percent(max(rooms))} off"
         )
+        rows = (row for case in report.cases for row in case.rows if _is_untapped(row))
+        if widest := max(
+            (room(row) for row in rows if row.limit and row.error and row.limit.tensor), default=0
+        ):
+            facts["would catch"] += f"; a run with no taps that is {percent(widest)} off"
     return facts
 
 

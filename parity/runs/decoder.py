@@ -11,9 +11,10 @@ from dumps.decoders import forced
 from dumps.decoders.base import EMBEDDED, LOGITS
 from dumps.format import Array
 from dumps.reference import Pass
+from dumps.reference.dispatched import stored_values
 from parity.capture.again import run_again
 from parity.capture.candidates import View
-from parity.capture.decoding import Call, Decoding, handed_over, ids_of
+from parity.capture.decoding import Call, Decoding, Tokens, handed_over
 from parity.capture.program import Captured, library
 from parity.capture.stream import candidates, fitting, possible_taps
 from parity.engines.base import ShowsDecoder
@@ -85,7 +86,9 @@ class DecoderCheck:
 
     def _judged(self, captured: Captured, encoded: Array) -> Case:
         graph, prompt = self._graph, Case("")
-        interpreter, decoding = self._interpreted(captured, encoded)
+        table = next(each for name, each in self._model.tensors.items() if "embed_tokens" in name)
+        tokens = Tokens(stored_values(table), encoded)
+        interpreter, decoding = self._interpreted(captured, tokens)
         given = interpreter.flow.taken_as_real
         encoded = handed_over(
             [each for one in interpreter.flow.graphs for each in candidates(one, given)], encoded
@@ -117,18 +120,17 @@ class DecoderCheck:
         )
         graph.real.unneeded[-1] |= {id: "" for id in graph.real.allow if allowances.edit(id).reshapes}
         self._exact.finish(case, replay)
-        self._add_real_run(case, captured, found)
+        self._add_real_run(case, captured, found, tokens)
         case.problems, case.facts = prompt.problems + case.problems, prompt.facts | case.facts
         case.account.enter(STEPS, f"{decoding.steps} came alone", None if decoding.steps else _NO_STEPS)
         return case
 
-    def _add_real_run(self, case: Case, captured: Captured, found: InGraphs) -> None:
+    def _add_real_run(self, case: Case, captured: Captured, found: InGraphs, tokens: Tokens) -> None:
         """Near a tie, the run that is read node by node may choose another token. The two are compared up to there."""
         graph, logits, kernels = self._graph, found.results[LOGITS], Kernels(self._graph.least)
-        embedding = self._decoder.vocabulary, self._decoder.width
 
         def same_tokens(before: Graph, now: Graph) -> bool:
-            return ids_of(before, embedding) == ids_of(now, embedding)
+            return tokens.of(before) == tokens.of(now)
 
         with waiting("checking each kernel of the decoder"):
             tapped = run_again(captured, found.flow, graph.store, logits.values, kernels, same_tokens)
@@ -156,19 +158,19 @@ class DecoderCheck:
         )
         return np.array(prompt + after, np.int64)
 
-    def _interpreted(self, captured: Captured, encoded: Array) -> tuple[Interpreter, Decoding]:
+    def _interpreted(self, captured: Captured, tokens: Tokens) -> tuple[Interpreter, Decoding]:
         decoder, graph = self._decoder, self._graph
         embedding, start = (decoder.vocabulary, decoder.width), np.zeros(1, np.int64)
-        fits = fitting([(1, size) for size in embedding], fewest=1)
+        fits = fitting([(1, size) for size in embedding])
         interpreter = Interpreter(
-            graph.store, graph.binder(self._model, start, forced.forced_on(encoded, [0])), fits
+            graph.store, graph.binder(self._model, start, forced.forced_on(tokens.audio, [0])), fits
         )
         decoding = Decoding(min(max(_WEIGHTS_READ // self._model.size, _FEWEST_STEPS), _MOST_STEPS))
         with captured.running() as program, waiting("running the decoder's graphs in float64"):
             for live in program.graphs():
                 if not (one := interpreter.meet(live, handed_over=True)):
                     continue
-                ids = ids_of(one, embedding)
+                ids = tokens.of(one)
                 scored = [
                     each.shape[-2]
                     for each in one.values

@@ -148,7 +148,9 @@ def test_a_dump_with_names_of_its_own_needs_no_map(tmp_path):
 
 
 @needs("llama-mtmd-cli")
-@pytest.mark.parametrize("samples", [24000, pytest.param(128000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "samples", [24000, *(pytest.param(n, marks=pytest.mark.slow) for n in (128000, 129000))]
+)
 def test_llama_cpps_kept_padding_rows_are_named(samples):
     flags = (
         "qwen3-asr",

@@ -11,8 +11,12 @@ from safetensors.numpy import load_file, save_file
 from convert import convert, seeded
 from dumps.decoders.speech import AUDIO
 from parity.capture.candidates import Candidate
-from parity.capture.decoding import Call, Decoding
+from parity.capture.decoding import Call, Decoding, Tokens
 from parity.engines.transcribe import TranscribeCpp
+from parity.graph.flow import Graph
+from parity.graph.store import Stored
+from parity.graph.tensor import Tensor
+from parity.graph.values import Leaf, Node
 from parity.verdict.prompt import difference, with_audio
 
 QUICK = ("--decoder", "--threads", 1, "--no-details", "--cause-budget", 0)
@@ -74,7 +78,7 @@ def test_a_fault_that_shows_only_without_taps_fails(judged, gguf_of, tmp_path, m
         """Its first run is left alone, and its second is read node by node."""
         other = copy.copy(self)
         other.task = replace(self.task, file=replace(self.task.file, path=bad))
-        runs = iter([real(self, samples, asked), real(other, samples, asked)])
+        runs = iter([real(self, samples, asked), real(other, samples, asked), real(self, samples, asked)])
         return replace(real(self, samples, asked), words=lambda folder: next(runs).words(folder))
 
     monkeypatch.setattr(TranscribeCpp, "decoding", decoding)
@@ -116,6 +120,16 @@ def calls(*graphs):
 def test_the_prompt_is_told_from_what_follows(graphs, ids, prompt):
     found = calls(*graphs)
     assert (found.ids, found.prompt_length(expected=3)) == (ids, prompt)
+
+
+def test_rows_that_a_program_looked_up_itself_are_read_as_their_ids():
+    table, audio = np.random.default_rng(0).normal(size=(2, 50, 32)).astype(np.float32)
+    rows = np.concatenate([table[[7, 3]] * 1.05, audio[:2], table[[9]]])
+    stored = Stored("f32", rows.nbytes, rows.tobytes())
+    given = Leaf(Tensor("", "f32", (1, 1, 5, 32)), (1, 1, 5, 32), 0, stored=stored)
+    attention = Node(Tensor("SOFT_MAX", "f32", given.shape), given.shape, 0, (given,), index=0)
+    assert Tokens(table, audio).of(Graph(0, [given, attention])) == [7, 3, AUDIO, AUDIO, 9]
+    assert Tokens(table, audio).of(Graph(0, [given])) is None
 
 
 def test_a_prompt_with_too_many_audio_rows_says_so():
