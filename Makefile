@@ -17,7 +17,8 @@ run: setup
 setup: .venv/.project
 
 .venv/.tools: constraints.txt
-	$(PYTHON) -m venv .venv
+	@$(PYTHON) -c 'import tomllib' 2>/dev/null || { echo 'error: $(PYTHON) is not Python 3.11 or later. Pass one as PYTHON=...' >&2; exit 2; }
+	$(PYTHON) -m venv $$(.venv/bin/python -c 'import tomllib' 2>/dev/null || echo --clear) .venv
 	$(PIP) torch scikit-build-core nanobind cmake ninja
 	$(PIP) --no-deps openvino  # without its telemetry package
 	touch $@

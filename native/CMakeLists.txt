@@ -18,6 +18,7 @@ list(APPEND CMAKE_PREFIX_PATH ${packages})
 find_package(ggml REQUIRED)
 
 add_subdirectory(src/tuned)
+add_subdirectory(src/record)
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
     add_subdirectory(src/capture)
 endif()

@@ -1,6 +1,8 @@
 """What this machine offers: ggml's devices, and processor cores."""
 
 import os
+import subprocess
+import sys
 from typing import NamedTuple
 
 from native import _engine
@@ -30,7 +32,10 @@ def ggml_version() -> str:
 
 
 def thread_count(threads: int | None) -> int:
-    """`threads`, or every core that this process may use."""
+    """`threads`, or every core that this process may use; on Apple silicon, the fast ones."""
+    if threads is None and sys.platform == "darwin":
+        said = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True)
+        threads = int(said.stdout) if said.stdout.strip().isdigit() else None
     if threads is None:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     if not isinstance(threads, int) or not 1 <= threads <= _MOST_THREADS:

@@ -3,7 +3,7 @@
 pytest imports this package in every project, so it imports next to nothing until a function is called.
 """
 
-from parity.api import Report, compare, gate, judge, run
+from parity.api import Report, compare, gate, judge, kernels, run
 from parity.errors import ParityError
 
-__all__ = ["ParityError", "Report", "compare", "gate", "judge", "run"]
+__all__ = ["ParityError", "Report", "compare", "gate", "judge", "kernels", "run"]

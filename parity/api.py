@@ -15,6 +15,7 @@ from parity.shadowing import require_ours
 
 if TYPE_CHECKING:
     from dumps import Dump
+    from parity.backends.report import KernelReport
     from parity.reports.files import ReportFiles
     from parity.verdict.result import Case, Judgement
 
@@ -121,6 +122,19 @@ def gate(file: str | os.PathLike[str] = "parity.toml", **flags: Any) -> Report:
         selection = config.select(file, flags, str)
         files.check(selection.input_files())
         return _concluded(files.write(check.gate(selection)))
+
+
+def kernels(**flags: Any) -> KernelReport:
+    """`parity kernels`, with its flags as keywords. `to_dict` gives what `--json` writes."""
+    with _guarded({}):
+        from parity.backends.subjects import check
+
+        report = check(flags, str)
+    if report.found.verdict == "inconclusive":
+        error = ParityError(report.last_line)
+        error.report = report
+        raise error
+    return report
 
 
 def _concluded(judgement: Judgement) -> Report:

@@ -17,6 +17,8 @@ from parity.shadowing import require_ours
 COMMANDS = {
     "run": "judge an engine against upstream, tap by tap",
     "verify": "check a model file against its checkpoint, with no encoder run",
+    "kernels": "hold each node of a ggml program against float64; no checkpoint is needed",
+    "record": "write a ggml program's graphs and a sample of its results, to be judged elsewhere",
     "dump": "write the taps of the reference or of an engine",
     "compare": "judge one dump against another",
     "init": "write a first parity.toml",

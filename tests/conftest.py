@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from importlib import resources
 
 import pytest
@@ -9,6 +10,9 @@ from hypothesis import settings
 import convert
 
 collect_ignore = ["released/e19b10f"]  # its own tests give it the files that it lacks
+if sys.platform != "linux":  # these hold a running program still
+    collect_ignore += ["backends", "ggml_port", "graph/test_scheduler.py", "graph/test_verdict.py"]
+    collect_ignore += [f"parity/test_{each}.py" for each in ("capture", "decoder", "matching")]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -34,6 +34,9 @@ class _Outlet(io.FileIO):
 
 def run_command(work: Callable[[], int], explain: Callable[[Exception], int | None] = lambda _: None) -> int:
     """The exit status of `work`. `explain` tells the user of an error that it knows, and gives its status."""
+    if sys.platform == "win32":
+        _complain("ggml-parity does not run on Windows itself; install and run it in WSL (wsl --install).")
+        return 2
     # A closed descriptor would go to the next file that is opened, and libraries would print into that.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from parity.capture.live import Live, Unreadable
 from parity.errors import ParityError
@@ -38,25 +38,29 @@ def can_capture() -> bool:
 
 
 def library() -> Path:
-    """It lies in `native`, which is not imported, as that would load our ggml."""
     if not can_capture():
-        raise ParityError(f"a program can be captured on Linux only.\nInstead, {_OTHER_WAY}.")
+        raise ParityError(
+            "a running program can be judged on Linux only.\nWrite it down with `parity record`, and pass --recording."
+        )
+    return installed(LIBRARY)
+
+
+def installed(name: str) -> Path:
+    """It lies in `native`, which is not imported, as that would load our ggml."""
     require_ours("native")
     package = importlib.util.find_spec("native")
-    places = (Path(folder, LIBRARY) for folder in (package and package.submodule_search_locations) or ())
+    places = (Path(folder, name) for folder in (package and package.submodule_search_locations) or ())
     if found := next((place for place in places if place.is_file()), None):
         return found
-    raise ParityError(f"this installation lacks {LIBRARY}.\nInstall ggml-parity again.")
+    raise ParityError(f"this installation lacks {name}.\nInstall ggml-parity again.")
 
 
-def _preloading(folder: Path) -> dict[str, str]:
-    """What a program needs in order to be captured through this folder."""
-    preloaded = library()
+def preloading(preloaded: Path, folder: Path) -> dict[str, str]:
+    """The environment that loads a library into a program. `folder` may get a link to it."""
     if {" ", ":"} & set(str(preloaded)):  # which separate the paths of LD_PRELOAD
-        (folder / LIBRARY).symlink_to(preloaded)
-        preloaded = folder / LIBRARY
-    preloads = f"{os.environ.get('LD_PRELOAD', '')} {preloaded}".strip()
-    return {"LD_PRELOAD": preloads, "GGML_PARITY_CAPTURE": str(folder)}
+        (folder / preloaded.name).symlink_to(preloaded)
+        preloaded = folder / preloaded.name
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {preloaded}".strip()}
 
 
 @contextlib.contextmanager
@@ -157,12 +161,17 @@ class Captured:
     in_pieces: bool = False  # only at its end is it known how many pieces it has cut the input into
     tries_again: bool = False  # with another graph, after one that has overflowed
 
+    def uninterrupted(self) -> Self:
+        """The same, for a run that is to stop at no node."""
+        return self
+
     @contextlib.contextmanager
     def running(self) -> Iterator[Program]:
         with contextlib.ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
             words, listener = self.words(folder), stack.enter_context(_listening(folder))
-            process = Process(words, self.cwd, {**self.environment, **_preloading(folder)})
+            own = preloading(library(), folder) | {"GGML_PARITY_CAPTURE": str(folder)}
+            process = Process(words, self.cwd, {**self.environment, **own})
             program = Program(words[0], folder, listener, process, self.timeout)
             stack.callback(program.let_go)
             with process:

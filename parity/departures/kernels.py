@@ -1,16 +1,24 @@
 """The kernel check in words."""
 
+import math
+
 from parity.departures.places import name_of, place_of
 from parity.graph.kernels import Finding, Kernels
 from parity.graph.tensor import Tensor
+from parity.graph.values import Node
+
+
+def at(node: Node) -> str:
+    where = ", ".join(filter(None, place_of(node)))
+    return f"{name_of(node)} on {node.tensor.device or 'the CPU'}, built at {where}"
 
 
 def told(finding: Finding) -> str:
-    node, tensor = finding.node, finding.node.tensor
+    tensor = finding.node.tensor
     sources = " and ".join(_laid_out(each) for each in tensor.sources if each)
-    where = ", ".join(filter(None, place_of(node)))
-    what = f"{name_of(node)} on {tensor.device or 'the CPU'}, built at {where}"
-    return f"{what}: {finding.description}. It makes {_laid_out(tensor)} from {sources}"
+    size = f"; it is {finding.error:.2g} off, and the limit is {finding.limit:.2g}"
+    said = finding.description + size * math.isfinite(finding.error)
+    return f"{at(finding.node)}: {said}. It makes {_laid_out(tensor)} from {sources}"
 
 
 def _laid_out(tensor: Tensor) -> str:

@@ -5,8 +5,9 @@ import copy
 import math
 import os
 import pickle
+import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -29,6 +30,7 @@ FILE = Flag("file", "check this file against --model, weight by weight too", Pat
 THREADS = Flag(
     "threads", "engine threads (default: all cores; ONNX Runtime: 1)", int, metavar="N", bounds=(1, 4096)
 )
+DEVICE = Flag("device", "cpu, auto, cuda, vulkan, metal or a name from `parity devices`", str, "cpu", "D")
 FLASH = Flag("flash", "flash attention (default) or manual", bool, True)
 TIMEOUT = Flag(
     "timeout",
@@ -43,6 +45,11 @@ _LARGE_FILE = 256 << 20
 
 
 def all_cores() -> int:
+    """On Apple silicon, the fast ones: ggml's threads wait for the slowest."""
+    if sys.platform == "darwin":
+        said = subprocess.run(["/usr/sbin/sysctl", "-n", "hw.perflevel0.physicalcpu"], capture_output=True)
+        if said.stdout.strip().isdigit():
+            return int(said.stdout)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -138,6 +145,9 @@ class Engine:
             return [sys.executable, "-P", "-m", module, str(path)]
 
         return Captured(words, self.task.folder, self.timeout([source]), **how)
+
+    def require_its_device(self, used: Collection[str]) -> None:
+        """`used` are the backends on which its nodes were seen to run."""
 
     def notes(self) -> list[str]:
         """What the report should say about the last run."""

@@ -7,14 +7,13 @@ from typing import Any
 from dumps import Dump
 from dumps.format import Array
 from parity.capture.program import Captured
-from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Hosted, all_cores
+from parity.engines.base import DEVICE, FLASH, THREADS, TIMEOUT, EngineInfo, Hosted, all_cores
 from parity.engines.child import native_package
 from parity.errors import ParityError
 from parity.flags import Flag
 from parity.verdict.align import TapNames
 from parity.verdict.precision import Declared
 
-DEVICE = Flag("device", "cpu, auto, cuda, vulkan, metal or a name from `parity devices`", str, "cpu", "D")
 KERNELS = Flag("kernels", "tuned (default on CPU) or plain ggml", choices=("tuned", "stock"))
 
 

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import tempfile
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
@@ -13,7 +14,7 @@ from dumps.decoders import qwen3_chat
 from dumps.decoders.speech import MOST_TOKENS, DecodedText, DecodeOptions
 from dumps.format import Array
 from parity.capture.program import Captured
-from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Transcriber
+from parity.engines.base import DEVICE, FLASH, THREADS, TIMEOUT, EngineInfo, Transcriber
 from parity.engines.capture import Capture
 from parity.engines.template import Template
 from parity.errors import ParityError
@@ -25,12 +26,13 @@ _MOST_TEXT = 1 << 24  # bytes
 
 
 class Preset(Capture, Transcriber):
-    flags, chosen_by, obeys_options = (THREADS, FLASH, TIMEOUT), None, True
+    flags, chosen_by, obeys_options = (DEVICE, THREADS, FLASH, TIMEOUT), None, True
     program: ClassVar[str]
     package: ClassVar[str]  # on conda-forge
     arguments: ClassVar[str]
     for_taps: ClassVar[str]
     without_flash: ClassVar[str]
+    without_gpu: ClassVar[str]
 
     @property
     def template(self) -> Template:
@@ -39,6 +41,26 @@ class Preset(Capture, Transcriber):
     def _with(self, more: str = "") -> Template:
         words = [self.program, self.arguments, more, "" if self.settings["flash"] else self.without_flash]
         return Template(" ".join(words).rstrip(), f"--engine {self.name}")
+
+    def _words(self, template: Template, source: Array, folder: Path) -> list[str]:
+        """For transcripts, the device is the program's own choice."""
+        return super()._words(template, source, folder) + (
+            [] if self.task.text_only else self._on_its_device()
+        )
+
+    def _on_its_device(self) -> list[str]:
+        """A build with a GPU's backend takes its first GPU, unless it is told not to."""
+        return self.without_gpu.split() if self.settings["device"].lower() == "cpu" else []
+
+    def require_its_device(self, used: Collection[str]) -> None:
+        """These programs fall back to the CPU in silence, and a pass there says nothing of the device."""
+        asked = self.settings["device"].lower()
+        names = ("metal", "mtl") if asked == "metal" else asked
+        if used and asked not in ("cpu", "auto") and not any(each.lower().startswith(names) for each in used):
+            raise ParityError(
+                f"{self.program} ran on {' and '.join(sorted(used))}, and not on {self.settings['device']}.\n"
+                "Put a build with that backend first on PATH, or pass --device auto."
+            )
 
     def open(self) -> EngineInfo:
         if not (found := shutil.which(self.program)):
@@ -79,6 +101,7 @@ class Preset(Capture, Transcriber):
 class WhisperCpp(Preset):
     name, formats, program, package = "whisper-cpp", ("whisper-cpp",), "whisper-cli", "whisper.cpp"
     arguments, for_taps, without_flash = "-m {file} -f {audio} -t {threads}", "-l en -bs 1 -nf", "-nfa"
+    without_gpu = "-ng"
     known_departures = ("gelu-table", "padding-visible")
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
@@ -100,8 +123,13 @@ class LlamaCpp(Preset):
     name, formats, program, package = "llama-cpp", ("llama-cpp",), "llama-mtmd-cli", "llama.cpp"
     architectures = ("qwen3-asr",)
     arguments = "-m {text_model} --mmproj {mmproj} --audio {audio} -t {threads}"
-    for_taps, without_flash, in_pieces = "-p . -n 1 -c 4096 --no-warmup", "-fa off", True
+    for_taps, without_flash, in_pieces = "-p . -n 1 --temp 0 -c 4096 --no-warmup", "-fa off", True
     known_departures = ("frame-count", "padding-not-trimmed")
+    without_gpu = "-dev none --no-mmproj-offload"
+
+    def _on_its_device(self) -> list[str]:
+        device = self.settings["device"]
+        return ["-dev", device] if device[-1].isdigit() else super()._on_its_device()
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         full = self.task.options.get("attention") == "full"

@@ -10,11 +10,12 @@ from parity.engines.dump_file import DumpFile
 from parity.engines.ggml import Native
 from parity.engines.onnx import OnnxRuntime
 from parity.engines.presets import LlamaCpp, WhisperCpp
+from parity.engines.recording import RecordedProgram
 from parity.engines.transcribe import TranscribeCpp
 from parity.progress import log
 
 ENGINES: list[type[Engine]] = [Native, TranscribeCpp, OnnxRuntime, DumpFile, Command, Capture]
-ENGINES += [WhisperCpp, LlamaCpp]
+ENGINES += [WhisperCpp, LlamaCpp, RecordedProgram]
 
 
 def engines() -> list[type[Engine]]:

@@ -16,14 +16,14 @@ from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.format import Array
 from dumps.upstream import Options
 from parity.capture.program import Captured
-from parity.engines.base import FLASH, THREADS, TIMEOUT, EngineInfo, Transcriber, all_cores
+from parity.engines.base import DEVICE, FLASH, THREADS, TIMEOUT, EngineInfo, Transcriber, all_cores
 from parity.engines.child import Child
 from parity.engines.command import written_by_engine
 from parity.errors import EngineCrash, ParityError
 
 
 class Host:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, path: Path, threads: int, device: str = "cpu") -> None:
         try:
             import transcribe_cpp
         except ImportError:
@@ -31,11 +31,21 @@ class Host:
                 "transcribe-cpp is not installed.\nInstall it with: pip install transcribe-cpp"
             ) from None
         self._package = transcribe_cpp
+        devices, asked = transcribe_cpp.backends(), device.lower()
+        chosen = next((each for each in devices if asked in (each.name.lower(), each.kind)), None)
+        if not chosen and asked != "auto":
+            raise ParityError(
+                f"transcribe-cpp sees no device {device}.\nPass one of {', '.join(each.name for each in devices)}."
+            )
+        how = {"backend": asked} if asked in ("cpu", "auto") else {"device": chosen}
         try:
-            self._model = transcribe_cpp.Model(path, backend="cpu")
+            self._model = transcribe_cpp.Model(path, **how)
             self._session: Any = self._model.session(n_threads=threads)
         except transcribe_cpp.TranscribeError as error:
             raise ParityError(f"transcribe-cpp cannot load {path}: {error}\nConvert it again.") from None
+
+    def device(self) -> str:
+        return str(self._model.device.name)
 
     def run(self, samples: Array, options: dict[str, Any]) -> float:
         """Transcribe, and return the seconds that the encoder took."""
@@ -72,7 +82,7 @@ def run_options(options: Options) -> dict[str, Any]:
 
 
 class TranscribeCpp(Transcriber):
-    name, flags, formats = "transcribe-cpp", (THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
+    name, flags, formats = "transcribe-cpp", (DEVICE, THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
     known_departures = ("mel-triangles", "norm-epsilon", "audio-not-padded")
 
     @property
@@ -90,12 +100,20 @@ class TranscribeCpp(Transcriber):
                 else {"TRANSCRIBE_DUMP_DIR": str(self._folder)}
             )
             self._child = stack.enter_context(
-                Child(Host, self.task.path, threads, environment=environment, timeout=self.timeout())
+                Child(
+                    Host,
+                    self.task.path,
+                    threads,
+                    self.settings["device"],
+                    environment=environment,
+                    timeout=self.timeout(),
+                )
             )
             self._resources = stack.pop_all()
-        declared = self.task.as_plain_ggml(on_cpu=True)
+        device = self._child.call("device")
+        declared = self.task.as_plain_ggml(on_cpu=device == "CPU")
         versions = {self.name: importlib.metadata.version(self.name)}
-        return EngineInfo(self.name, "CPU", declared, versions=versions, threads=threads, has_graph=True)
+        return EngineInfo(self.name, device, declared, versions=versions, threads=threads, has_graph=True)
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> list[dumps.Dump]:
         (samples,) = sources
@@ -117,7 +135,11 @@ class TranscribeCpp(Transcriber):
         return self._once(samples, "transcribe", asked)
 
     def _once(self, samples: Array, method: str, how: object) -> Captured:
-        request = (self.task.path.absolute(), self.info.threads), method, (samples, how)
+        request = (
+            (self.task.path.absolute(), self.info.threads, self.settings["device"]),
+            method,
+            (samples, how),
+        )
         return self.as_a_program(__name__, request, samples, environment=self._environment)
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:

@@ -2,7 +2,7 @@
 
 import platform
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from dumps.format import Array
 from parity.graph import operations
 from parity.graph.noise import Estimate, finite
 from parity.graph.rounding import SUMS, Rounding, Setting
-from parity.graph.sampling import Calculation, Sample
+from parity.graph.sampling import Calculation, Sample, as_recorded
+from parity.graph.store import mark
 from parity.graph.symptoms import Comparison
+from parity.graph.tensor import is_nan
 from parity.graph.values import Node
 from parity.graph.watching import Real
 
@@ -28,6 +30,17 @@ class Finding:
     limit: float
     description: str
     is_overflow: bool = False  # of f16, which is the fault of the types and not of the kernel
+    kind: str = "wrong"  # or overwritten, varies or fused, which take more runs to tell
+    seen: tuple[int, ...] = ()  # the marks of its inputs, and last of its result
+
+    def is_contradicted_by(self, node: Node, real: Real, actual: Array) -> bool:
+        """Whether the same node, in another run, has made something else of the same inputs."""
+        seen = _seen(Calculation(node, real, Setting("")), actual)
+        return seen[:-1] == self.seen[:-1] and seen != self.seen
+
+
+def _seen(calculation: Calculation, actual: Array) -> tuple[int, ...]:
+    return mark(*calculation.given.values(), actual)
 
 
 @dataclass
@@ -67,24 +80,29 @@ class Kernels:
         return self.least.removesuffix(SUMS) + SUMS if self.f16_sums else self.least
 
     def __call__(self, node: Node, real: Real, actual: Array) -> None:
-        self.devices[node.tensor.device] += 1
+        self.devices.update([node.tensor.device] if actual.size else [])
         with np.errstate(all="ignore"):
+            node, actual, kept = as_recorded(node, actual)
             if not self.first_nan and actual.size and np.isnan(actual.min()):
-                self.first_nan = node
+                self.first_nan = node if is_nan(actual, bool(node.tensor.kept)).any() else None
             if node.is_opaque or any(
                 isinstance(each, Node) and each.is_part and each.is_opaque for each in node.parts
             ):
                 self.unchecked.append(node)
                 return
-            self.count += 1
             if actual.size:
+                self.count += 1
                 device = node.tensor.device or ("CPU" if node.parts else "")  # no other runs custom nodes
-                self._check(Calculation(node, real, Setting(device, self.least, self.machine)), actual)
+                self._check(Calculation(node, real, Setting(device, self.least, self.machine)), actual, kept)
 
-    def _check(self, calculation: Calculation, actual: Array) -> None:
+    def _check(self, calculation: Calculation, actual: Array, kept: Sample | None) -> None:
         node = calculation.node
-        sample = None if actual.dtype.kind == "i" else calculation.sample(actual)
+        sample = kept if node.tensor.kept or actual.dtype.kind == "i" else calculation.sample(actual)
         f16_sums, found = False, _compared(calculation, actual, sample, False)
+        if calculation.met_nan:
+            self.count -= 1
+            self.unchecked.append(node)
+            return
         if found.excess and any(each.lanes for each in calculation.roundings(True)):
             f16_sums, found = True, _compared(calculation, actual, sample, True)
         summary = self.summary.setdefault(_name(node), Summary())
@@ -101,16 +119,21 @@ class Kernels:
                 each.tensor.op == "FLASH_ATTN_EXT" for each in calculation.steps
             )
             return
-        if sample and len(self.findings) < _DESCRIBED_IN_FULL:
+        if sample and not kept and len(self.findings) < _DESCRIBED_IN_FULL:
             whole = _compared(calculation, actual, None, f16_sums)
             sample, found = (None, whole) if whole.excess else (sample, found)
-        self.findings.append(self._finding(calculation, found, sample, calculation.roundings(f16_sums)))
+        finding = self._finding(calculation, found, sample, calculation.roundings(f16_sums))
+        self.findings.append(finding if self.findings else replace(finding, seen=_seen(calculation, actual)))
 
     def _only_inherits(self, calculation: Calculation) -> bool:
         """A node that has been reported has spoilt its inputs. Kernels differ in what they make of that."""
-        return any(each.error == np.inf for each in self.findings) and any(
-            np.isnan(each).any() or (np.isinf(each).any() and not _is_mask(each))
-            for each in calculation.given.values()
+        return (
+            not calculation.node.tensor.kept
+            and any(each.error == np.inf for each in self.findings)
+            and any(
+                np.isnan(each).any() or (np.isinf(each).any() and not _is_mask(each))
+                for each in calculation.given.values()
+            )
         )
 
     def _finding(
@@ -127,7 +150,9 @@ class Kernels:
                 f"an overflow of f16, not a wrong kernel: {overflow}, and f16 ends at 65504; {description}"
             )
         elif np.isnan(found.actual[found.broken]).any():
-            inherited = any(np.isnan(each).any() for each in calculation.given.values())
+            inherited = not node.tensor.kept and any(
+                np.isnan(each).any() for each in calculation.given.values()
+            )
             opening = (
                 "its input holds NaN that it should not read"
                 if inherited

@@ -10,7 +10,7 @@ from dumps.format import Array
 from parity.graph import noise, operations
 from parity.graph.noise import ELEMENTWISE, Estimate
 from parity.graph.rounding import Rounding, Setting, operands, rounding_of
-from parity.graph.tensor import Shape, Tensor
+from parity.graph.tensor import COPIES, Shape, Tensor
 from parity.graph.values import Node, Value, View, evaluate
 
 _WORST, _AT_RANDOM = 6, 8  # rows: by each of two measures, and by chance
@@ -45,12 +45,20 @@ class Sample:
         return (*whole[: self.axis], len(self.places), *whole[self.axis + 1 :])
 
 
+def as_recorded(node: Node, actual: Array) -> tuple[Node, Array, Sample | None]:
+    """A recording has chosen the rows already. Those of a copy are its source's."""
+    axis, places = node.tensor.kept or (0, ())
+    if not places:
+        return node, actual, None
+    if node.tensor.op in COPIES:
+        node = replace(node, shape=node.reads[0].shape)
+    return node, actual.reshape(node.shape), Sample(axis, np.array(places))
+
+
 def _only_reshapes(value: Value) -> bool:
     if isinstance(value, View):
         return value.layout.is_packed and np.prod(value.shape) == np.prod(value.reads[0].shape)
-    return isinstance(value, Node) and (
-        bool(value.parts) or value.tensor.op in ("CPY", "CONT", "DUP", "SET_ROWS")
-    )
+    return isinstance(value, Node) and (bool(value.parts) or value.tensor.op in (*COPIES, "SET_ROWS"))
 
 
 def _samples_of_sources(value: Value, sample: Sample) -> Sequence[Sample | None] | None:
@@ -92,6 +100,7 @@ class Calculation:
 
     def __init__(self, node: Node, real: Callable[[Value], Array], setting: Setting) -> None:
         self.node, self.setting = node, setting
+        self.met_nan = False  # in what it took of a recording's inputs, where that may be a gap
         self.given, self.steps, waiting = dict[Value, Array](), {node: None}, list(node.reads)
         while waiting:
             if (value := waiting.pop()) in self.given or value in self.steps:
@@ -144,12 +153,19 @@ class Calculation:
         )
         return Sample(axis, np.unique(np.concatenate([[0, shape[axis] - 1], chance, *worst])))
 
+    def _needed(self, value: Value, given: Array) -> Array:
+        """Of attention's keys and values, a recording may keep two heads. The others give NaN, which is not judged."""
+        is_keys = self.node.tensor.op == "FLASH_ATTN_EXT" and value in self.node.sources[1:3]
+        return given[:, [0, -1]] if is_keys else given
+
     def estimate(self, sample: Sample | None, f16_sums: bool) -> Estimate:
         done: dict[tuple[Value, object], Estimate] = {}
 
         def of(value: Value, sample: Sample | None) -> Estimate:
             if value in self.given:
-                return Estimate(sample.of(self.given[value]) if sample else self.given[value])
+                given = sample.of(self.given[value]) if sample else self.given[value]
+                self.met_nan |= bool(self.node.tensor.kept and np.isnan(self._needed(value, given)).any())
+                return Estimate(given)
             if sample and not sample.places.size:
                 return Estimate(np.zeros(sample.shape(value.shape)))
             if (key := (value, sample and (sample.axis, sample.places.tobytes()))) not in done:

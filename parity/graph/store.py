@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import tempfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +49,11 @@ class Store:
 
     def keep_values(self, values: Array) -> Stored:
         return self.keep(values, f"{values.dtype.kind}{8 * values.itemsize}")
+
+
+def mark(*arrays: Array) -> tuple[int, ...]:
+    """Equal where their bits are."""
+    return tuple(zlib.crc32(np.ascontiguousarray(each).data) if each.size else 0 for each in arrays)
 
 
 def parked(values: Array) -> Array:

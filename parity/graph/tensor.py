@@ -16,6 +16,8 @@ from parity.errors import ParityError
 
 Shape = tuple[int, ...]
 VIEWS = ("VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")  # the operations that compute nothing
+COPIES = ("CPY", "CONT", "DUP")
+UNKNOWN = 0xFF  # the bytes that a recording lacks; in every float type, and as a block's scale, they are NaN
 FLOATS = {"f64": "float64", "f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 INTEGERS = {"i8": "int8", "i16": "int16", "i32": "int32", "i64": "int64"}
 
@@ -86,6 +88,7 @@ class Tensor:
     place: tuple[Path, int] | None = None  # a file that holds its bytes, and where
     frames: tuple[Frame, ...] = field(default=(), repr=False)  # outside ggml, innermost first
     device: str = ""  # the backend that computed it, once that is known
+    kept: tuple[int, tuple[int, ...]] | None = None  # in a recording: an axis, and its places; none is all
 
     def integer(self, index: int) -> int:
         return int(struct.unpack_from("=i", self.params, 4 * index)[0])
@@ -111,6 +114,15 @@ class Tensor:
 
     def bytes_for(self, values: int) -> int:
         return -(-values // self.block[0]) * self.block[1]
+
+
+def is_nan(values: Array, recorded: bool) -> Array:
+    """Where the program itself had NaN."""
+    return np.asarray(np.isnan(values) & (not recorded or ~is_unknown(values)))
+
+
+def is_unknown(values: Array) -> Array:
+    return np.asarray(np.ascontiguousarray(values, np.float32).view(np.uint32) >> 16 == 0xFFFF)
 
 
 def decoded(data: Array, type: str) -> Array:

@@ -20,6 +20,13 @@ class Running(Source, Protocol):
     def run_to(self, node: Tensor | None) -> None: ...
 
 
+def bytes_of(live: Source, tensor: Tensor) -> tuple[int, Array]:
+    """Where it starts in its root, and all from there to its end."""
+    root, layout = tensor.root, tensor.layout
+    start = root.bytes_for(layout.offset)
+    return start, live.read(root, start, root.bytes_for(layout.end - layout.offset))
+
+
 def behind(values: Iterable[Value]) -> set[Node]:
     """The nodes that the program runs and that these values are, or are made from with no such node between."""
     found, seen, waiting = set[Node](), set[Value](), list(values)

@@ -22,6 +22,7 @@ from parity.errors import EngineCrash, ParityError
 from parity.faults import allowances
 from parity.graph.flow import Graph
 from parity.graph.kernels import Kernels
+from parity.graph.store import mark
 from parity.match.exact import ExactMatcher
 from parity.match.in_graphs import InGraphs, Located
 from parity.match.interpreted import Interpreter
@@ -31,7 +32,7 @@ from parity.replay.replay import Replay
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import Failure
 from parity.runs.invariance import Single
-from parity.runs.real_run import add_kernels, add_untapped
+from parity.runs.real_run import add_kernels, add_untapped, look_further
 from parity.verdict.account import RESULTS
 from parity.verdict.align import TapNames
 from parity.verdict.limits import as_rows
@@ -134,10 +135,12 @@ class DecoderCheck:
 
         with waiting("checking each kernel of the decoder"):
             tapped = run_again(captured, found.flow, graph.store, logits.values, kernels, same_tokens)
-        add_kernels(case, kernels)
         untapped = found.flow.results.real
         if not all(each in untapped for each in tapped):
             untapped = run_again(captured, found.flow, graph.store, logits.values)
+        doubted = [each for each in tapped if not case.failed and mark(tapped[each]) != mark(untapped[each])]
+        look_further(captured, graph.store, found.flow, kernels, doubted)
+        add_kernels(case, kernels)
         if not case.failed:
             first = {each: untapped[each] for each in logits.values}
             read, shipped = (found.results_of(each).tensors for each in (first | tapped, first))

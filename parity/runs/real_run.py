@@ -1,6 +1,6 @@
 """What a program really computes: each kernel against float64, and the output of a run that nothing interrupts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,15 +9,20 @@ import numpy as np
 from dumps import Dump
 from dumps.format import Array
 from dumps.taps import conform
+from parity.backends.examination import follow_up
+from parity.backends.runs import Runs
 from parity.capture.again import run_again
 from parity.capture.program import Captured
-from parity.departures.kernels import in_short, told
+from parity.departures.kernels import at, in_short, told
+from parity.errors import ParityError
+from parity.graph.flow import Flow
 from parity.graph.kernels import Kernels
 from parity.graph.rounding import as_a_kernel
-from parity.graph.store import Store
-from parity.graph.values import Compute, Value, evaluate, exactly
+from parity.graph.store import Store, mark
+from parity.graph.values import Compute, Value, ancestry, evaluate, exactly
 from parity.match.in_graphs import InGraphs
 from parity.progress import waiting
+from parity.recordings.recording import Recording
 from parity.verdict.account import UNTAPPED
 from parity.verdict.judge import as_untapped
 from parity.verdict.limits import floors_of
@@ -45,22 +50,52 @@ def judge_real_run(case: Case, program: Shipping, store: Store, found: InGraphs,
     if not found.results:
         return Dump({})
     values, flow, kernels = found.result_values, found.flow, Kernels(least)
+    captured, recorded = program.captured, isinstance(program.captured, Recording)
+    if isinstance(captured, Recording):
+        kernels.machine = captured.file.machine
+        if not case.failed and not all(each in flow.graphs[each.graph].results for each in values):
+            raise ParityError(
+                "the recording has only some rows of the model's output, as its graph goes on from there.\n"
+                "Flag that tensor with ggml_set_output, or pass the program as --capture."
+            )
     with waiting("checking each kernel"):
         tapped = found.results_of(run_again(program.captured, flow, store, values, kernels))
-    add_kernels(case, kernels)
-    if case.failed:
+    if case.failed or kernels.findings:
+        look_further(captured, store, flow, kernels, ())
+        add_kernels(case, kernels)
         return tapped
     if program.results:
         untapped = program.results
-    elif flow.results.real.keys() >= set(values) and not any(
-        node.is_opaque for graph in flow.graphs for node in graph.nodes
+    elif (
+        not recorded
+        and flow.results.real.keys() >= set(values)
+        and not any(node.is_opaque for graph in flow.graphs for node in graph.nodes)
     ):
         untapped = found.results_of(flow.results.real)
     else:
         with waiting("running the engine with no taps"):
-            untapped = found.results_of(run_again(program.captured, flow, store, values))
+            untapped = found.results_of(run_again(program.captured.uninterrupted(), flow, store, values))
+    if not recorded and mark(*(untapped.tensors[name] for name in tapped.tensors)) != mark(
+        *tapped.tensors.values()
+    ):
+        look_further(captured, store, flow, kernels, values)
+    add_kernels(case, kernels)
+    if recorded and kernels.unchecked:
+        case.account.lacking[KERNELS] = (
+            f"the recording lacks inputs of {at(kernels.unchecked[0])}. Record it again."
+        )
     add_untapped(case, found, tapped.tensors, untapped.tensors, kernels.precision, program.exact)
     return untapped
+
+
+def look_further(
+    captured: Captured, store: Store, flow: Flow, kernels: Kernels, doubted: Iterable[Value]
+) -> None:
+    """Why a node was wrong; or else the fused kernels behind results that have other bits when untapped."""
+    runs, given = Runs(captured, store), flow.taken_as_real
+    for graph in flow.graphs:
+        runs.learn(graph)
+    follow_up(runs, kernels, {each.graph for each in ancestry(doubted, given) if each not in given}, {})
 
 
 def add_kernels(case: Case, kernels: Kernels) -> None:

@@ -15,6 +15,7 @@ from parity.cache import Cache
 from parity.capture.program import Captured, can_capture
 from parity.causes.budget import Budget
 from parity.engines.base import Engine, Task
+from parity.engines.recording import RecordedProgram
 from parity.errors import EngineCrash
 from parity.faults.ids import is_of_a_graph
 from parity.graph.store import Store
@@ -64,7 +65,7 @@ def run(
                 found.facts |= engine_facts(engine, precision, why)
                 found.provenance |= engine.info.versions
                 found.provenance |= {f"{clip.name} sha256": clip.digest for clip in clips}
-                by_graph = engine.info.has_graph and can_capture()
+                by_graph = engine.info.has_graph and (can_capture() or isinstance(engine, RecordedProgram))
                 allow = [each for each in job.allow if not (by_graph and is_of_a_graph(each))]
                 how = {"deep": job["deep"], "details": job["details"], "draws": draws}
                 against = AgainstReplay(reference, file, precision, store, allow, job.left_out, **how)
@@ -92,9 +93,8 @@ def run(
         facts.enter_weights(found.cases, file, facts.file_problems(reference, file), evidence, unverified)
         if against:
             against.add_facts(found)
-        if found.facts.get("device") == "unknown" and (
-            devices := {each for case in found.cases for each in case.devices}
-        ):
+        engine.require_its_device(devices := {each for case in found.cases for each in case.devices})
+        if found.facts.get("device") == "unknown" and devices:
             found.facts["device"] = " and ".join(sorted(devices))
         if on_verdict:
             on_verdict(found)

@@ -42,6 +42,14 @@ def whisper_small(folder: str) -> None:
     random_weights.save_weights(target / "model.safetensors", tensors)
 
 
+def kernels(backend: str, arch: str, model: str, type: str) -> None:
+    from parity.cli import main
+
+    with tempfile.TemporaryDirectory() as folder:
+        convert.convert(arch, model, path := Path(folder, "model.gguf"), type=type)
+        sys.exit(main(["kernels", "--file", str(path), "--device", backend]))
+
+
 def probes(backend: str, model: str) -> None:
     """What the engine measures as it loads, and the precision that it then declares."""
     os.environ["GGML_PARITY_LOG"] = "1"

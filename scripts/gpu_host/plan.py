@@ -93,9 +93,12 @@ def _checks(backend: str, folder: Path) -> Iterator[Step]:
 
     first, *other_types = types
     yield Step("device", (*_CHECKS, "device", backend), vital=True)
+    if "whisper" in archs and whisper == str(folder / "seeded-whisper-small"):
+        yield Step("whisper-weights", (*_CHECKS, "whisper-small", whisper), vital=True)
+    for arch in archs:
+        words = ("kernels", backend, arch, whisper if arch == "whisper" else model, first)
+        yield Step(f"{arch}-{first}-kernels", (*_CHECKS, *words), shares=True)
     if "whisper" in archs:
-        if whisper == str(folder / "seeded-whisper-small"):
-            yield Step("whisper-weights", (*_CHECKS, "whisper-small", whisper), vital=True)
         yield Step("whisper-probes", (*_CHECKS, "probes", backend, whisper), shares=True)
         yield run("whisper", first)
         yield run("whisper", first, "exact-run", "--no-flash")

@@ -78,8 +78,9 @@ def test_a_fault_that_shows_only_without_taps_fails(judged, gguf_of, tmp_path, m
         """Its first run is left alone, and its second is read node by node."""
         other = copy.copy(self)
         other.task = replace(self.task, file=replace(self.task.file, path=bad))
-        runs = iter([real(self, samples, asked), real(other, samples, asked), real(self, samples, asked)])
-        return replace(real(self, samples, asked), words=lambda folder: next(runs).words(folder))
+        usual = real(self, samples, asked)
+        runs = iter([usual, real(other, samples, asked)])
+        return replace(usual, words=lambda folder: next(runs, usual).words(folder))
 
     monkeypatch.setattr(TranscribeCpp, "decoding", decoding)
     outcome = judged("--file", good)

@@ -220,6 +220,10 @@ static bool after_node(Tensor* node, bool ask, void* user) {
     return go_on;
 }
 
+typedef struct {
+    void* room[64];  // for a ggml_cgraph of any version
+} AnyGraph;
+
 // With no scheduler to call back, the graph is run in pieces that each end where it is to stop.
 static int compute_in_pieces(Run* run) {
     const Ggml* ggml = &run->ggml;
@@ -227,12 +231,17 @@ static int compute_in_pieces(Run* run) {
     void* context = ggml->init((ContextSettings){ggml->graph_overhead_custom(count, false), NULL, true});
     if (!context) return -1;
     void* piece = ggml->new_graph_custom(context, count, false);
+    // Only a view knows how often each node is read, without which no backend fuses. It is no public
+    // function.
+    AnyGraph (*view_of)(void*, int, int) = beside(run->function, "ggml_graph_view");
     int status = 0;
-    for (int i = 0; i < count && !status; ++i) {
+    for (int i = 0, first = 0; i < count && !status; ++i) {
         Tensor* node = ggml->graph_node(run->graph, i);
         ggml->graph_add_node(piece, node);
         if (node != run->stop && i + 1 < count) continue;
-        status = compute_and_wait(run, piece);
+        AnyGraph view = view_of ? view_of(run->graph, first, i + 1) : (AnyGraph){0};
+        status = compute_and_wait(run, view_of ? &view : piece);
+        first = i + 1;
         if (node == run->stop && !status) pause_after(run, node);
         ggml->graph_clear(piece);
     }

@@ -1,0 +1,15 @@
+# Loaded into other people's programs, whose own ggml it uses.
+add_library(record SHARED record.c)
+set_target_properties(record PROPERTIES PREFIX "" OUTPUT_NAME ggml-parity-record SUFFIX .so
+                      C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+target_include_directories(record PRIVATE ../../include)
+target_include_directories(record SYSTEM PRIVATE ${GGML_INCLUDE_DIR})
+target_compile_options(record PRIVATE ${warnings})
+if(APPLE)
+    target_link_options(record PRIVATE -undefined dynamic_lookup)
+else()
+    target_sources(record PRIVATE ../capture/loader.c)
+    target_compile_definitions(record PRIVATE _GNU_SOURCE)
+    target_link_libraries(record PRIVATE ${CMAKE_DL_LIBS})
+endif()
+install(TARGETS record LIBRARY DESTINATION native)
