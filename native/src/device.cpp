@@ -57,7 +57,11 @@ Device Device::find(const std::string& wanted) {
     const std::string key = lower(wanted);
     std::vector<std::string> names;
     for (const Device& device : devices) {
-        if (key == "auto" || key == device.kind() || key == lower(device.name())) return device;
+        if (key == "auto" || key == device.kind() || key == lower(device.name())) {
+            // Mesa's software driver gets the edge of a product wrong with cooperative matrices.
+            if (device.is_software()) setenv("GGML_VK_DISABLE_COOPMAT", "1", /*overwrite=*/0);
+            return device;
+        }
         names.push_back(device.name());
     }
     for (const char* backend : {"cuda", "vulkan", "metal"})
