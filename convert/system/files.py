@@ -33,9 +33,13 @@ def head_of(path: Path) -> bytes:
         return b""
 
 
+def is_lfs_pointer(head: bytes) -> bool:
+    return head.startswith(b"version https://git-lfs")
+
+
 def refuse_placeholder(path: Path, head: bytes) -> None:
     """Name the things that failed downloads leave in place of a file."""
-    if head.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(head):
         raise ConvertError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
     if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
         raise ConvertError(f"{path} is a web page, not the file itself. Download the raw file.")

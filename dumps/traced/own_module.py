@@ -1,11 +1,9 @@
 """A module that the user's code gives: an object in memory, a name in a file, or an entry point."""
 
 import contextlib
-import importlib
 import inspect
 import sys
 import traceback
-import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -21,9 +19,7 @@ from dumps.format import Array
 from dumps.importers import as_array
 from dumps.traced import nested
 from dumps.traced.subject import Subject
-
-_NAME = "ggml_parity_model"  # of the file, as a module
-_siblings: set[str] = set()  # what the last file imported from its own folder
+from dumps.traced.workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -76,50 +72,25 @@ class UserModule:
         module, inputs = made if isinstance(made, tuple) and len(made) == 2 else (made, None)
         return cls.of(module, inputs, f"what {what} gives")
 
+    @classmethod
+    def in_file(cls, workspace: Workspace, name: str, what: str, source: str | None) -> "UserModule":
+        with workspace.building():
+            made = cls.built(partial(workspace.find, name), what, source)
+        plainly = made.subject.call
+
+        def call(module: nn.Module, tensors: Mapping[str, Tensor]) -> Any:
+            with workspace.running():
+                return plainly(module, tensors)
+
+        made.subject.call = call
+        return made
+
     @property
     def stored(self) -> dict[str, LazyTensor]:
         return {
             name: LazyTensor(tuple(tensor.shape), str(tensor.dtype), partial(as_array, tensor, name))
             for name, tensor in self.subject.tensors.items()
         }
-
-
-def in_file(path: Path, name: str) -> Any:
-    """The file and the modules beside it are read anew each time, since they may have been edited."""
-    folder = path.resolve().parent
-    for stale in _siblings:
-        sys.modules.pop(stale, None)
-    importlib.invalidate_caches()
-    before, module = set(sys.modules), types.ModuleType(_NAME)
-    module.__file__, sys.modules[_NAME] = str(path), module
-    # Which an edit within a second would outlive.
-    cached, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # it stays, for what the model imports as it runs
-    sys.path.insert(0, str(folder))
-    try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    finally:
-        sys.path.remove(str(folder))
-        sys.dont_write_bytecode = cached
-        _siblings.clear()
-        _siblings.update(new for new in set(sys.modules) - before if _lies_in(new, folder))
-    if name not in vars(module):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == _NAME]
-        raise DumpError(f"{path} defines no {name}.\nName one of its own: {', '.join(own) or 'it has none'}.")
-    return vars(module)[name]
-
-
-def files_beside() -> list[Path]:
-    """What the last file imported from its own folder."""
-    return sorted(Path(vars(sys.modules[name])["__file__"]) for name in _siblings if name in sys.modules)
-
-
-def _lies_in(module: str, folder: Path) -> bool:
-    file, top = vars(sys.modules[module]).get("__file__"), module.partition(".")[0]
-    return isinstance(file, str) and any(
-        Path(file).is_relative_to(folder / each) for each in (top, f"{top}.py")
-    )
 
 
 @contextlib.contextmanager
@@ -132,7 +103,11 @@ def _users_code(what: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:  # it may raise anything
         if out_of_memory(error):
             raise
-        frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename != __file__]
+        frames = [
+            each
+            for each in traceback.extract_tb(error.__traceback__)
+            if Path(each.filename).parent != Path(__file__).parent
+        ]
         where = f" at {frames[0].filename}, line {frames[0].lineno}" if frames else ""
         raise DumpError(
             f"{what} fails{where}: {type(error).__name__}: {' '.join(str(error).split()):.400}\n"

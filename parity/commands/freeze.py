@@ -4,7 +4,9 @@ from parity.commands.gate import add_selection, selection_from
 from parity.gates.accepting import NotFrozen
 from parity.gates.check import unused_golden
 from parity.gates.freeze import freeze
+from parity.reports import text
 from parity.reports.format import printable
+from parity.verdict.result import Judgement
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,5 +33,12 @@ def run(arguments: argparse.Namespace) -> int:
         entry, data = outcome.entry, outcome.data
         done = "unchanged" if data is None else f"wrote {entry.golden} ({len(data) / 1000:.0f} kB)"
         lines += [f"- {entry.name}: {done}", *(f"  - {change}" for change in outcome.changes)]
+        lines += [f"  - warning: as it stands, the gate is not green: {why}" for why in outcome.warnings]
     print("\n".join(map(printable, [*lines, *map(unused_golden, selection.unused)])))
-    return 0
+    tried = Judgement([case for outcome in outcomes for case in outcome.cases])
+    if not tried.cases or tried.passed:
+        return 0
+    print(
+        f"\nThe goldens are up to date, and the gate would not be green:\n{text.findings_part(tried)}", end=""
+    )
+    return 1 if tried.verdict == "fail" else 2

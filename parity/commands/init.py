@@ -50,7 +50,16 @@ def run(arguments: argparse.Namespace) -> int:
     for key in values.keys() & {"model", "base"}:
         values[key] = Path(values[key]) if os.path.lexists(values[key]) else values[key]
 
+    known = {
+        id: what for id, what in job.engine().known_departures(job["arch"]).items() if id not in job.allow
+    }
+    if known:
+        values.pop("allow", None)
     lines = [f"{key} = {_toml(value, file.parent)}" for key, value in ({"name": name} | values).items()]
+    if known:
+        lines += [f"# What {job.engine().name} is known to compute otherwise than upstream.", "allow = ["]
+        lines += [f"    {_toml(id, file.parent)}," for id in job.allow]
+        lines += [*(f'    "{id}",  # {what}' for id, what in known.items()), "]"]
     offered = [kind_of(job.architecture).flag.name]
     offered += [] if job.architecture.traced else ["model", "file"]
     lines += [f"# {key}: {hint}" for key, hint in _HINTS.items() if key in offered and key not in values]

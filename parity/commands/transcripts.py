@@ -12,7 +12,7 @@ from parity.reports.files import REPORT_FLAGS, check_writable, save
 from parity.settings.job import Job
 from parity.settings.run_flags import run_flags
 from parity.studies.transcripts import page, references, report
-from parity.studies.transcripts.flags import ASKING, MAX_WER, asked_in
+from parity.studies.transcripts.flags import ASKING, MAX_WER, REFERENCES, asked_in
 from parity.studies.transcripts.result import Outcome
 from parity.studies.transcripts.study import TranscriptStudy, one_line, runtime_for, runtimes_for
 from parity.studies.transcripts.upstream import UpstreamTexts
@@ -26,7 +26,7 @@ _OF_THE_RUNTIME = ("threads", "flash", "timeout")
 _OWN = by_name(
     [
         Flag("file", "a model file; repeatable", Path, metavar="FILE", many=True, listed=True),
-        Flag("references", "the true texts: TSV, CSV or JSON lines", Path, metavar="FILE"),
+        REFERENCES,
         Flag(
             "engine",
             f"{', '.join(each.name for each in runtimes_for())} (default: the one that loads the file)",

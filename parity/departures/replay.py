@@ -49,7 +49,7 @@ class GraphReplay(Replay):
         real_row: Callable[[str], Row],
     ) -> None:
         super().__init__(passes, Precision())
-        self._interpreter, self._located, self._allowed, self._real_row = (
+        self.interpreter, self._located, self._allowed, self._real_row = (
             interpreter,
             located,
             allowed,
@@ -87,7 +87,7 @@ class GraphReplay(Replay):
         given = [tap for tap in self.request.given if tap in self._located and tap != name]
         # A later step that does nothing has the same values.
         starts = [tap for tap in given if tap in before or self._located[tap].values != own]
-        return self._interpreter.flow.taken_as_real | {
+        return self.interpreter.flow.taken_as_real | {
             value: array for tap in starts for value, array in self._located[tap].arrays.items()
         }
 
@@ -116,7 +116,7 @@ class GraphReplay(Replay):
     def _is_computed(self, leaf: Leaf) -> bool:
         if leaf.of_state or leaf.tensor.is_weight or leaf.stored.type in INTEGERS:
             return False
-        return not (self._interpreter.binder(leaf).names or is_plain(leaf.compute()))
+        return not (self.interpreter.binder(leaf).names or is_plain(leaf.compute()))
 
     def departures(self, name: str, row: Row) -> list[Found] | None:
         """Those of a failing step that are not allowed. None if they cannot be sought."""
@@ -152,7 +152,7 @@ class GraphReplay(Replay):
         error = row.error.tensor if row.error else math.inf
         tolerance = min(max(error / 10, 3 * FLOAT32_ROUNDING), row.limit.tensor)
         search = Search(
-            Span(located.values, known, self._interpreter.compute, located.tensor, self._rows(name)),
+            Span(located.values, known, self.interpreter.compute, located.tensor, self._rows(name)),
             calls,
             tolerance,
         )
@@ -162,7 +162,7 @@ class GraphReplay(Replay):
         if not partings and expected.shape == mended.shape:  # the step has no node at all
             value = located.values[0]
             reader = next(
-                (each for each in self._interpreter.flow.graphs[value.graph].values if value in each.reads),
+                (each for each in self.interpreter.flow.graphs[value.graph].values if value in each.reads),
                 value,
             )
             partings = [
@@ -180,7 +180,7 @@ class GraphReplay(Replay):
             mended = expected
         found = self._found[name] = []
         for number, parting in enumerate(_that_matter(partings, expected, floor)):
-            words = worded(parting, self._interpreter.binder)
+            words = worded(parting, self.interpreter.binder)
             if (
                 parting.moves is None
                 or parting.moves.shape != expected.shape

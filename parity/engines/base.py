@@ -103,7 +103,6 @@ class Engine:
     architectures: ClassVar[tuple[str, ...] | None] = None  # if it runs fewer than those formats hold
     one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
 
-    known_departures: ClassVar[tuple[str, ...]] = ()  # of a stock runtime, by the names in their ids
     task: Task
     info: EngineInfo
 
@@ -145,6 +144,10 @@ class Engine:
             return [sys.executable, "-P", "-m", module, str(path)]
 
         return Captured(words, self.task.folder, self.timeout([source]), **how)
+
+    def known_departures(self, arch: str) -> dict[str, str]:
+        """Of a stock runtime: each id, and what it is."""
+        return {}
 
     def require_its_device(self, used: Collection[str]) -> None:
         """`used` are the backends on which its nodes were seen to run."""

@@ -102,7 +102,10 @@ class WhisperCpp(Preset):
     name, formats, program, package = "whisper-cpp", ("whisper-cpp",), "whisper-cli", "whisper.cpp"
     arguments, for_taps, without_flash = "-m {file} -f {audio} -t {threads}", "-l en -bs 1 -nf", "-nfa"
     without_gpu = "-ng"
-    known_departures = ("gelu-table", "padding-visible")
+
+    def known_departures(self, arch: str) -> dict[str, str]:
+        padding = {"padding-visible=36": "36 keys of zero padding are visible to flash attention"}
+        return {"gelu-table": "GELU is the tanh form"} | (padding if self.settings["flash"] else {})
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         return ["does not apply the checkpoint's list of suppressed tokens"]
@@ -124,8 +127,13 @@ class LlamaCpp(Preset):
     architectures = ("qwen3-asr",)
     arguments = "-m {text_model} --mmproj {mmproj} --audio {audio} -t {threads}"
     for_taps, without_flash, in_pieces = "-p . -n 1 --temp 0 -c 4096 --no-warmup", "-fa off", True
-    known_departures = ("frame-count", "padding-not-trimmed")
     without_gpu = "-dev none --no-mmproj-offload"
+
+    def known_departures(self, arch: str) -> dict[str, str]:
+        return {
+            "frame-count=0": "the front end makes one frame too many; take this out for llama.cpp 1.0",
+            "padding-not-trimmed": "the last chunk keeps its padding rows; take this out for llama.cpp 1.0",
+        }
 
     def _on_its_device(self) -> list[str]:
         device = self.settings["device"]

@@ -83,7 +83,6 @@ def run_options(options: Options) -> dict[str, Any]:
 
 class TranscribeCpp(Transcriber):
     name, flags, formats = "transcribe-cpp", (DEVICE, THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
-    known_departures = ("mel-triangles", "norm-epsilon", "audio-not-padded")
 
     @property
     def _environment(self) -> dict[str, str]:
@@ -141,6 +140,14 @@ class TranscribeCpp(Transcriber):
             (samples, how),
         )
         return self.as_a_program(__name__, request, samples, environment=self._environment)
+
+    def known_departures(self, arch: str) -> dict[str, str]:
+        if arch in ("sensevoice", "funasr-nano"):
+            return {
+                "mel-triangles=Hz": "the mel filters are triangles in Hz, not in mel",
+                "norm-epsilon=1e-12": "LayerNorm's epsilon is 1e-12, not 1e-5",
+            }
+        return {"audio-not-padded": "audio under 0.5 s is not padded"} if arch == "qwen3-asr" else {}
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         windowed = self.task.options.get("attention") == "windowed"

@@ -9,11 +9,12 @@ from dumps import Dump, DumpError
 from dumps.taps import TapTable
 from parity.causes.budget import Budget
 from parity.errors import EngineCrash, ParityError
-from parity.gates import check, staleness
+from parity.gates import staleness
 from parity.gates.config import Entry
 from parity.gates.golden import FrozenInput, Golden, Window
 from parity.gates.prepared import PreparedCase
 from parity.gates.staleness import Pair
+from parity.gates.trial import Trial
 from parity.inputs.clip import Clip
 from parity.reports import summary
 from parity.reports.format import printable
@@ -22,13 +23,12 @@ from parity.runs.explain import explain
 from parity.runs.run import Session, task_of
 from parity.verdict.account import WEIGHTS
 from parity.verdict.align import align
-from parity.verdict.blocks import work
 from parity.verdict.describe import unusable
 from parity.verdict.judge import find_what_shows
 from parity.verdict.precision import allowed, with_f16_sums
 from parity.verdict.result import Case
 from parity.verdict.scope import wanted_results
-from parity.verdict.sketch import sketch, work_sketch
+from parity.verdict.stored_taps import as_its_own
 
 IF_MEANT = "If that is meant, run parity freeze --accept-changes."
 _NEVER_MEANT = "step-skipped"  # an allowance that is not offered
@@ -69,7 +69,7 @@ def change_since(old: Golden, prepared: PreparedCase, clips: Sequence[Clip], agr
     if not pairs:
         return unchecked("the golden holds none of the case's inputs for this model", agreed)
     try:
-        cases = check.run_engine(prepared, old, pairs, {}, {})
+        cases = Trial(prepared, old, pairs).cases({}, {})
     except DumpError as error:
         return unchecked(str(error).splitlines()[0].rstrip("."), agreed)
     for each in cases:
@@ -184,15 +184,9 @@ def _own(prepared: PreparedCase, first: str, dump: Dump, truth: Window, table: T
         if value is None or (flaw := unusable(value, value.shape or (1,))):
             problem = "it is missing" if value is None else flaw
             raise ParityError(f"the engine's {name} cannot be accepted: {problem}.\nFix that first.")
-        window[name] = replace(truth[name], value=sketch(name, value), own=True)
-        if (frozen := truth[name].work) and frozen.before in engine.tensors:
-            before = engine.tensors[frozen.before]
-            own = (
-                work_sketch(name, work(engine.tensors, name, before)) if before.shape == value.shape else None
+        window[name] = as_its_own(truth[name], name, engine.tensors)
+        if (added := window[name].work) and added.sketch is not None and not added.sketch.any():
+            raise ParityError(
+                f"the engine's {name} cannot be accepted: its block is skipped.\nFix that first."
             )
-            if own is not None and not own.any():
-                raise ParityError(
-                    f"the engine's {name} cannot be accepted: its block is skipped.\nFix that first."
-                )
-            window[name] = replace(window[name], work=None if own is None else replace(frozen, sketch=own))
     return window

@@ -31,7 +31,7 @@ class AgainstGolden:
         return SketchedTargets(table, {name: each.shape for name, each in sketches.items()}, sketches)
 
     def judge(
-        self, clip: Clip, matched: Matched, names: TapNames, untapped: Untapped, minor: bool = False
+        self, clip: Clip, matched: Matched, names: TapNames, untapped: Untapped | None, minor: bool = False
     ) -> Case:
         table, window = self.windows[clip.digest]
         if not {self.precision.key, self.precision.name} & window[table.output].floors.keys():

@@ -1,7 +1,6 @@
 """`parity gate`: from cases and their goldens to a judgement. With a model file, no reference is imported."""
 
 import time
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,16 +9,13 @@ from parity.cache import Cache, library_versions
 from parity.errors import Bug, EngineCrash, ParityError
 from parity.gates import file_hashes, staleness, texts
 from parity.gates import golden as golden_file
-from parity.gates.against_golden import AgainstGolden
 from parity.gates.config import Entry, Selection
 from parity.gates.golden import Golden
 from parity.gates.prepared import PreparedCase
-from parity.gates.staleness import Pair
+from parity.gates.trial import Trial
 from parity.refusals import as_parity_error
-from parity.runs.run import Session, engine_facts, task_of
 from parity.subjects.facts import enter_weights, file_problems
 from parity.verdict.align import some
-from parity.verdict.precision import allowed
 from parity.verdict.result import Case, Judgement, Problem, crashed, unjudged
 
 Facts = dict[str, str]
@@ -44,7 +40,7 @@ def gate(selection: Selection) -> Judgement:
             refusals.append(f"{entry.file}, case {entry.name!r}: {error}")
             cases, notes = [unjudged(entry.name, error)], []
         cases[0].seconds += max(time.monotonic() - started - sum(case.seconds for case in cases), 0)
-        _label(entry, cases, alone=len(selection.entries) == 1)
+        label(entry, cases, alone=len(selection.entries) == 1)
         found.cases += cases
         found.allowed += [each for each in entry.job.allow if each not in found.allowed]
         found.left_out += [each for each in entry.job.left_out if each not in found.left_out]
@@ -66,8 +62,7 @@ def _gated(entry: Entry, store: Cache, provenance: Facts) -> tuple[list[Case], l
     pairs, new = staleness.paired(prepared, golden, staleness.clips_of(prepared, golden))
     if not pairs:
         raise staleness.not_frozen(new)
-    cases = _judged(prepared, golden, pairs, provenance)
-    texts.check(prepared, golden, pairs, cases)
+    cases = judged(Trial(prepared, golden, pairs), provenance)
     cases += [unjudged(clip.name, staleness.not_frozen([clip])) for clip in new]
     notes = golden.notes + ([f"allowed: {', '.join(entry.job.allow)}"] if entry.job.allow else [])
     if entry.accept:
@@ -77,12 +72,18 @@ def _gated(entry: Entry, store: Cache, provenance: Facts) -> tuple[list[Case], l
     return cases, notes
 
 
-def _judged(prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair], provenance: Facts) -> list[Case]:
+def judged(trial: Trial, provenance: Facts) -> list[Case]:
+    """The engine, the file and the transcripts."""
+    prepared, golden = trial.prepared, trial.golden
     file, name, facts = prepared.file, prepared.entry.name, dict(golden.facts)
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(lambda: (file_hashes.fingerprint(file), file and file.digest))
+        # The converter may have rounded otherwise here, and then no graph gives the golden's values.
+        trial.proves |= prepared.entry.converts and bool(
+            file_hashes.changed(golden.fingerprint, hashing.result()[0])
+        )
         try:
-            cases = run_engine(prepared, golden, pairs, facts, provenance)
+            cases = trial.cases(facts, provenance)
         except (EngineCrash, ParityError) as error:
             wrong_file, _ = _file_problems(prepared, golden, hashing.result()[0])
             if isinstance(error, ParityError) and not wrong_file:
@@ -91,33 +92,17 @@ def _judged(prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair], prove
         fingerprint, digest = hashing.result()
     problems, unless = _file_problems(prepared, golden, fingerprint)
     enter_weights(cases, file, problems, "each has the hash that was frozen", unless)
+    for case in (each for each in cases if each.failed and problems and not prepared.entry.converts):
+        case.lead = (
+            f"the model file has changed since it was frozen, in {some([each.name for each in problems], 3)}. "
+            "If that is meant, run parity freeze"
+        )
     cases[0].facts = facts | cases[0].facts
     hashes = {"checkpoint": golden.checkpoint} | ({file.format.kind.lower(): digest} if file else {})
-    hashes |= {clip.name: clip.digest for clip, _ in pairs}
+    hashes |= {clip.name: clip.digest for clip, _ in trial.pairs}
     provenance |= {f"{name}: {what} sha256": str(value) for what, value in hashes.items()}
     provenance[f"{name}: frozen with"] = ", ".join(map(" ".join, golden.versions.items()))
-    return cases
-
-
-def run_engine(
-    prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair], facts: Facts, provenance: Facts
-) -> list[Case]:
-    """The engine's taps against the golden. What the engine says of itself goes into the last two."""
-    job = prepared.entry.job
-    windows = {
-        window.digest: (frozen.taps or job.architecture.taps, taps)
-        for clip, frozen in pairs
-        for window, taps in zip(clip.windows(job.architecture), frozen.windows, strict=True)
-    }
-    f16_sums = all(frozen.has_f16_sums for _, frozen in pairs)
-    with prepared.engine.started(task_of(prepared.reference, prepared.file, f16_sums)) as engine:
-        precision, why = allowed(
-            golden.origin["precision"], engine.info.declared, golden.allowed, frozen=True
-        )
-        facts |= engine_facts(engine, precision, why)
-        provenance |= engine.info.versions
-        against = AgainstGolden(windows, precision, job.left_out, golden.own_precision, golden.version)
-        return Session(engine, against, job.command_line).check([clip for clip, _ in pairs])
+    return cases + texts.checked(prepared, golden, trial.pairs)
 
 
 def _file_problems(
@@ -132,9 +117,10 @@ def _file_problems(
     return file_hashes.retyped(golden.fingerprint, found) + changed, None if whole else _UNHASHED
 
 
-def _label(entry: Entry, cases: list[Case], alone: bool) -> None:
+def label(entry: Entry, cases: list[Case], alone: bool) -> None:
+    one = [case for case in cases if case.name != texts.NAME]
     for case in cases:
-        case.name = entry.name if len(cases) == 1 else f"{entry.name}: {case.name}"
+        case.name = entry.name if len(one) == 1 and case is one[0] else f"{entry.name}: {case.name}"
         case.minor = case.minor or (case.passed and not alone) or case.unjudged
         case.command = None if case.unjudged else entry.command_line(case.command)
         if case.first_bad and entry.job.allow:

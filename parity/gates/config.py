@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from parity.flags import Flag, Spelling, as_flag, unknown_key
 from parity.gates.document import FILE_NAME, Table, key_of, read_tables
 from parity.settings.job import Job
 from parity.settings.run_flags import run_flags
-from parity.studies.transcripts.flags import MAX_WER
+from parity.studies.transcripts.flags import MAX_WER, REFERENCES, WITH_MAX_WER
 
 CASE = Flag("case", "only this case; repeatable", metavar="NAME", many=True)
 
@@ -37,6 +37,15 @@ class Accepted:
 
 
 @dataclass(frozen=True)
+class WordErrors:
+    """`max_wer`, and the keys that go with it."""
+
+    most: float
+    asked: dict[str, str]  # the language and the prompt, where they are no options of the model
+    references: Path | None
+
+
+@dataclass(frozen=True)
 class Entry:
     """One `[[case]]`. The paths of its job are relative to the folder of `file`."""
 
@@ -44,15 +53,11 @@ class Entry:
     name: str
     job: Job
     accept: Accepted | None
-    max_wer: float | None = None
+    wer: WordErrors | None = None
 
     @property
     def golden(self) -> Path:
-        """Any name gives a file of its own, inside the goldens folder."""
-        plain = re.sub(r"^\.|[^A-Za-z0-9_.-]", "_", self.name)[:80]
-        if plain != self.name:
-            plain += "+" + hashlib.sha256(self.name.encode()).hexdigest()[:8]
-        return self.file.with_suffix(".goldens") / f"{plain}.safetensors"
+        return _golden_of(self.file, self.name)
 
     def command_line(self, of_one_input: str | None = None) -> str:
         """The `parity run` that replays this case against the checkpoint, from the working folder."""
@@ -85,7 +90,12 @@ class Selection:
 
     def input_files(self) -> list[Path]:
         of_cases = (path for entry in self.entries for path in (entry.golden, *entry.job.input_files()))
-        return [self.file, *of_cases]
+        true = (
+            self.file.parent / each.wer.references
+            for each in self.entries
+            if each.wer and each.wer.references
+        )
+        return [self.file, *of_cases, *true]
 
 
 @contextlib.contextmanager
@@ -103,28 +113,39 @@ def select(file: Any, given: Mapping[str, Any], spell: Spelling = as_flag) -> Se
     path = path / FILE_NAME if path.is_dir() else path
     command = flags.command_line(["gate", str(path)], known, settings)
     tables, names = read_tables(path), settings.get(CASE.name, ())
-    entries = _entries(path, tables)
     for name in names:
         if not any(name in (each, table.written_as) for each, table in tables.items()):
             raise ParityError(f"{path} has no case {name!r}.\nIts cases are {', '.join(tables)}.")
     # A name that no case has itself selects all that its [[case]] makes.
     families = set(names) - set(tables)
     wanted = {*(names or tables), *(name for name, table in tables.items() if table.written_as in families)}
-    chosen = [each for each in entries if each.name in wanted]
-    return Selection(path, chosen, command, _unused(entries))
+    return Selection(path, _entries(path, tables, wanted), command, _unused(path, tables))
 
 
-def _unused(entries: Sequence[Entry]) -> list[Path]:
-    used = [entry.golden for entry in entries if entry.golden.exists()]
-    found = sorted(entries[0].golden.parent.glob("[!.]*.safetensors"))
+def _golden_of(file: Path, name: str) -> Path:
+    """Any name gives a file of its own, inside the goldens folder."""
+    plain = re.sub(r"^\.|[^A-Za-z0-9_.-]", "_", name)[:80]
+    if plain != name:
+        plain += "+" + hashlib.sha256(name.encode()).hexdigest()[:8]
+    return file.with_suffix(".goldens") / f"{plain}.safetensors"
+
+
+def _unused(file: Path, names: Iterable[str]) -> list[Path]:
+    used = [path for name in names if (path := _golden_of(file, name)).exists()]
+    found = sorted(file.with_suffix(".goldens").glob("[!.]*.safetensors"))
     return [path for path in found if not (path.exists() and any(map(path.samefile, used)))]
 
 
-def _entries(file: Path, tables: Mapping[str, Table]) -> list[Entry]:
+def _entries(file: Path, tables: Mapping[str, Table], wanted: Collection[str]) -> list[Entry]:
+    """The other cases are not read, as their files need not be there."""
     entries, applied, ignored = [], set[str](), set[str]()
     for name, table in tables.items():
         with _blaming(file, name):
-            entry, left_out = _entry(file, name, table)
+            values = _values(table)
+            if name not in wanted:
+                applied |= table.shared
+                continue
+            entry, left_out = _entry(file, name, values, table.shared)
         entries.append(entry)
         applied |= table.shared - left_out
         ignored |= left_out
@@ -133,10 +154,9 @@ def _entries(file: Path, tables: Mapping[str, Table]) -> list[Entry]:
     return entries
 
 
-def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
-    """With the shared keys that do not apply to it."""
+def _values(table: Table) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    valid = ["name", *run_flags(), "accept", MAX_WER.name]
+    valid = ["name", *run_flags(), "accept", *WITH_MAX_WER]
     for spelled, value in table.values.items():
         key = key_of(spelled)
         if key not in valid:
@@ -146,16 +166,26 @@ def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
         if isinstance(value, dict) and key != "accept":
             raise ParityError(f"{key} is a table, which is of the wrong type.\nWrite one value.")
         values[key] = value
+    return values
+
+
+def _entry(file: Path, name: str, values: dict[str, Any], shared: Collection[str]) -> tuple[Entry, set[str]]:
+    """With the shared keys that do not apply to it."""
     accept = _accepted(values.pop("accept")) if "accept" in values else None
-    max_wer = MAX_WER.checked(values.pop(MAX_WER.name), str) if MAX_WER.name in values else None
+    of_texts = flags.checked(
+        WITH_MAX_WER, {key: values.pop(key) for key in WITH_MAX_WER if key in values}, str
+    )
     job = None
     while job is None:
         try:
             job = Job.of(values, file.parent, spell=str)
         except DoesNotApply as stray:
-            if stray.setting not in table.shared:
+            if stray.setting not in shared:
                 raise
             del values[stray.setting]
+    if "language" in of_texts.keys() & job.architecture.defaults.keys():
+        values["language"] = of_texts.pop("language")
+        job = Job.of(values, file.parent, spell=str)
     if job["sweep"]:
         raise ParityError(
             "a sweep cannot be frozen, as it searches for its inputs while it runs.\n"
@@ -165,15 +195,22 @@ def _entry(file: Path, name: str, table: Table) -> tuple[Entry, set[str]]:
         raise ParityError(
             f"{key} needs the reference, which a gate does not run.\nRun parity run --{key} beside the gate."
         )
-    if max_wer is not None and (job["arch"] not in DECODERS or job.engine().chosen_by):
-        if MAX_WER.name not in table.shared:
+    if MAX_WER.name in of_texts and (job["arch"] not in DECODERS or job.engine().chosen_by):
+        if MAX_WER.name not in shared:
             raise ParityError(
                 "max_wer needs a speech model, and an engine that is not a command, a capture or a dump.\n"
                 "Give the file a case of its own, which its runtime then transcribes."
             )
-        max_wer = None
-    used = {*values, "accept", *([] if max_wer is None else [MAX_WER.name])}
-    return Entry(file, name, job, accept, max_wer), set(table.shared) - used
+        del of_texts[MAX_WER.name]
+    if MAX_WER.name not in of_texts:
+        if idle := [key for key in of_texts if key not in shared]:
+            raise ParityError(
+                f"{idle[0]} does not apply to {job['arch']} without max_wer.\nAdd that, or leave it out."
+            )
+        return Entry(file, name, job, accept), set(shared) - {*values, "accept"}
+    asked: dict[str, str] = {key: of_texts[key] for key in ("language", "prompt") if key in of_texts}
+    wer = WordErrors(of_texts[MAX_WER.name], asked, of_texts.get(REFERENCES.name))
+    return Entry(file, name, job, accept, wer), set(shared) - {*values, "accept", *of_texts}
 
 
 def _accepted(value: Any) -> Accepted:

@@ -1,9 +1,7 @@
 """`parity freeze`: from a case to its golden. Only what has changed is computed."""
 
 import contextlib
-import hashlib
 import json
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,25 +12,29 @@ import numpy as np
 
 from convert import ConvertError
 from convert.system.atomic import atomic_output
-from convert.system.files import file_digest
 from dumps.traced.table import TracedTable
 from parity.cache import Cache, library_versions
-from parity.errors import ParityError
-from parity.gates import accepting, file_hashes, staleness, texts
+from parity.errors import Bug, ParityError
+from parity.faults.ids import in_a_graph, is_of_a_graph
+from parity.gates import accepting, check, file_hashes, staleness, texts
 from parity.gates import golden as golden_file
 from parity.gates.accepting import NotFrozen
 from parity.gates.config import Entry
 from parity.gates.golden import VERSION, FrozenInput, Golden, Window, input_key
 from parity.gates.prepared import PreparedCase, prepare
 from parity.gates.staleness import Pair
+from parity.gates.trial import Trial
 from parity.inputs.clip import Clip
 from parity.progress import log
+from parity.refusals import as_parity_error
+from parity.reports import summary
 from parity.reports.format import at_most
 from parity.runs.against_replay import AgainstReplay
 from parity.subjects.facts import file_problems, model_facts, model_notes, unverified
 from parity.subjects.file import weight_types
 from parity.verdict.align import some
 from parity.verdict.precision import Precision, coarsest, precision_for, to_store
+from parity.verdict.result import Case, unjudged
 from parity.verdict.sketch import sketch
 
 if TYPE_CHECKING:
@@ -47,6 +49,8 @@ class FrozenCase:
     golden: Golden
     data: bytes | None  # None if the file stays as it is
     changes: list[str]  # what changed and why
+    cases: Sequence[Case] = ()  # the gate's judgement, as far as there was an engine to judge
+    warnings: Sequence[str] = ()  # what else the gate would say
 
 
 def freeze(
@@ -62,7 +66,8 @@ def freeze(
         with Cache() as store, entry.blamed():
             prepared = prepare(entry, store)
             siblings = [each.golden for each in outcomes if not each.entry.accept]
-            outcomes.append(_with_texts(prepared, _frozen(prepared, unused, siblings, agreed, again), store))
+            outcome = _with_texts(prepared, _frozen(prepared, unused, siblings, agreed, again), store)
+            outcomes.append(_tried(prepared, outcome))
     for outcome in outcomes:
         if outcome.data is not None:
             outcome.entry.golden.parent.mkdir(exist_ok=True)
@@ -95,7 +100,9 @@ def _frozen(
     if old and (gone := staleness.unused_inputs(old, pairs)):
         changes.append(f"removed {some(gone)}")
     if old and not (changes or again):
-        return FrozenCase(entry, old, None, [])
+        if (moved := staleness.with_its_files(prepared, old)).sources == old.sources:
+            return FrozenCase(entry, old, None, [])
+        return _to_write(entry, moved, ["the checkpoint is the same, in other files"])
 
     keeping = old and not (outdated or again)
     golden = replace(old, inputs=_distinct(pairs)) if old and keeping else empty
@@ -107,21 +114,57 @@ def _frozen(
             changes += said
         else:
             golden = replace(golden, inputs=golden.inputs + _distinct(truths))
+    return _to_write(entry, staleness.with_its_files(prepared, golden), changes or [why_again])
+
+
+def _to_write(entry: Entry, golden: Golden, changes: list[str]) -> FrozenCase:
     data = golden.to_bytes()
     if entry.golden.is_file() and entry.golden.read_bytes() == data:
         return FrozenCase(entry, golden, None, [])
-    return FrozenCase(entry, golden, data, changes or [why_again])
+    return FrozenCase(entry, golden, data, changes)
 
 
 def _with_texts(prepared: PreparedCase, outcome: FrozenCase, store: Cache) -> FrozenCase:
     golden = texts.frozen(prepared, outcome.golden, store)
-    if golden.texts == outcome.golden.texts:
+    if (golden.texts, golden.asked) == (outcome.golden.texts, outcome.golden.asked):
         return outcome
-    data, path = golden.to_bytes(), prepared.entry.golden
-    if path.is_file() and path.read_bytes() == data:
-        return FrozenCase(prepared.entry, golden, None, [])
     change = f"{'stored' if golden.texts else 'removed'} upstream's texts, for max_wer"
-    return FrozenCase(prepared.entry, golden, data, [*outcome.changes, change])
+    return _to_write(prepared.entry, golden, [*outcome.changes, change])
+
+
+def _tried(prepared: PreparedCase, outcome: FrozenCase) -> FrozenCase:
+    """With the gate's judgement, and with the proof of a ggml engine's graph if that holds."""
+    entry, golden = prepared.entry, outcome.golden
+    trial = Trial(
+        prepared, golden, staleness.paired(prepared, golden, entry.job.clips(prepared.reference))[0], True
+    )
+    try:
+        with as_parity_error():
+            cases = check.judged(trial, {})
+    except ParityError as error:
+        if isinstance(error, Bug):
+            raise
+        cases = [unjudged(entry.name, error)]
+    check.label(entry, cases, alone=True)
+    inputs = trial.proved()
+    if any(new.proofs != old.proofs for new, old in zip(inputs, golden.inputs, strict=True)):
+        change = "held the engine's graph against upstream, and stored it"
+        outcome = _to_write(entry, replace(golden, inputs=inputs), [*outcome.changes, change])
+    for case in cases:
+        if ids := summary.allow_ids(case.failures):
+            case.remedies.append(
+                f"in {entry.file.name}, that is allow = {json.dumps([*entry.job.allow, *ids.split(',')])}"
+            )
+    # An engine need not be built yet, a dump may be that of an earlier one, and max_wer is no part of a golden.
+    idle = [
+        case
+        for case in cases
+        if case.unjudged
+        or case.crashed
+        or (case.failed and (prepared.engine.one_input or texts.is_rate(case)))
+    ]
+    judged = [case for case in cases if not any(case is each for each in idle)]
+    return replace(outcome, cases=judged, warnings=list(dict.fromkeys(map(summary.one_line, idle))))
 
 
 def _empty(prepared: PreparedCase) -> Golden:
@@ -137,11 +180,7 @@ def _empty(prepared: PreparedCase) -> Golden:
         facts={},
         notes=[],
         versions={},
-        identity=hashlib.sha256(json.dumps(checkpoint.identity()).encode()).hexdigest(),
-        code={
-            os.path.relpath(path, prepared.entry.job.folder.resolve()): file_digest(path)
-            for path in prepared.reference.code_files()
-        },
+        identity=staleness.identity_of(checkpoint),
     )
 
 
@@ -178,6 +217,8 @@ def _outdated(prepared: PreparedCase, old: Golden, now: Golden) -> Iterator[str]
         yield f"upgraded from version {old.version}"
     yield from staleness.changed_settings(prepared.entry, old)
     yield from staleness.changed_code(prepared.entry, old)
+    if not prepared.reference.cacheable:
+        yield from (f"{name} has changed" for name in staleness.changed_sources(prepared.entry, old))
     if old.checkpoint != now.checkpoint:
         yield f"the checkpoint {prepared.reference.checkpoint.label} has changed"
     elif old.version > 1 and old.identity != now.identity:
@@ -200,25 +241,38 @@ def _with_truth(
         job["precision"], weight_types(file), any_device=True, f16_sums=job["device"] != "cpu"
     )
     model, f16_sums = reference.hooked(file), any(each.f16_sums for each in precisions)
-    shared = [frozen for each in alike for frozen in each.inputs if frozen.has_f16_sums == f16_sums]
+    shared = [
+        replace(own, proofs={}) for each in alike for own in each.inputs if own.has_f16_sums == f16_sums
+    ]
     known = replace(golden, inputs=shared)
     pairs, others = staleness.paired(prepared, known, clips)
+    allow = [each for each in job.allow if not is_of_a_graph(each)]
+    unrounded = [each for id in allow for each in in_a_graph(id)]
+
+    def windows(clip: Clip, allow: Sequence[str], precisions: Sequence[Precision]) -> list[Window]:
+        passes = partial(AgainstReplay(reference, file, precisions[0]).passes, model, allow=allow)
+        return [
+            frozen_window(passes(each.source, reference.options), precisions)
+            for each in clip.windows(job.architecture)
+        ]
+
     for clip in others:
         log(f"running the reference on {clip.name}")
-        passes = partial(AgainstReplay(reference, file, precisions[0]).passes, model, allow=job.allow)
-        by_window = (passes(each.source, reference.options) for each in clip.windows(job.architecture))
         stored, table = reference.inputs.from_checkpoint, model.on(clip.source).architecture.taps
         traced = table if isinstance(table, TracedTable) else None
         frozen = FrozenInput(
             clip.digest,
             staleness.input_file_digest(clip),
             clip.source.tolist() if stored and not traced else None,
-            [frozen_window(passes, precisions) for passes in by_window],
+            windows(clip, allow, precisions),
             clip.window(),
             clip.name,
             input_key(clip.settings, clip.file) if stored else None,
             clip.source if traced else None,
             traced,
+            windows(clip, unrounded, [Precision()])
+            if unrounded != allow and not prepared.entry.accept
+            else [],
         )
         pairs.append((clip, frozen))
     facts = model_facts(reference) | {"reference": f"{model.upstream.library}, float64"}

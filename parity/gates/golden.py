@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,12 @@ from dumps.format import Array
 from dumps.traced import arrays
 from dumps.traced.table import TracedTable
 from parity.errors import ParityError
+from parity.graph.marks import Mark
+from parity.match.known_graphs import KnownGraphs
 from parity.verdict.blocks import WorkError
 from parity.verdict.limits import Floor
 from parity.verdict.precision import with_f16_sums
+from parity.verdict.result import Row
 from parity.verdict.sketch import WORK_SKETCH, Sketch, sketch_shapes
 from parity.verdict.stored_taps import StoredTap, StoredWork
 
@@ -33,6 +36,22 @@ _AGAIN = "Restore it from version control, or run parity freeze."
 
 
 Window = dict[str, StoredTap]
+
+
+@dataclass(frozen=True, eq=False)
+class Proof:
+    """An engine's graph on one window, which `freeze` has held against upstream."""
+
+    scope: list[str]  # the engine, and what its case leaves out
+    known: KnownGraphs
+    rows: list[Row]  # as they were then
+    facts: dict[str, str]
+    marks: list[Mark]
+    foreign: list[str]  # the digests of the program's matrices that belong to no graph of this model
+    tables: list[str]  # those of the weights of which an input reads only some rows
+    inexact: bool = False  # some step cannot be run again in float64
+    # What the graph makes of its own weights, if that is not upstream's: it departs, or converts them as it loads.
+    own: Window | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +66,9 @@ class FrozenInput:
     # For a traced model: its input, so that a gate needs no processor, and the taps that it has on that.
     arguments: Array | None = None
     taps: TracedTable | None = None
+    # The windows for a graph, in which nothing rounds, if `allow` names a rounding.
+    unrounded: list[Window] = field(default_factory=list)
+    proofs: dict[int, Proof] = field(default_factory=dict)  # by window
 
     @property
     def source(self) -> Array:
@@ -77,7 +99,10 @@ class Golden:
     version: int = VERSION
     identity: str | None = None  # a digest of the checkpoint with every file that a model is built from
     deviating: list[str] = field(default_factory=list)  # the steps that an `accept` let in
-    code: dict[str, str] = field(default_factory=dict)  # the digest of each file of a user's model
+    # The digests of the files that the reference was built from: its code, and those that a gate may lack.
+    code: dict[str, str] = field(default_factory=dict)
+    sources: dict[str, str] = field(default_factory=dict)
+    asked: dict[str, str] = field(default_factory=dict)  # the language and the prompt of `texts`
     # For `max_wer`: upstream's pieces of each input, by its digest; and the normaliser's spellings.
     texts: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     spellings: dict[str, str] = field(default_factory=dict)
@@ -100,14 +125,22 @@ class Golden:
                 entry["work"] = {"before": work.before, "floors": work_floors, "skip": work.skip}
             return entry
 
-        def windows(number: int, frozen: FrozenInput) -> list[dict[str, Any]]:
-            return [
-                {name: stored(f"{number}/{index}/{name}", tap) for name, tap in window.items()}
-                for index, window in enumerate(frozen.windows)
-            ]
+        def window(where: str, taps: Window) -> dict[str, Any]:
+            return {name: stored(f"{where}/{name}", tap) for name, tap in taps.items()}
+
+        def proof(where: str, proved: Proof) -> dict[str, Any]:
+            marks = [[each.id, each.name, *each.summary] if each.name else [each.id] for each in proved.marks]
+            plain = {"known": vars(proved.known), "rows": list(map(asdict, proved.rows)), "marks": marks}
+            return vars(proved) | plain | {"own": proved.own and window(f"{where} own", proved.own)}
 
         def entry(number: int, frozen: FrozenInput) -> dict[str, Any]:
-            found = vars(frozen) | {"windows": windows(number, frozen)}
+            found = vars(frozen) | {
+                "windows": [window(f"{number}/{n}", each) for n, each in enumerate(frozen.windows)],
+                "unrounded": [
+                    window(f"{number}/{n} unrounded", each) for n, each in enumerate(frozen.unrounded)
+                ],
+                "proofs": {n: proof(f"{number}/{n}", frozen.proofs[n]) for n in sorted(frozen.proofs)},
+            }
             if frozen.taps is None:
                 return {name: value for name, value in found.items() if name not in ("arguments", "taps")}
             given = arrays.unpacked(frozen.source)
@@ -172,15 +205,29 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
             mask = np.unpackbits(mask, count=math.prod(shape)).reshape(shape).astype(bool)
         return StoredTap(sketch, floors, stored["peak"], work, mask, own=stored["own"])
 
+    def window(where: str, stored: dict[str, Any]) -> Window:
+        return {name: tap(f"{where}/{name}", each) for name, each in stored.items()}
+
+    def proof(where: str, stored: dict[str, Any]) -> Proof:
+        return replace(
+            Proof(**stored),
+            known=KnownGraphs(**stored["known"]),
+            rows=list(map(Row.restored, stored["rows"])),
+            marks=[Mark(*each[:2], summary=each[2:]) for each in stored["marks"]],
+            own=stored["own"] and window(f"{where} own", stored["own"]),
+        )
+
     def frozen(number: int, stored: dict[str, Any]) -> FrozenInput:
-        windows = [
-            {name: tap(f"{number}/{index}/{name}", each) for name, each in window.items()}
-            for index, window in enumerate(stored["windows"])
-        ]
+        unrounded, proofs = stored.get("unrounded", []), stored.get("proofs", {})
+        stored |= {
+            "windows": [window(f"{number}/{n}", each) for n, each in enumerate(stored["windows"])],
+            "unrounded": [window(f"{number}/{n} unrounded", each) for n, each in enumerate(unrounded)],
+            "proofs": {int(n): proof(f"{number}/{n}", each) for n, each in proofs.items()},
+        }
         if "taps" in stored:
             given = arrays.packed({name: tensors[f"{number}/input/{name}"] for name in stored["arguments"]})
             stored |= {"arguments": given, "taps": TracedTable.restored(stored["taps"])}
-        return replace(FrozenInput(**stored), windows=windows)
+        return FrozenInput(**stored)
 
     if "text" in manifest["origin"]:
         _upgrade(manifest)

@@ -39,7 +39,7 @@ def _needs(entry: Entry) -> Iterator[str]:
     yield _EXTRA_OF_ENGINE.get(engine, "")
     if job.has_file and job.format.name in _EXTRA_OF_ENGINE.values():
         yield job.format.name
-    if entry.max_wer is not None:
+    if entry.wer:
         runtimes = [each.name for each in runtimes_for(job.format)]
         yield from ("jiwer", "transformers", *(_EXTRA_OF_ENGINE.get(name, "") for name in runtimes[:1]))
     files = (each.file for each in job.reference().inputs.named(*job.inputs))

@@ -1,18 +1,27 @@
 """What a golden was made from, and whether a case still asks for the same."""
 
+import contextlib
+import hashlib
+import json
+import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from convert.system.files import file_digest
+from convert import ConvertError
+from convert.checkpoint import Checkpoint
+from convert.system.files import file_digest, head_of, is_lfs_pointer
 from parity.cache import Cache
 from parity.errors import ParityError
 from parity.gates.config import Entry
 from parity.gates.golden import FrozenInput, Golden, input_key
 from parity.gates.prepared import PreparedCase, prepare
 from parity.inputs.clip import Clip
+from parity.subjects.traced import file_and_name
 from parity.verdict.account import WEIGHTS
+from parity.verdict.align import some
 
 Pair = tuple[Clip, FrozenInput]
 
@@ -46,6 +55,8 @@ def fresh(entry: Entry, golden: Golden, store: Cache) -> PreparedCase:
     prepared = prepare(entry, store)
     if entry.opens_checkpoint and prepared.reference.checkpoint.digest() != golden.checkpoint:
         raise stale(f"the checkpoint {prepared.reference.checkpoint.label} has changed")
+    if (names := changed_sources(entry, golden)) and not _only_saved_again(prepared, golden):
+        raise stale(f"the model that it was frozen against has changed, in {some(names, 3)}")
     return prepared
 
 
@@ -53,6 +64,39 @@ def changed_code(entry: Entry, golden: Golden) -> list[str]:
     files = {name: entry.job.folder / name for name in golden.code}
     now = {name: file_digest(path) for name, path in files.items() if path.is_file()}
     return [f"{name} has changed" for name in files if now.get(name) != golden.code[name]]
+
+
+def changed_sources(entry: Entry, golden: Golden) -> list[str]:
+    """Of those that are at hand."""
+    files = {name: entry.job.folder / name for name in golden.sources}
+    at_hand = (name for name, path in files.items() if path.is_file() and not is_lfs_pointer(head_of(path)))
+    return [name for name in at_hand if file_digest(files[name]) != golden.sources[name]]
+
+
+def _only_saved_again(prepared: PreparedCase, golden: Golden) -> bool:
+    with contextlib.suppress(ParityError, ConvertError, ImportError):  # the light install reads no pickle
+        return prepared.reference.cacheable and identity_of(prepared.reference.checkpoint) == golden.identity
+    return False
+
+
+def identity_of(checkpoint: Checkpoint) -> str:
+    return hashlib.sha256(json.dumps(checkpoint.identity()).encode()).hexdigest()
+
+
+def with_its_files(prepared: PreparedCase, golden: Golden) -> Golden:
+    """Once the reference has run, for it may import late. Code that lies elsewhere need not be there in a gate."""
+    job = prepared.entry.job
+    folder, own = job.folder.resolve(), file_and_name(job["arch"])
+    homes = [folder, *([(folder / own[0]).resolve().parent] if own else [])]
+    code, sources = dict[str, str](), dict[str, str]()
+    # Where other processes' reads are seen too, these would make every golden stale at once.
+    ours = {path.resolve() for path in (prepared.entry.file, *prepared.entry.golden.parent.glob("*"))}
+    for path in (each for each in prepared.reference.files() if each.resolve() not in ours):
+        is_code = path.suffix == ".py" and any(map(path.is_relative_to, homes))
+        (code if is_code else sources)[os.path.relpath(path.parent.resolve() / path.name, folder)] = (
+            file_digest(path)
+        )
+    return replace(golden, code=code, sources=sources)
 
 
 def stale(why: str) -> ParityError:

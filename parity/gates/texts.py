@@ -12,66 +12,90 @@ from parity.gates.golden import Golden
 from parity.gates.prepared import PreparedCase
 from parity.gates.staleness import Pair
 from parity.settings.run_flags import run_flags
-from parity.studies.transcripts import report
-from parity.studies.transcripts.flags import MAX_WER, asked_in
+from parity.studies.transcripts import references, report
+from parity.studies.transcripts.flags import MAX_WER, REFERENCES, WITH_MAX_WER, asked_in
 from parity.studies.transcripts.result import Outcome
 from parity.studies.transcripts.study import TranscriptStudy, runtime_for
 from parity.studies.transcripts.upstream import Piece, UpstreamTexts
+from parity.verdict.account import CLAIMS
 from parity.verdict.result import Case, Problem, unjudged
 
-_NAME = "transcripts"
+NAME = "transcripts"
 _OF_THE_RUNTIME = ("threads", "flash", "timeout")
 _OF_THE_COMMAND = ("arch", "model", "base", "audio", "attention", "language", "itn", *_OF_THE_RUNTIME)
 
 
+def _asked(prepared: PreparedCase) -> DecodeOptions:
+    assert prepared.entry.wer
+    return asked_in({**prepared.reference.options, **prepared.entry.wer.asked})
+
+
 def frozen(prepared: PreparedCase, golden: Golden, store: Cache) -> Golden:
     """With the texts that the case needs, and no others."""
-    if prepared.entry.max_wer is None:
-        return replace(golden, texts={}, spellings={})
-    upstream = UpstreamTexts(prepared.reference, asked_in(prepared.reference.options), store)
+    if not (wer := prepared.entry.wer):
+        return replace(golden, texts={}, spellings={}, asked={})
+    upstream, kept = UpstreamTexts(prepared.reference, _asked(prepared), store), golden.asked == wer.asked
     pairs, _ = staleness.paired(prepared, golden, prepared.entry.job.clips(prepared.reference))
     texts = {
-        each.digest: golden.texts.get(each.digest) or list(map(asdict, upstream.pieces(clip)))
+        each.digest: (kept and golden.texts.get(each.digest)) or list(map(asdict, upstream.pieces(clip)))
         for clip, each in pairs
     }
-    # Only a spelling that leads to one of upstream's words can spare an error.
-    spoken = " ".join(piece["said"]["text"] for pieces in texts.values() for piece in pieces).lower()
+    # Only a spelling that leads to one of upstream's words, or to a true one, can spare an error.
+    said = [piece["said"]["text"] for pieces in texts.values() for piece in pieces]
+    spoken = " ".join([*said, *_true_texts(prepared, pairs).values()]).lower()
     used = {upstream.spellings[word] for word in upstream.spellings if word in spoken}
     spellings = {
         word: usual for word, usual in upstream.spellings.items() if usual in used or usual in spoken
     }
-    return replace(golden, texts=texts, spellings=spellings)
+    return replace(golden, texts=texts, spellings=spellings, asked=wer.asked)
+
+
+def _true_texts(prepared: PreparedCase, pairs: Sequence[Pair]) -> dict[str, str]:
+    wer, clips = prepared.entry.wer, {clip.name: clip.file for clip, _ in pairs if clip.file}
+    return (
+        references.matched(prepared.entry.job.folder / wer.references, clips)
+        if wer and wer.references
+        else {}
+    )
+
+
+def is_rate(case: Case) -> bool:
+    return any(each.name == MAX_WER.name for each in case.problems)
 
 
 def _piece(stored: dict[str, Any]) -> Piece:
     return Piece(stored["length"], DecodeOptions(**stored["asked"]), DecodedText(**stored["said"]))
 
 
-def check(prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair], cases: list[Case]) -> None:
-    """Add the rate to `cases`. If it is too high, that is a case of its own, and changes no tap's verdict."""
-    job, file, limit = prepared.entry.job, prepared.file, prepared.entry.max_wer
-    if limit is None or file is None:
-        return
+def checked(prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair]) -> list[Case]:
+    """The rate is a case of its own, and changes no tap's verdict."""
+    job, file, wer = prepared.entry.job, prepared.file, prepared.entry.wer
+    if wer is None or file is None:
+        return []
     if any(each.digest not in golden.texts for _, each in pairs):
-        cases.append(unjudged(_NAME, staleness.stale("max_wer has been added")))
-        return
-    study = TranscriptStudy(prepared.reference, asked_in(prepared.reference.options), golden.spellings)
-    for clip, each in pairs:
-        study.add(clip, list(map(_piece, golden.texts[each.digest])))
-    found = study.run(file, runtime_for(file)(**{name: job[name] for name in _OF_THE_RUNTIME}))
-    outcome = Outcome({}, [], study.upstream, [found], {}, limit)
-    if found.transcripts:
-        cases[0].facts["word error rate"] = (
-            f"{report.spelled(found.wer())} in {found.engine}; max_wer is {limit:g}"
-        )
-    if outcome.verdict == "pass":
-        return
-    known = run_flags() | {MAX_WER.name: MAX_WER}
-    settings = {name: job.settings[name] for name in _OF_THE_COMMAND if name in job.settings}
-    case = unjudged(_NAME, "; ".join(outcome.gaps))
-    case.problems = [Problem(MAX_WER.name, each) for each in outcome.failures]
-    case.notes = report.troubles(outcome)
-    case.command = flags.command_line(
-        [_NAME], known, settings | {"file": job.path or file.path, MAX_WER.name: limit}
+        return [unjudged(NAME, staleness.stale("max_wer has been added"))]
+    if golden.asked != wer.asked:
+        return [unjudged(NAME, staleness.stale("the language or the prompt has changed"))]
+    study, true = (
+        TranscriptStudy(prepared.reference, _asked(prepared), golden.spellings),
+        _true_texts(prepared, pairs),
     )
-    cases.append(case)
+    for clip, each in pairs:
+        study.add(clip, list(map(_piece, golden.texts[each.digest])), true.get(clip.name))
+    found = study.run(file, runtime_for(file)(**{name: job[name] for name in _OF_THE_RUNTIME}))
+    outcome = Outcome({}, [], study.upstream, [found], {}, wer.most)
+    case = Case(NAME, problems=[Problem(MAX_WER.name, each) for each in outcome.failures], minor=True)
+    for claim in CLAIMS:
+        case.account.enter(claim, "its texts were compared", unless="; ".join(outcome.gaps))
+    if found.transcripts:
+        rates = f"{report.spelled(found.wer())} in {found.engine}; max_wer is {wer.most:g}"
+        if outcome.has_references:
+            ours, theirs = (report.spelled(each.wer("reference")) for each in (found, study.upstream))
+            rates += f"; against the true texts {ours}, where upstream has {theirs}"
+        case.facts["word error rate"], case.lead = rates, f"word error rate {rates}" if case.passed else None
+    case.notes, case.remedies = report.troubles(outcome), report.worst_clips(found) if case.failed else []
+    settings = {name: job.settings[name] for name in _OF_THE_COMMAND if name in job.settings}
+    settings |= {"file": job.path or file.path, MAX_WER.name: wer.most, **wer.asked}
+    settings |= {REFERENCES.name: wer.references} if wer.references else {}
+    case.command = flags.command_line([NAME], run_flags() | WITH_MAX_WER, settings)
+    return [case]

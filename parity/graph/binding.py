@@ -1,7 +1,7 @@
 """Finds each weight of a graph among upstream's by its values, and judges it against its type's error."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +11,7 @@ from convert.formats import weight_types
 from convert.formats.weight_check import compare_stored
 from dumps.format import Array
 from dumps.masks import HIDING
-from parity.graph.arrangements import NEAR, Arrangement, Finder, Pool, distance
+from parity.graph.arrangements import NEAR, Arrangement, Derived, Finder, Pool, distance
 from parity.graph.folds import folded
 from parity.graph.tensor import FLOATS, INTEGERS
 from parity.graph.values import Leaf
@@ -83,6 +83,20 @@ class Binder:
         for way in self._finder.arrangements(leaf, rows, True, is_table):
             yield way
             yield from folded(way, self._pool, leaf, rows)
+
+
+class AsLoaded(Binder):
+    """With no checkpoint: each weight stands for itself. `foreign` are the digests of another model's matrices."""
+
+    def __init__(self, foreign: Collection[str] = ()) -> None:
+        super().__init__(Pool({}, dict[str, Array]().__getitem__, Derived))
+        self._foreign = foreign
+
+    def __call__(self, leaf: Leaf) -> Bound:
+        return Bound(leaf.compute)
+
+    def recognises(self, leaf: Leaf) -> bool:
+        return not (self._foreign and leaf.stored.digest() in self._foreign)
 
 
 def is_plain(values: Array) -> bool:

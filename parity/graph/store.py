@@ -32,6 +32,9 @@ class Stored:
     def values(self) -> Array:
         return decoded(self.data(), self.type)
 
+    def digest(self) -> str:
+        return hashlib.sha256(self.data().data).hexdigest()[:32]
+
 
 class Store:
     def __init__(self, folder: Path) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dumps import Dump
 from dumps.format import Array
-from parity.capture.candidates import Candidate, View
+from parity.capture.candidates import Candidate, View, row_count
 from parity.capture.live import Live
 from parity.capture.pieces import by_role, joined
 from parity.capture.program import Captured, Program
@@ -35,8 +35,16 @@ class Located:
         return self.view.candidate.of
 
     def tensor(self, arrays: Mapping[Value, Array]) -> Array:
-        holding = self.view.candidate.holding([arrays[each] for each in self.values])
-        return replace(self.view, candidate=holding).tensor(self.cropped)
+        return self._holding(arrays).tensor(self.cropped)
+
+    def padding(self, arrays: Mapping[Value, Array]) -> Array:
+        """The rows beyond the tap's."""
+        return self._holding(arrays).rows[row_count(self.view.shape) :]
+
+    def _holding(self, arrays: Mapping[Value, Array]) -> View:
+        return replace(
+            self.view, candidate=self.view.candidate.holding([arrays[each] for each in self.values])
+        )
 
     @property
     def arrays(self) -> dict[Value, Array]:

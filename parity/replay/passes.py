@@ -192,4 +192,6 @@ class Passes:
             sizes = {
                 block: distance(expected[before], expected[block]).tensor for block, before in inputs.items()
             }
-            return blocks.skip_effects(sizes, measure, needed, self.table.one_stream)
+            return blocks.skip_effects(
+                sizes, measure, needed, None if self.table.one_stream else blocks.stacks_of(inputs)
+            )

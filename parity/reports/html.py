@@ -54,8 +54,7 @@ def _json(data: object) -> str:
 
 
 def _mark(case: Case) -> Markup:
-    kind = "mark pass" if case.passed else "mark fail"
-    return tag("span", f"{_SIGNS[case.verdict]} {summary.word(case)}", class_=kind)
+    return tag("span", f"{_SIGNS[case.verdict]} {summary.word(case)}", class_=f"mark {case.verdict}")
 
 
 def _pairs(items: Mapping[str, str], kind: str = "facts") -> Markup:
@@ -81,14 +80,14 @@ def _verdict(report: Judgement, cases: Sequence[Case]) -> Markup:
         *more,
         _pairs(summary.report_facts(report), "inline"),
         *_notes(report.notes),
-        class_="pass" if report.passed else "fail",
+        class_=report.verdict,
     )
 
 
 def _finding(case: Case, index: int, report: Judgement) -> Markup:
     lines = summary.findings(case) + (summary.next_step(report, case) if report.from_goldens else [])
     name = [tag("a", case.name, href=f"#case-{index}")] if len(report.cases) > 1 else []
-    return tag("div", *name, _list(at_most(_MOST_LINES, lines)), class_="finding")
+    return tag("div", *name, _list(at_most(_MOST_LINES, lines)), class_=f"finding {case.verdict}")
 
 
 def _list(lines: Iterable[str]) -> Markup:
@@ -149,7 +148,7 @@ def _departure(departure: Departure) -> Markup:
 
 def _table_row(row: Row) -> Markup:
     cells = [*summary.cells(row), "; ".join(filter(None, (str(row.cause or ""), row.description)))]
-    return tag("tr", *(tag("td", cell) for cell in cells), class_=row.status == "fail" and "fail")
+    return tag("tr", *(tag("td", cell) for cell in cells), class_=row.status != "pass" and row.status)
 
 
 def _provenance(report: Judgement) -> Markup:

@@ -97,8 +97,15 @@ def report_facts(report: Judgement) -> dict[str, str]:
 
 def one_line(case: Case) -> str:
     """Why a case did not pass."""
+    if case.lead:
+        return case.lead
     if case.first_bad:
-        return f"first bad tap {case.first_bad.name}: {case.cause or case.description}"
+        said = (
+            [case.narrowed, case.description]
+            if case.narrowed and not case.cause
+            else [case.cause or case.description]
+        )
+        return f"first bad tap {case.first_bad.name}: {'; '.join(filter(None, said))}"
     return case.description or "nothing was judged"
 
 
@@ -108,6 +115,8 @@ def worst_share(case: Case) -> str:
 
 def closeness(case: Case) -> str:
     """How near a passing case is to failing."""
+    if case.lead:
+        return case.lead
     rows = [row for row in case.rows if row.share is not None]
     nearest = max(rows, key=lambda row: row.share or 0, default=None)
     return f"at most {worst_share(case)} its limit" + (
@@ -126,7 +135,9 @@ def lead(report: Judgement) -> list[str]:
     """What the reader of a red gate needs first."""
     if report.passed or not (report.from_goldens and report.cases):
         return []
-    case = min(worst_first(report.cases), key=lambda case: (not case.failed, not case.first_bad))
+    case = min(
+        worst_first(report.cases), key=lambda case: (not case.failed, not case.lead, not case.first_bad)
+    )
     return [f"{word(case)}: {case.name}: {one_line(case)}", *next_step(report, case)]
 
 
@@ -160,7 +171,7 @@ def cause(row: Row) -> str | None:
 
 def findings(case: Case) -> list[str]:
     """Why a case failed: the first bad tap, then every other independent finding."""
-    lines = at_most(_MOST_PROBLEMS, map(str, case.problems))
+    lines = [*filter(None, [case.lead]), *at_most(_MOST_PROBLEMS, map(str, case.problems))]
     for count, departure in enumerate(case.departures, 1):
         lines += _told(f"{count}. " * (len(case.departures) > 1), departure)
     alike: dict[str, list[Row]] = {}

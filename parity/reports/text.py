@@ -89,6 +89,8 @@ def last_line(report: Judgement) -> str:
     if report.passed or not report.cases:
         return printable(summary.headline(report))
     first = summary.worst_first(report.cases)[0]
+    if first.lead:
+        return printable(f"{summary.word(first)}{summary.share_of_cases(report)}: {first.lead}")
     where = f"the first bad tap is {first.first_bad.name}: " if first.first_bad else ""
     said = f"{summary.word(first)}{summary.share_of_cases(report)}: {where}{first.description or 'nothing was judged'}"
     located = [each for each in first.departures if first.first_bad and first.first_bad.name in each.taps]

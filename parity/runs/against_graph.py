@@ -27,7 +27,7 @@ from parity.match.outputs import Matched, match
 from parity.progress import waiting
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import Failure
-from parity.runs.real_run import Shipping, judge_real_run
+from parity.runs.real_run import Shipping, judge_real_run, rounds_more_than_asked
 from parity.subjects.file import weight_types
 from parity.verdict.account import WEIGHTS
 from parity.verdict.align import TapNames, some
@@ -61,14 +61,8 @@ class AgainstGraph:
         """The rounding that any product is allowed, whatever its types."""
         return self.asked or "f32"
 
-    def rounds_more_than_asked(self, case: Case) -> bool:
-        """Whether it may. The graph is blind to rounding, so then the real taps must pass too."""
-        types = precision_for(weight_types(self.real.file))
-        return bool(
-            self.asked
-            and case.rounds
-            and (self.asked == "f32" or coarsest([self.asked, types]) != self.asked)
-        )
+    def needs_taps(self, case: Case) -> bool:
+        return rounds_more_than_asked(case, self.asked, precision_for(weight_types(self.real.file)))
 
     def binder(self, model: HookedModel, source: Array, options: Options) -> Binder:
         """`source` serves to see what upstream computes of its weights, if that is ever asked."""
@@ -106,7 +100,7 @@ class AgainstGraph:
             case, replay = real.recalled(kept), None
             matched = Matched(Dump({}), kept["sources"], kept["matching"], found)
         else:
-            case, matched, replay = self._by_the_graph(clip, program.captured, minor)
+            case, matched, replay = self.by_the_graph(clip, program.captured, minor)
             if store and replay and matched.in_graphs and not (case.failed or replay.fell_back):
                 graphs = asdict(KnownGraphs.of(matched.in_graphs))
                 store.keep(
@@ -134,7 +128,7 @@ class AgainstGraph:
             real.add_remarks(case, replay, results.tensors[output])
         return case, matched, results
 
-    def _by_the_graph(
+    def by_the_graph(
         self, clip: Clip, captured: Captured, minor: bool
     ) -> tuple[Case, Matched, GraphReplay | None]:
         reference, targets = self.real.reference, self.exact.targets(clip)

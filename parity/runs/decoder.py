@@ -29,6 +29,7 @@ from parity.match.interpreted import Interpreter
 from parity.match.targets import ReplayedTargets
 from parity.progress import log, waiting
 from parity.replay.replay import Replay
+from parity.runs.against_graph import AgainstGraph
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import Failure
 from parity.runs.invariance import Single
@@ -52,10 +53,10 @@ _FEWEST_STEPS, _MOST_STEPS, _WEIGHTS_READ = 4, 32, 1 << 30
 
 
 class DecoderCheck:
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: "Session", graph: AgainstGraph | None) -> None:
         library()
-        assert isinstance(session.engine, ShowsDecoder) and session.graph
-        self._session, self._engine, self._graph = session, session.engine, session.graph
+        assert isinstance(session.engine, ShowsDecoder) and graph
+        self._session, self._engine, self._graph = session, session.engine, graph
         reference, self._name = self._graph.real.reference, session.engine.task.architecture.name
         with waiting("loading upstream's decoder"):
             reference.require_usual_decoder()

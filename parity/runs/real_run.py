@@ -26,6 +26,7 @@ from parity.recordings.recording import Recording
 from parity.verdict.account import UNTAPPED
 from parity.verdict.judge import as_untapped
 from parity.verdict.limits import floors_of
+from parity.verdict.precision import coarsest
 from parity.verdict.result import Case, Problem, Row
 from parity.verdict.rows import identical, measured
 
@@ -86,6 +87,11 @@ def judge_real_run(case: Case, program: Shipping, store: Store, found: InGraphs,
         )
     add_untapped(case, found, tapped.tensors, untapped.tensors, kernels.precision, program.exact)
     return untapped
+
+
+def rounds_more_than_asked(case: Case, asked: str | None, of_the_weights: str) -> bool:
+    """Whether it may. The graph is blind to rounding, so then the real taps must pass too."""
+    return bool(asked and case.rounds and (asked == "f32" or coarsest([asked, of_the_weights]) != asked))
 
 
 def look_further(

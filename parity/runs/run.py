@@ -65,7 +65,7 @@ def run(
                 found.facts |= engine_facts(engine, precision, why)
                 found.provenance |= engine.info.versions
                 found.provenance |= {f"{clip.name} sha256": clip.digest for clip in clips}
-                by_graph = engine.info.has_graph and (can_capture() or isinstance(engine, RecordedProgram))
+                by_graph = shows_its_graph(engine)
                 allow = [each for each in job.allow if not (by_graph and is_of_a_graph(each))]
                 how = {"deep": job["deep"], "details": job["details"], "draws": draws}
                 against = AgainstReplay(reference, file, precision, store, allow, job.left_out, **how)
@@ -83,7 +83,7 @@ def run(
                 if job["decoder"]:
                     from parity.runs.decoder import DecoderCheck
 
-                    decoder = DecoderCheck(session).cases
+                    decoder = DecoderCheck(session, graph).cases
                 found.cases += session.check(clips, decoder)
                 found.cases += sweep(session, reference.inputs) if job["sweep"] else []
         except EngineCrash as crash:
@@ -100,7 +100,7 @@ def run(
             on_verdict(found)
         explain(against.failures if against else [], Budget(job["cause_budget"]))
         for case in found.cases:
-            case.remedies += known_departures(case, engine, job.allow)
+            case.remedies += known_departures(case, engine, job["arch"], job.allow)
     return found
 
 
@@ -117,6 +117,14 @@ class Against(Protocol):
     ) -> Case: ...
 
 
+class ByGraph(Protocol):
+    """Judges a ggml program's graph: against upstream, or against what a golden knows of it."""
+
+    def judge(self, clip: Clip, program: Shipping, minor: bool) -> tuple[Case, Matched, Dump]: ...
+
+    def needs_taps(self, case: Case) -> bool: ...
+
+
 @dataclass(frozen=True)
 class Session:
     """A started engine, and what it is held against."""
@@ -125,14 +133,18 @@ class Session:
     against: Against
     # The command that runs the same engine on the inputs that these settings name.
     repeat: Callable[[Mapping[str, Any]], str | None] = lambda settings: None
-    graph: AgainstGraph | None = None  # with this, an input that is run alone is judged by the engine's graph
+    graph: ByGraph | None = None  # with this, an input that is run alone is judged by the engine's graph
 
     def single(self, clip: Clip, minor: bool = False) -> Single:
         """One window, run alone."""
         single, matched = self._by_graph(clip, minor) if self.graph else self._by_taps(clip, minor)
-        if self.graph and not single.case.failed and self.graph.rounds_more_than_asked(single.case):
-            by_taps = self._by_taps(clip, minor)
-            single, matched = by_taps if by_taps[0].case.failed else (single, matched)
+        if self.graph and not single.case.failed and self.graph.needs_taps(single.case):
+            by_graph, by_taps = single.case, self._by_taps(clip, minor)
+            if RESULTS not in by_graph.account.shown:  # the graph did not tell
+                by_taps[0].case.notes += by_graph.notes
+                by_taps[0].case.account.lacking |= by_graph.account.lacking
+            if by_taps[0].case.failed or RESULTS not in by_graph.account.shown:
+                single, matched = by_taps
         case = single.case
         if matched.in_graphs and not (
             until_of(self.against.leave_out) or REST_OF_GRAPH in self.against.leave_out
@@ -224,16 +236,21 @@ def _require_an_end(case: Case, found: InGraphs) -> None:
     )
 
 
-def known_departures(case: Case, engine: Engine, allowed: Sequence[str]) -> list[str]:
+def known_departures(case: Case, engine: Engine, arch: str, allowed: Sequence[str]) -> list[str]:
     """For a stock runtime, which of the departures found it is known to have."""
     ids = dict.fromkeys(id for row in case.failures if row.cause for id in row.cause.ids)
-    known = [id for id in ids if re.split("[=@]", id)[0] in engine.known_departures]
+    names = {id.partition("=")[0] for id in engine.known_departures(arch)}
+    known = [id for id in ids if re.split("[=@]", id)[0] in names]
     if not known:
         return []
     which = f"{' and '.join(known)} {'are known departures' if known[1:] else 'is a known departure'}"
     return [
         f"{which} of {engine.name}. To judge all else, pass --allow {shlex.quote(','.join([*allowed, *known]))}"
     ]
+
+
+def shows_its_graph(engine: Engine) -> bool:
+    return engine.info.has_graph and (can_capture() or isinstance(engine, RecordedProgram))
 
 
 def task_of(reference: Reference, file: ModelFile | None, f16_sums: bool = False) -> Task:

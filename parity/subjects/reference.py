@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import convert
+from convert import seeded
 from convert.checkpoint import Checkpoint
+from convert.checkpoint.side_files import PATTERNS
 from convert.formats.base import Format
 from convert.formats.stored import Verification
 from convert.sources import local_path, open_from
@@ -81,9 +83,14 @@ class Reference:
     def _checkpoint_identity(self) -> list[object]:
         return self.checkpoint.identity()
 
-    def code_files(self) -> list[Path]:
-        """The user's own files that build it."""
-        return []
+    def files(self) -> list[Path]:
+        """The user's own files that it has been built from, so far."""
+        found, checkpoint = list[Path](), cast("Checkpoint | None", self.checkpoint)
+        while checkpoint:
+            if local_path(self.folder, checkpoint.label) and checkpoint.label not in seeded.SIZES:
+                found += [*checkpoint.weight_files, *checkpoint.side.known(PATTERNS).values()]
+            checkpoint = checkpoint.base
+        return found
 
     def require_usual_decoder(self) -> None:
         """Upstream's decoder is built with its head tied to its embedding, and a whole plan refuses any other."""

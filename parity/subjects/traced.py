@@ -13,10 +13,11 @@ import numpy as np
 from convert.checkpoint import Checkpoint, lora
 from convert.checkpoint.packed import refuse_packed
 from convert.checkpoint.side_files import SideFiles
-from convert.sources import read_source
+from convert.sources import local_path, read_source
 from dumps.format import Array
 from dumps.traced import arrays
 from dumps.traced.table import UNTRACED
+from dumps.traced.workspace import Workspace
 from dumps.upstream import Architecture, NamedInput
 from parity import plugins
 from parity.errors import ParityError
@@ -60,18 +61,22 @@ def traced_reference(arch: str, source: str | None, folder: Path) -> Reference:
     if arch == TRANSFORMERS:
         return TransformersReference(traced_architecture(arch), source, folder=folder)
 
+    found, beside = file_and_name(arch), folder / source if source and (folder / source).exists() else None
+    if found and not (folder / found[0]).is_file():
+        raise ParityError(
+            f"{folder / found[0]} does not exist.\nName a Python file, and a module or a function in it."
+        )
+    workspace = Workspace(folder / found[0], filter(None, [folder, beside])) if found else None
+
     def build() -> UserModule:
-        from dumps.traced.own_module import UserModule, in_file
+        from dumps.traced.own_module import UserModule
 
-        beside = str(folder / source) if source and (folder / source).exists() else source
-        if found := file_and_name(arch):
-            return UserModule.built(lambda: in_file(folder / found[0], found[1]), arch, beside)
-        return UserModule.built(plugins.installed(plugins.ARCHITECTURES)[arch].load, arch, beside)
+        given = str(beside) if beside else source
+        if found and workspace:
+            return UserModule.in_file(workspace, found[1], arch, given)
+        return UserModule.built(plugins.installed(plugins.ARCHITECTURES)[arch].load, arch, given)
 
-    code = folder / found[0] if (found := file_and_name(arch)) else None
-    if code and not code.is_file():
-        raise ParityError(f"{code} does not exist.\nName a Python file, and a module or a function in it.")
-    return OwnReference(traced_architecture(arch), source, folder=folder, build=build, code=code)
+    return OwnReference(traced_architecture(arch), source, folder=folder, build=build, workspace=workspace)
 
 
 class TracedReference(Reference):
@@ -97,7 +102,7 @@ class TracedReference(Reference):
 @dataclass(eq=False, kw_only=True)
 class OwnReference(TracedReference):
     build: Callable[[], UserModule]
-    code: Path | None = None  # the file that it is built in
+    workspace: Workspace | None = None  # of the file that it is built in
 
     cacheable = False  # its code may import or read anything
 
@@ -118,10 +123,10 @@ class OwnReference(TracedReference):
     def identity(self) -> list[object]:
         return []
 
-    def code_files(self) -> list[Path]:
-        from dumps.traced.own_module import files_beside
-
-        return [self.code.resolve(), *files_beside()] if self._own and self.code else []
+    def files(self) -> list[Path]:
+        named = local_path(self.folder, self.source or "")
+        own = [named] if named and named.is_file() else []
+        return own + (self.workspace.files if self._own and self.workspace else [])
 
     def subject(self) -> Subject:
         return self._own.subject

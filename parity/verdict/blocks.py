@@ -14,8 +14,10 @@ from dumps.taps import TapTable
 from parity.verdict.limits import CEILING, CHANCE, FLOAT32_ROUNDING, TENSOR_FACTOR
 from parity.verdict.result import Row
 
-# A block that was not skipped for real is taken to show this many times less than the faintest that was.
-_UNMEASURED, _UNMEASURED_IN_A_GRAPH = 10, 1000
+# A block that was not skipped for real is taken to show this many times less than the faintest that was: of
+# its own stack, or else of any.
+_UNMEASURED, _UNMEASURED_ELSEWHERE = 10, 1000
+_MOST_SKIPPED = 16
 
 
 @dataclass(frozen=True)
@@ -101,23 +103,37 @@ def unseen_blocks(
 
 
 def skip_effects(
-    sizes: Mapping[str, float], measure: Callable[[str], float], needed: float, one_stream: bool = True
+    sizes: Mapping[str, float],
+    measure: Callable[[str], float],
+    needed: float,
+    stacks: Mapping[str, str] | None = None,
 ) -> dict[str, float]:
     """How far skipping each block moves a later tap, or a lower bound where that is well over `needed`.
 
     `sizes` is each block's work beside its stream. Blocks are skipped for real until the rest are beyond doubt,
-    or one is found that does not show.
+    or one is found that does not show. A traced model may be of any depth, so only so many of its blocks are;
+    `stacks` gives for each the first of the unbroken row of blocks that it stands in.
     """
-    weakest = sorted(sizes, key=sizes.__getitem__)
+    weakest, stack = sorted(sizes, key=sizes.__getitem__), stacks or dict.fromkeys(sizes, "")
     found = {block: measure(block) for block in dict.fromkeys([weakest[0], *sizes][:2] + [*sizes][-1:])}
 
-    def bound(block: str) -> float:
-        margin = _UNMEASURED if one_stream else _UNMEASURED_IN_A_GRAPH
-        return sizes[block] * min(found[each] / sizes[each] for each in found) / margin
+    def bound(block: str, sure: bool = False) -> float:
+        beside = [] if sure and stacks else [each for each in found if stack[each] == stack[block]]
+        margin = _UNMEASURED if beside else _UNMEASURED_ELSEWHERE
+        return sizes[block] * min(found[each] / sizes[each] for each in beside or found) / margin
 
-    while min(found.values()) > needed:
-        doubtful = next((block for block in weakest if block not in found and bound(block) <= needed), None)
-        if doubtful is None:
+    while min(found.values()) > needed and not (stacks and len(found) >= _MOST_SKIPPED):
+        doubtful = [each for each in weakest if each not in found and bound(each, sure=True) <= needed]
+        if not doubtful:
             break
-        found[doubtful] = measure(doubtful)
+        block = min(doubtful, key=bound)
+        found[block] = measure(block)
     return {block: found[block] if block in found else bound(block) for block in sizes}
+
+
+def stacks_of(inputs: Mapping[str, str]) -> dict[str, str]:
+    """`inputs` has the blocks in order, each with the tap that it reads."""
+    found: dict[str, str] = {}
+    for block, before in inputs.items():
+        found[block] = found.get(before, block)
+    return found

@@ -9,6 +9,7 @@ from parity.verdict.account import RESULTS, Account
 from parity.verdict.limits import Distance
 
 F16_MAX = 65504.0
+_ENGINE = "engine"  # the name of a crash
 
 # "skipped" is a tap that a sparse dump does not hold; the next tap that it does hold covers its step.
 # An "inconclusive" one is over its limit, where honest runs may be too.
@@ -135,6 +136,7 @@ class Case:
     devices: list[str] = field(default_factory=list)  # those that computed its nodes
     kernel_room: float | None = None  # the widest limit of any of those
     rounds: bool = False  # some of those are coarser than float32
+    lead: str | None = None  # what is said of it first, in place of its taps
     narrowed: str | None = None  # where inside the first bad tap's step the fault is
     against_single: str | None = None  # for a run in a batch, say: how it compares with the run alone
     shortest: str | None = None  # the shortest input that was found to show the same failure
@@ -165,7 +167,11 @@ class Case:
     @property
     def unjudged(self) -> bool:
         """It could not even be run, and `doubt` says why."""
-        return not (self.rows or self.problems)
+        return not (self.rows or self.problems or self.passed)
+
+    @property
+    def crashed(self) -> bool:
+        return not self.rows and any(each.name == _ENGINE for each in self.problems)
 
     @property
     def verdict(self) -> Verdict:
@@ -212,7 +218,7 @@ class Judgement:
 
 
 def crashed(name: str, why: Exception) -> Case:
-    return Case(name, problems=[Problem("engine", " ".join(str(why).split()))])
+    return Case(name, problems=[Problem(_ENGINE, " ".join(str(why).split()))])
 
 
 def unjudged(name: str, why: object) -> Case:

@@ -38,7 +38,7 @@ def sketch_shapes(shape: tuple[int, ...]) -> tuple[tuple[int, int], tuple[int, i
     return (math.prod(shape[:-1]), PROJECTIONS + 1), (bands, PROJECTIONS + 1)
 
 
-def _directions(label: str, count: int) -> Array:
+def directions(label: str, count: int) -> Array:
     """[count, PROJECTIONS] with rows of length 1, so that an error in one value is measured exactly.
 
     They come from SHAKE-128, which no library version can change."""
@@ -51,7 +51,7 @@ def sketch(name: str, value: Array) -> Sketch:
     """In float64, a piece at a time."""
     rows = as_rows(value)
     count, width = rows.shape
-    across, along = _directions(f"{name} channels", width), _directions(f"{name} frames", count)
+    across, along = directions(f"{name} channels", width), directions(f"{name} frames", count)
     frames, channels = np.empty((count, PROJECTIONS + 1)), np.zeros((width, PROJECTIONS + 1))
     step = max(1, _CHUNK_VALUES // width)
     for start in range(0, count, step):
@@ -74,7 +74,7 @@ def work_sketch(name: str, work: Array) -> Array:
     rows = as_rows(work)
     sets = range(_WORK_PROJECTIONS // PROJECTIONS)
     along, across = (
-        np.hstack([_directions(f"{name} work {i} {n}", rows.shape[i]) for n in sets]) for i in (0, 1)
+        np.hstack([directions(f"{name} work {i} {n}", rows.shape[i]) for n in sets]) for i in (0, 1)
     )
     return np.append(along.T @ (rows @ across), np.linalg.norm(rows))
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from dumps.format import Array
-from dumps.masks import mask_of, mask_sized
+from dumps.masks import blanked, mask_of, mask_sized
 from dumps.taps import TapTable
 from parity.verdict.account import BLOCKS, LIMITS, RESULTS
 from parity.verdict.align import Aligned
@@ -47,6 +47,16 @@ class StoredTap:
     mask: Array | None = None
     ties: Array | None = None  # of a result of integers
     own: bool = False  # the engine's output under an accepted deviation, and not upstream's
+
+
+def as_its_own(stored: StoredTap, name: str, tensors: Mapping[str, Array]) -> StoredTap:
+    """With an engine's value in place of upstream's, under the same floors."""
+    value, added = blanked(tensors[name], stored.mask), stored.work
+    if added and added.before in tensors:
+        before = tensors[added.before]
+        same = before.shape == value.shape
+        added = replace(added, sketch=work_sketch(name, work({name: value}, name, before))) if same else None
+    return replace(stored, value=sketch(name, value), work=added, own=True)
 
 
 class StoredTaps(Expected):

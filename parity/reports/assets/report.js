@@ -57,8 +57,9 @@ function depthChart(rows, measure, chosen, width, choose) {
   }
   const every = Math.ceil(44 / step);
   rows.forEach((row, i) => {
-    const level = y(of(row, "error")), bad = row.status !== "pass";
-    chart.append(bad ? cross(x(i), level) : svg("circle", { class: "dot", cx: x(i), cy: level, r: Math.min(3.5, step / 2) }));
+    const level = y(of(row, "error")), bad = row.status.startsWith("FAIL");
+    const dot = { class: row.status === "pass" ? "dot" : "doubt", cx: x(i), cy: level, r: Math.min(3.5, step / 2) };
+    chart.append(bad ? cross(x(i), level) : svg("circle", dot));
     if ((i - chosen) % every === 0) {
       const label = row.name.length > 20 ? `…${row.name.slice(-19)}` : row.name;
       const place = step > 7 * label.length + 8
@@ -186,7 +187,7 @@ function activate(section, rows) {
   const taps = menu("Tap", rows.map((row) => `${row.name}: ${row.status}`), chosen, choose);
   const measures = menu("Measure", MEASURES, measure, (index) => { measure = index; draw(); });
   const bar = (title, ...rest) => html("div", { class: "bar" }, html("h3", {}, title), ...rest);
-  const key = html("span", { class: "muted" }, "relative L2 error;  ● passes,  ✕ fails;  click a tap to see it");
+  const key = html("span", { class: "muted" }, "relative L2 error;  ● passes,  ○ inconclusive,  ✕ fails;  click a tap to see it");
   host.append(bar("Error against depth", measures, key), chart, bar("Inside one tap", taps), detail);
 
   function draw() {

@@ -1,6 +1,7 @@
 """The settings of every command that transcribes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from dumps.decoders.speech import DecodeOptions
@@ -20,6 +21,10 @@ MAX_WER = Flag(
     metavar="W",
     bounds=(0, 1),
 )
+REFERENCES = Flag("references", "the true texts: TSV, CSV or JSON lines", Path, metavar="FILE")
+WITH_MAX_WER = by_name(
+    [MAX_WER, ASKING["language"], ASKING["prompt"], REFERENCES]
+)  # the keys of a gate's case
 
 
 def asked_in(settings: Mapping[str, Any]) -> DecodeOptions:

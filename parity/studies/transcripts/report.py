@@ -112,17 +112,20 @@ def count(each: Transcript, against: Against) -> str:
     return f"{words.errors} error{'s' * (words.errors != 1)} in {len(words.expected)} words"
 
 
+def worst_clips(file: TranscriptSet) -> list[str]:
+    lines = []
+    for each in file.worst()[:_WORST]:
+        lines += [
+            f"  {each.clip.name}: {count(each, 'upstream')}",
+            f"    {_marked(each.scores['upstream'].words)}",
+        ]
+    return lines and [f"the worst clips of {file.name}; [-upstream-]{{+this file+}}", *lines]
+
+
 def as_text(outcome: Outcome) -> str:
     rows, trouble = cells(outcome), troubles(outcome)
     parts = [[*table(rows, "<<<".ljust(len(rows[0]), ">")), LEGEND], list(map(compared, outcome.comparisons))]
-    for file in outcome.files:
-        if worst := file.worst()[:_WORST]:
-            parts.append([f"the worst clips of {file.name}; [-upstream-]{{+this file+}}"])
-            for each in worst:
-                parts[-1] += [
-                    f"  {each.clip.name}: {count(each, 'upstream')}",
-                    f"    {_marked(each.scores['upstream'].words)}",
-                ]
+    parts += map(worst_clips, outcome.files)
     more = [f"and {len(trouble) - _TROUBLES} more, in --html and --json"] if trouble[_TROUBLES:] else []
     parts += [[f"warning: {each}" for each in trouble[:_TROUBLES]] + more, ending(outcome)]
     blocks = [heading(outcome.facts, notes(outcome)), *(list(map(printable, part)) for part in parts)]
