@@ -8,6 +8,7 @@ python scripts/graph_faults.py edits --seeds 7 12
 
 import argparse
 import functools
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -19,7 +20,8 @@ from ggml_port import PLACE_OF, TYPES, Bench, arch_of_edit
 
 
 class Study:
-    def __init__(self, store):
+    def __init__(self, store, gate):
+        self._judge = Bench.gated if gate else Bench.judged
         self.bench = functools.cache(lambda arch, type: Bench(arch, type, store))
         self._passed = set()
 
@@ -27,10 +29,10 @@ class Study:
         """A catch means nothing unless the honest port passes, on the same input."""
         bench = self.bench(arch, type)
         if (key := (arch, type, bench.clip(fault).digest)) not in self._passed:
-            if not (honest := bench.judged(input_of=fault, **flags)):
+            if not (honest := self._judge(bench, input_of=fault, **flags)):
                 sys.exit(f"{arch} at {type} does not pass with no mistake in it:\n{honest}")
             self._passed.add(key)
-        return bench.judged(fault, edit, **flags)
+        return self._judge(bench, fault, edit, **flags)
 
     def fault(self, id, type):
         arch, tap = PLACE_OF[id]
@@ -48,7 +50,9 @@ class Study:
         arch = arch_of_edit(seed)
         edit = self.bench(arch, type).program.truth(seed)
         report = self.judged(arch, type, edit=seed, cause_budget=0.001).to_dict()
-        named = (report["cases"][0].get("departures") or [{}])[0].get("place")
+        case = report["cases"][0]
+        in_a_gate = re.search(r", at (\S+:\d+)", case.get("narrowed") or "")
+        named = in_a_gate[1] if in_a_gate else (case.get("departures") or [{}])[0].get("place")
         matters, failed = (
             not self.bench(arch, "f32").program.changes_nothing(seed),
             report["verdict"] == "fail",
@@ -113,11 +117,12 @@ def main():
         "--types", nargs="+", choices=TYPES, help="default: all for faults, and q4_0 for edits"
     )
     parser.add_argument("--ids", nargs="+", choices=PLACE_OF, default=list(PLACE_OF), metavar="ID")
-    parser.add_argument("--count", type=int, default=240, help="of edits, from seed 0")
+    parser.add_argument("--count", type=int, default=270, help="of edits, from seed 0")
     parser.add_argument("--seeds", nargs="+", type=int, help="these edits only")
+    parser.add_argument("--gate", action="store_true", help="judge by parity gate, and not by parity run")
     args = parser.parse_args()
     with Cache() as store:
-        study = Study(store)
+        study = Study(store, args.gate)
         if args.table != "edits":
             faults(study, args.types or TYPES, args.ids)
         if args.table != "faults":

@@ -11,16 +11,14 @@ from dumps.taps import TapTable
 from parity.capture.program import Captured
 from parity.capture.stream import fitting
 from parity.departures.facts import weight_name
-from parity.departures.places import name_of, place_of
 from parity.gates.against_golden import AgainstGolden
+from parity.gates.changed_node import Summarising, blame
 from parity.gates.golden import Golden, Proof, Window
 from parity.graph.binding import AsLoaded
-from parity.graph.marks import Change, first_change, summary_of
 from parity.graph.store import Store
-from parity.graph.values import Leaf, Node, Value, ancestry, evaluate
+from parity.graph.values import Node, ancestry
 from parity.inputs.clip import Clip
 from parity.match.in_graphs import InGraphs, NoTap, find_in
-from parity.match.interpreted import Interpreter
 from parity.match.known_graphs import held_by
 from parity.match.matching import Matcher
 from parity.match.outputs import Matched
@@ -79,7 +77,7 @@ class AgainstFrozenGraph:
         frozen = self.windows[clip.digest]
         proof, against = frozen.proof, self.against(clip, frozen.expected)
         targets, binder = against.targets(clip), AsLoaded(proof.foreign if proof else ())
-        interpreter = Interpreter(
+        interpreter = Summarising(
             self.store, binder, fitting(targets.shapes.values()), frozen.table.passes_around
         )
         try:
@@ -113,9 +111,8 @@ class AgainstFrozenGraph:
         state = "it has changed since it was frozen" if proof else "it was not frozen"
         count = sum(not each.is_part for each in nodes)
         case.facts[GRAPH] = f"{state}, so its {count:,} nodes were run in float64 and held to f32's limits"
-        if proof and case.first_bad:
-            with waiting("finding the node that has changed"):
-                case.narrowed = _told(_first_change(case, frozen, proof, found))
+        if proof:
+            blame(case, proof, found, interpreter.summaries)
         tables = (each for each in interpreter.leaves(values) if each in binder.tables)
         other = next((each for each in tables if proof and each.stored.digest() not in proof.tables), None)
         if other and WEIGHTS not in self.leave_out:
@@ -153,47 +150,3 @@ def unchanged(frozen: FrozenWindow, proof: Proof, found: InGraphs) -> Case:
     for claim in (RESULTS, LIMITS, BLOCKS):
         case.account.enter(claim, "the graph has the hash that was frozen")
     return case
-
-
-def inputs_of(found: InGraphs, table: TapTable) -> dict[Value, str]:
-    """The leaves of the first tap, whose last bits depend on the processor."""
-    values = found.taps[table.first].values if table.first in found.taps else ()
-    return {each: f"{table.first} {number}" for number, each in enumerate(values) if isinstance(each, Leaf)}
-
-
-def _first_change(case: Case, frozen: FrozenWindow, proof: Proof, found: InGraphs) -> Change | None:
-    row, inputs, graphs = case.first_bad, inputs_of(found, frozen.table), found.flow.graphs
-    assert row
-    if row.name in found.taps:
-        ends = list(found.taps[row.name].values)
-    else:
-        reached = max(value.graph for each in found.taps.values() for value in each.values)
-        ends = [
-            each
-            for graph in graphs[reached : len(proof.known.digests)] or graphs[reached:]
-            for each in graph.results
-        ]
-    summaries = {
-        value: summary_of(array) if isinstance(value, Node) else []
-        for value, array in evaluate(ends, found.flow.taken_as_real)
-    }
-    limit = next((each.limit.tensor for each in reversed(case.rows) if each.limit), 0)
-    tolerance = min(row.error.tensor / 10, row.limit.tensor) if row.error and row.limit else limit
-    return first_change(proof.marks, summaries, inputs, ends, tolerance)
-
-
-def described(value: Value) -> str:
-    return f"{name_of(value)} {[size for size in value.shape if size != 1]}"
-
-
-def _told(change: Change | None) -> str | None:
-    if not change:
-        return None
-    node = f"{described(change.value)}, at {', '.join(filter(None, place_of(change.value)))}"
-    said = f"the graph first differs from the frozen one in {node}"
-    if change.reads:
-        what = weight_name(change.reads, ()) if change.reads.tensor.lasting else "an input"
-        return f"{said}, which reads {what} with other values"
-    if change.was and change.was.name != described(change.value):
-        return f"{said}, where that had {change.was.name}"
-    return said

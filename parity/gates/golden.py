@@ -47,6 +47,7 @@ class Proof:
     rows: list[Row]  # as they were then
     facts: dict[str, str]
     marks: list[Mark]
+    taps: dict[str, list[int]]  # the places of their values among those
     foreign: list[str]  # the digests of the program's matrices that belong to no graph of this model
     tables: list[str]  # those of the weights of which an input reads only some rows
     inexact: bool = False  # some step cannot be run again in float64

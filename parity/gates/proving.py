@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from dumps import Dump
 from dumps.format import Array
 from parity.capture.program import Captured
-from parity.gates.frozen_graph import GRAPH, AgainstFrozenGraph, described, inputs_of, unchanged
+from parity.gates.changed_node import described
+from parity.gates.frozen_graph import GRAPH, AgainstFrozenGraph, unchanged
 from parity.gates.golden import Proof, Window
 from parity.graph.marks import marks_of, summary_of
 from parity.graph.store import parked
-from parity.graph.values import Leaf, Node, Value, evaluate
+from parity.graph.values import Leaf, Value, evaluate
 from parity.inputs.clip import Clip
 from parity.match.in_graphs import InGraphs
 from parity.match.known_graphs import KnownGraphs
@@ -39,15 +40,16 @@ class Proving(AgainstFrozenGraph):
         summaries, arrays = dict[Value, list[float]](), dict[Value, Array]()
         with waiting("running the engine's graph on its own weights"):
             for value, array in evaluate(wanted, found.flow.taken_as_real):
-                summaries[value] = summary_of(array) if isinstance(value, Node) else []
+                summaries[value] = summary_of(value, array)
                 arrays |= {value: parked(array)} if value in wanted else {}
-        binder = replay.interpreter.binder
+        binder, marks = replay.interpreter.binder, marks_of(summaries, described)
         proof = Proof(
             self.scope,
             KnownGraphs.of(found, [table.first]),
             list(case.rows),
             {name: case.facts[name] for name in (GRAPH, "its weights")},
-            marks_of(summaries, inputs_of(found, table), described),
+            list(marks.values()),
+            {name: list(map(list(marks).index, each.values)) for name, each in found.taps.items()},
             sorted({each.stored.digest() for each in replay.interpreter.strangers}),
             sorted(
                 {

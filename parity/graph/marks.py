@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +14,7 @@ from parity.graph.values import Leaf, Node, Value, ancestry
 from parity.verdict.sketch import directions
 
 _WIDTH = 256
+_MOST_PUT_IN = 24  # values between one and its reader
 _TRIALS = 3  # each with a tenth of the tolerance before it
 
 
@@ -23,9 +25,9 @@ class Mark:
     summary: Sequence[float] = field(default=(), kw_only=True)  # of a node's result
 
 
-def summary_of(array: Array) -> list[float]:
+def summary_of(value: Value, array: Array) -> list[float]:
     """Its count, its norm, and four projections. Its shape does not count, and the order of its values does."""
-    if not array.size:
+    if isinstance(value, Leaf) or not array.size:
         return []
     rows = np.nan_to_num(array, posinf=0, neginf=0).astype(np.float64, copy=False)
     rows = rows.reshape(-1, math.gcd(array.size, _WIDTH))
@@ -44,13 +46,13 @@ def _id(value: Value, ids: Mapping[Value, str]) -> str:
 
 
 def marks_of(
-    summaries: Mapping[Value, Sequence[float]], named: Mapping[Value, str], name_of: Callable[[Value], str]
-) -> list[Mark]:
-    """`summaries` has every value. Those that are `named` have that for their id, whatever they hold."""
-    ids, found = dict[Value, str](), []
+    summaries: Mapping[Value, Sequence[float]], name_of: Callable[[Value], str]
+) -> dict[Value, Mark]:
+    """`summaries` has every value."""
+    ids, found = dict[Value, str](), {}
     for value in sorted(summaries, key=lambda each: each.number):
-        id = ids[value] = named.get(value) or _id(value, ids)
-        found.append(
+        id = ids[value] = _id(value, ids)
+        found[value] = (
             Mark(id, name_of(value), summary=summaries[value]) if isinstance(value, Node) else Mark(id)
         )
     return found
@@ -60,40 +62,66 @@ def marks_of(
 class Change:
     value: Value  # the first that is none of the marked graph's, and from which none of those is computed
     reads: Leaf | None = None  # a weight or an input of it that the marked graph does not have
-    was: Mark | None = None  # the node that came next there
+    was: int | None = None  # the place of the mark that came next there
 
 
-def first_change(
-    marks: Sequence[Mark],
-    summaries: Mapping[Value, Sequence[float]],
-    named: Mapping[Value, str],
-    ends: Collection[Value],
-    tolerance: float,
-) -> Change | None:
-    """A value is the marked graph's if it does the same to the same sources, or gets there in another way."""
-    places = {each.id: place for place, each in enumerate(marks)}
-    values = sorted(summaries, key=lambda each: each.number)
-    leaves: dict[Value, str] = {each: _id(each, {}) for each in values if isinstance(each, Leaf)}
-    for trial in range(_TRIALS):
+class Later:
+    """A value of a later graph is a marked one if it does the same to the same sources, or gets there otherwise."""
+
+    def __init__(
+        self, marks: Sequence[Mark], summaries: Mapping[Value, Sequence[float]], known: Mapping[Value, str]
+    ) -> None:
+        """`known` has the ids of the values that were recognised in another way."""
+        self._marks, self._summaries = marks, summaries
+        self._places = {each.id: place for place, each in enumerate(marks)}
+        self._values = sorted(summaries, key=lambda each: each.number)
+        self._given = {each: _id(each, {}) for each in self._values if isinstance(each, Leaf)} | dict(known)
+
+    def _ids(self, tolerance: float) -> dict[Value, str]:
         ids = dict[Value, str]()
-        for value in values:
-            id = named.get(value) or leaves.get(value) or _id(value, ids)
-            ids[value] = id if id in places else _alike(marks, summaries[value], tolerance / 10**trial) or id
-        same = {value for value in values if ids[value] in places}
-        wrong = [each for each in ancestry(ends, same) if each in ids and each not in same]
-        if first := next((each for each in wrong if not isinstance(each, Leaf)), None):
-            reads = (each for each in first.reads if isinstance(each, Leaf) and each in wrong)
-            after = max((places.get(ids.get(each, ""), 0) for each in first.reads), default=0)
-            return Change(first, next(reads, None), _next_lost(marks[after:], set(ids.values())))
-    return None
+        for value in self._values:
+            id = self._given.get(value) or _id(value, ids)
+            ids[value] = id if id in self._places else self._alike(value, tolerance) or id
+        return ids
+
+    def _alike(self, value: Value, tolerance: float) -> str | None:
+        gaps = {each.id: _gap(self._summaries[value], each.summary) for each in self._marks}
+        return next((id for id in sorted(gaps, key=gaps.__getitem__)[:1] if gaps[id] <= tolerance), None)
+
+    def first_change(self, ends: Collection[Value], tolerance: float) -> Change | None:
+        for trial in range(_TRIALS):
+            ids = self._ids(tolerance / 10**trial)
+            same = {value for value, id in ids.items() if id in self._places}
+            wrong = [each for each in ancestry(ends, same) if each in ids and each not in same]
+            if first := next((each for each in wrong if not isinstance(each, Leaf)), None):
+                reads = (each for each in first.reads if isinstance(each, Leaf) and each in wrong)
+                after, present = (
+                    max(self._places.get(ids.get(each, ""), 0) for each in first.reads),
+                    set(ids.values()),
+                )
+                lost = (
+                    n
+                    for n, each in enumerate(self._marks)
+                    if n >= after and each.name and each.id not in present
+                )
+                return Change(first, next(reads, None), next(lost, None))
+        return None
+
+    def put_in_after(self, tolerances: Mapping[Value, float]) -> Iterator[tuple[Value, Value]]:
+        """Each of these known values whose marked reader now gets something else made of it, and the first such."""
+        ids = self._ids(min(tolerances.values(), default=0))
+        for value, tolerance in tolerances.items():
+            made = list[Value]()
+            for later in self._values[self._values.index(value) + 1 :][:_MOST_PUT_IN]:
+                for source in (each for each in later.reads if each in made):
+                    differs = _gap(self._summaries[source], self._summaries[value]) > tolerance
+                    if differs and _id(later, ChainMap({source: ids[value]}, ids)) in self._places:
+                        yield value, next((each for each in made if isinstance(each, Node)), source)
+                if ids[later] not in self._places and not {value, *made}.isdisjoint(later.reads):
+                    made.append(later)
 
 
-def _alike(marks: Iterable[Mark], summary: Sequence[float], tolerance: float) -> str | None:
-    sized = (each for each in marks if summary and each.summary and each.summary[0] == summary[0])
-    gaps = {each.id: math.dist(each.summary[1:], summary[1:]) for each in sized}
-    nearest = min(gaps, key=gaps.__getitem__, default=None)
-    return nearest if nearest and gaps[nearest] <= tolerance * summary[1] else None
-
-
-def _next_lost(marks: Iterable[Mark], present: Collection[str]) -> Mark | None:
-    return next((each for each in marks if each.name and each.id not in present), None)
+def _gap(summary: Sequence[float], other: Sequence[float]) -> float:
+    if not (summary and other and summary[0] == other[0]):
+        return math.inf
+    return math.dist(summary[1:], other[1:]) / (other[1] or 1)

@@ -7,10 +7,12 @@ import numpy as np
 from dumps.reference.steps import Recorded
 from parity.replay.passes import Passes
 from parity.verdict.blocks import WorkError, work, work_floor
-from parity.verdict.limits import Floor, limit_of
+from parity.verdict.limits import Floor, limit_of, strays, with_strays
 from parity.verdict.precision import Precision
 from parity.verdict.sketch import work_sketch
 from parity.verdict.stored_taps import StoredTap, StoredWork
+
+_FOR_STRAYS = 6  # further honest runs
 
 
 def accumulated(
@@ -26,15 +28,26 @@ def accumulated(
         runs = (each.honest_runs(each.request, precision) for each in windows)
         return list(map(_joined, zip(*runs, strict=True)))
 
+    def floors_in(windows: Sequence[Passes], precision: Precision, runs: list[Recorded]) -> dict[str, Floor]:
+        """The usual runs round nearly alike, so a tap whose frames stray gets more, which round otherwise."""
+        truth = _joined([each.truth for each in windows])
+        found = first.floors_of(runs, truth)
+        if not (straying := [name for name, floor in found.items() if strays(floor)]):
+            return found
+        seeds = range(len(runs), len(runs) + _FOR_STRAYS)
+        varied = ([each.varied(each.request, precision, seed) for each in windows] for seed in seeds)
+        more = [*runs, *({name: run[name] for name in straying} for run in map(_joined, varied))]
+        return found | {name: with_strays(more, truth, name) for name in straying}
+
     floors, work_floors = dict[str, dict[str, Floor]](), dict[str, dict[str, WorkError]]()
     for precision in (each for each in precisions if each is asked or not first.model.no_floor(each.inputs)):
 
         def otherwise(passes: Passes, precision: Precision = precision) -> dict[str, Floor]:
             others = [window.allowing(passes.allow) for window in windows]
-            return first.floors_of(honest(others, precision), _joined([each.truth for each in others]))
+            return floors_in(others, precision, honest(others, precision))
 
         runs = honest(windows, precision)
-        floors[precision.key] = first.unwidened(otherwise, first.floors_of(runs, truth))
+        floors[precision.key] = first.unwidened(otherwise, floors_in(windows, precision, runs))
         work_floors[precision.key] = {name: work_floor(runs, truth, name, blocks[name]) for name in blocks}
     # An engine's own error, up to a third of the limit, may work against a fault.
     needed = 1.35 * max(limit_of(each[table.output]).tensor for each in floors.values())

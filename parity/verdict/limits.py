@@ -1,7 +1,7 @@
 """How far a tensor is from the truth, and how far it may be. One rule for every tap and model."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +18,7 @@ FLOAT32_ROUNDING = 2.0**-24
 # one: a dead channel holds only rounding noise, and would otherwise set the floor for all the others.
 QUIET = 0.05
 _ALIKE = 1.5  # two floors whose ratio is under this differ by chance
+_MOST_STRAYS = 0.1  # of a tap's frames
 CHANCE = 3  # one slice's measured error can be this many times under what is usual for it
 
 
@@ -95,6 +96,7 @@ class Floor(Distance):
     widened: float = 1.0  # how many times it is the floor with no rounding that --allow names
     withheld: float = 1.0  # how many times wider the other departures would make it; that gives only doubt
     lenient: bool = False  # its limits may pass the ceiling, as honest runs need; that too gives only doubt
+    median: float = 0.0  # the floor of the median frame, where a few frames stray; see `with_strays`
 
     def weigh(self, frames: Array, channels: Array) -> tuple[Array, Array]:
         """Slice errors, with each sensitive one's scaled down to stand beside the others'."""
@@ -105,18 +107,25 @@ class Floor(Distance):
         ):
             for index, factor in sensitive:
                 most = max(SLICE_CEILING, 2 * floor * factor * self.lenient)
-                errors[index : index + 1] /= max(min(factor, most / limit), 1)
+                own = SLICE_FACTOR * floor * factor / limit if self.median else min(factor, most / limit)
+                errors[index : index + 1] /= max(own, 1)
         return weighed
 
+    def weigh_whole(self, whole: float, frames: Array) -> float:
+        """Frames that stray widen the floor of the whole, so the median frame is held to its own too."""
+        if not self.median:
+            return whole
+        return max(whole, float(np.median(frames)) * limit_of(self).tensor / (TENSOR_FACTOR * self.median))
+
     def measure(self, actual: Array, expected: Array) -> Distance:
-        whole, *slices = slice_errors(actual, expected)
-        return Distance(whole, *(float(errors.max()) for errors in self.weigh(*slices)))
+        whole, frames, channels = slice_errors(actual, expected)
+        worst = (float(errors.max()) for errors in self.weigh(frames, channels))
+        return Distance(self.weigh_whole(whole, frames), *worst)
 
     def stored(self) -> list[Any]:
-        allowed = (
-            [round(self.widened, 2), round(self.withheld, 2)] if self.widened * self.withheld > 1 else ()
-        )
-        return [*(float(f"{part:.4g}") for part in self.parts), self.frames, self.channels, *allowed]
+        more = [round(self.widened, 2), round(self.withheld, 2), float(f"{self.median:.4g}")]
+        count = 3 if self.median else 2 if self.widened * self.withheld > 1 else 0
+        return [*(float(f"{part:.4g}") for part in self.parts), self.frames, self.channels, *more[:count]]
 
     @classmethod
     def restored(cls, stored: Any) -> "Floor":
@@ -124,11 +133,24 @@ class Floor(Distance):
         try:
             tensor, frame, channel, *slices = stored
             frames, channels = (tuple((int(i), float(factor)) for i, factor in part) for part in slices[:2])
-            widened, withheld = map(float, slices[2:] or (1, 1))
-            floor = cls(float(tensor), float(frame), float(channel), frames, channels, widened, withheld)
+            widened, withheld = map(float, slices[2:4] or (1, 1))
+            (median,) = map(float, slices[4:] or [0])
+            floor = cls(
+                float(tensor),
+                float(frame),
+                float(channel),
+                frames,
+                channels,
+                widened,
+                withheld,
+                median=median,
+            )
         except (TypeError, OverflowError) as error:
             raise ValueError("not a floor") from error
-        if not all(0 < x < math.inf for x in (*floor.parts, *(factor for _, factor in frames + channels))):
+        if not all(
+            0 < x < math.inf
+            for x in (*floor.parts, median or 1, *(factor for _, factor in frames + channels))
+        ):
             raise ValueError("not a floor")
         return floor
 
@@ -151,6 +173,24 @@ def floors_of(
         return Floor(float(whole), frame, channel, frames, channels)
 
     return {name: floor(name) for name in taps or truth}
+
+
+def strays(floor: Floor) -> bool:
+    """Whether honest runs put a few frames so far off that another could pass the ceiling there."""
+    worst = floor.frame * max((factor for _, factor in floor.frames), default=0)
+    return CHANCE * worst > SLICE_CEILING >= CHANCE * floor.frame
+
+
+def with_strays(runs: Sequence[Mapping[str, Array]], truth: Mapping[str, Array], name: str) -> Floor:
+    """A trained model may pick a few of many like frames, such as padding, to hold huge values, and rounding decides
+    which. So the frames and channels that are sensitive in any run keep their own limits, with no ceiling.
+    """
+    floor = floors_of(runs, truth, [name])[name]
+    if not strays(floor) or len(floor.frames) > _MOST_STRAYS * len(as_rows(truth[name])):
+        return floor
+    return replace(
+        floor, median=max(float(np.median(slice_errors(run[name], truth[name])[1])) for run in runs)
+    )
 
 
 def no_wider(floor: Floor, than: Floor) -> Floor:
@@ -194,4 +234,5 @@ def too_coarse(floor: Floor) -> bool:
         part * max((factor for _, factor in sensitive), default=1)
         for part, sensitive in ((floor.frame, floor.frames), (floor.channel, floor.channels))
     ]
+    worst = list(floor.parts[1:]) if floor.median else worst
     return CHANCE * floor.tensor > CEILING or CHANCE * max(worst) > SLICE_CEILING

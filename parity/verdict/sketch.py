@@ -110,8 +110,9 @@ def estimate(actual: Sketch, expected: Sketch, floor: Floor) -> Estimate:
         scale = float(1 + slope) if slope**2 * size > 0.9 * np.square(error).sum() else None
     width = expected.shape[-1]
     band = band_width(width)
+    tensor = floor.weigh_whole(float(whole[0]), frames)
     frames, channels = floor.weigh(frames, channels.repeat(band)[:width])
     # A band is as sensitive as its most sensitive channel.
     channels = np.minimum.reduceat(channels, np.arange(0, width, band)).repeat(band)[:width]
-    distance = Distance(float(whole[0]), float(frames.max()), float(channels.max()))
+    distance = Distance(tensor, float(frames.max()), float(channels.max()))
     return Estimate(distance, frames, channels, scale)
