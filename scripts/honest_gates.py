@@ -39,7 +39,7 @@ def gated(toml, environment):
     with mock.patch.dict(os.environ, environment):
         report = parity.gate(toml)
     rows = [
-        row for case in report.to_dict()["cases"] for row in case["taps"] if row["error"] and row["limit"]
+        row for case in report.to_dict()["cases"] for row in case["tensors"] if row["error"] and row["limit"]
     ]
     parts = ("tensor", "frame", "channel")
     shares = [row["error"][part] / row["limit"][part] for row in rows for part in parts if row["limit"][part]]
@@ -55,7 +55,7 @@ def cases(model, type, clip, engines):
             assert run("convert", "whisper", model, file, "--type", type, "--format", format)[0] == 0
         flags = ["--model", model, "--file", file, "--audio", f"{clip}.wav"]
         if engine == "dump":
-            assert run("dump", *flags, "-o", f"{clip}.safetensors")[0] == 0
+            assert run("dump", *flags, "--out", f"{clip}.safetensors")[0] == 0
             flags += ["--dump", f"{clip}.safetensors", "--precision", "f16" if type == "f16" else "q8"]
         else:
             flags += ["--engine", engine]

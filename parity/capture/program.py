@@ -1,7 +1,6 @@
 """Runs an unmodified program with the capture library preloaded, and holds it still at each of its graphs."""
 
 import contextlib
-import importlib.util
 import math
 import os
 import socket
@@ -17,7 +16,6 @@ from parity.capture.live import Live, Unreadable
 from parity.errors import ParityError
 from parity.graph.tensor import Frame
 from parity.processes import Process
-from parity.shadowing import require_ours
 
 LIBRARY = "ggml-parity-capture.so"
 _OTHER_WAY = "have it write a dump, and pass it as --command"
@@ -46,10 +44,8 @@ def library() -> Path:
 
 
 def installed(name: str) -> Path:
-    """It lies in `native`, which is not imported, as that would load our ggml."""
-    require_ours("native")
-    package = importlib.util.find_spec("native")
-    places = (Path(folder, name) for folder in (package and package.submodule_search_locations) or ())
+    """It lies in `native`, which is not imported, as that would load our ggml and a user's module may hide it."""
+    places = (Path(folder, "native", name) for folder in (Path(__file__).parents[2], *sys.path))
     if found := next((place for place in places if place.is_file()), None):
         return found
     raise ParityError(f"this installation lacks {name}.\nInstall ggml-parity again.")

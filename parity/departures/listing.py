@@ -49,14 +49,16 @@ def list_departures(case: Case, replay: GraphReplay, budget: Budget) -> None:
 def _enter(row: Row, own: Sequence[Found], known: Collection[str], groups: dict[str, Group]) -> None:
     """A step's departures go into their groups, and are the cause of its row unless the catalogue has named that."""
     kinds, all_ids = [each.worded.kind for each in own], list[str]()
+    # One confirmed fault may part the two sides several times in a step.
+    whole = row.cause.text if row.cause and len(set(kinds)) > 1 and len(row.cause.ids) == 1 else None
     for each in own:
-        departure, places = groups.setdefault(each.worded.kind, (each.worded.departure, []))
+        departure, places = groups.setdefault(whole or each.worded.kind, (each.worded.departure, []))
         id = each.worded.known if each.worded.known and each.worded.known in known else each.worded.id
         ids = row.cause.ids if row.cause else [id] if each.moves else []
-        if row.cause and len(set(kinds)) == 1 and not places:
+        if row.cause and (whole or len(set(kinds)) == 1) and not places:
             departure.title = row.cause.text
         places.append((row.name, each))
-        departure.taps.append(row.name)
+        departure.taps += [row.name] * (not whole or each is own[0])
         departure.ids, all_ids = _widest([*departure.ids, *ids]), [*all_ids, *ids]
     text = ", and ".join(dict.fromkeys(each.worded.departure.title for each in own))
     row.cause = row.cause or Cause(

@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from parity.capture.candidates import Candidate, View, views
-from parity.graph.values import ancestry
+from parity.graph.values import Leaf, ancestry
 from parity.match.matching import FURTHEST, SURE, Match, Matcher
 from parity.match.targets import ReplayedTargets, Target
 from parity.verdict.limits import distance
 
-_MOST_TRIED, _LOOK_AHEAD = 8, 3
+_MOST_TRIED, _LOOK_AHEAD, _MOST_AHEAD = 8, 3, 32
 _EXACT = 1e-4  # a distance, by steps in float32
 _BETTER = 3  # how many times nearer the next tap must come
 
@@ -32,6 +33,9 @@ class ExactMatcher(Matcher):
 
     def finish(self) -> None:
         self._take_any_output()
+        lost = [tap not in (*self.found, *self.named) for tap in self._stream]
+        if any(map(all, pairwise(lost))):
+            self._take_by_weights()
         for tap, then in zip(self._stream, self._stream[1:], strict=False):
             if tap in self.found and self.found[tap].view.candidate.role.kind != "Leaf":
                 self._take_last_form(tap, then)
@@ -76,6 +80,22 @@ class ExactMatcher(Matcher):
         shape = self.targets.shapes[tap]
         of_its_width = [View(candidate, shape)] * (candidate.value.shape[-1] == shape[-1])
         return (Match(view, 1.0) for view in list(views(candidate, shape)) or of_its_width)
+
+    def _take_by_weights(self) -> None:
+        """Where step after step is far off, a block ends at the first tensor that all its weights have gone into."""
+        for tap in self._stream[1:-1]:
+            start, own = self._last_before(tap), self.found.get(tap)
+            if not (start and self.targets.table.ends_block(tap)) or (own and own.distance <= _EXACT):
+                continue
+            wanted = set(self.targets.modules(tap))
+            for each in (
+                self._all[self._all.index(start) + 1 :][:_MOST_AHEAD] if start in self._all and wanted else ()
+            ):
+                leaves = (value for value in ancestry(each.of, start.of) if isinstance(value, Leaf))
+                used = {name.rpartition(".")[0] for leaf in leaves for name in self.targets.names_of(leaf)}
+                if wanted <= used and (match := next(self._however_far(each, tap), None)):
+                    self._take(tap, match)
+                    break
 
     def _take_last_form(self, tap: str, then: str) -> None:
         """The program may have done something more to a right value, before the next step reads it."""
@@ -137,7 +157,7 @@ class ExactMatcher(Matcher):
 
     def _has_weights(self, after: str, until: str) -> bool:
         return any(
-            map(self.targets.has_weights, self.taps[self.taps.index(after) + 1 : self.taps.index(until) + 1])
+            map(self.targets.modules, self.taps[self.taps.index(after) + 1 : self.taps.index(until) + 1])
         )
 
     def _expected(self, tap: str) -> Target:

@@ -10,6 +10,7 @@ from dumps.format import Array
 from dumps.masks import blanked, mask_of
 from dumps.taps import TapTable
 from parity.capture.candidates import Shape, View
+from parity.graph.values import Leaf
 from parity.verdict.scope import as_far_as
 from parity.verdict.sketch import Sketch, sketch
 
@@ -68,7 +69,8 @@ class ReplayedTargets(Targets):
 
     step: Callable[..., Array]  # a tap, from those given; in float64 if that is asked
     is_inner_tap: Callable[[str], bool] = lambda name: False
-    has_weights: Callable[[str], bool] = lambda tap: True  # in its step
+    modules: Callable[[str], Collection[str]] = lambda tap: [""]  # those with weights, in its step
+    names_of: Callable[[Leaf], Sequence[str]] = lambda leaf: ()  # the tensors of upstream's that it holds
     replays = True
 
     def knows(self, name: str) -> bool:

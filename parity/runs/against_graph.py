@@ -133,6 +133,7 @@ class AgainstGraph:
     ) -> tuple[Case, Matched, GraphReplay | None]:
         reference, targets = self.real.reference, self.exact.targets(clip)
         binder = self.binder(reference.hooked(), clip.source, reference.options)
+        targets = replace(targets, names_of=lambda leaf: binder(leaf).names)
         interpreter = Interpreter(
             self.store, binder, fitting(targets.shapes.values()), targets.table.passes_around
         )

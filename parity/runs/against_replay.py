@@ -81,13 +81,13 @@ class AgainstReplay:
             value = same[0] if same else step(tap, stream)
             shapes[tap], stream = value.shape, stream if tap in table.constants else {tap: value}
 
-        def has_weights(tap: str) -> bool:
+        def modules(tap: str) -> set[str]:
             from dumps.reference.ops import Weighted
 
             found = model.operations(replace(passes.request, float64=False, only=tap))
-            return any(place[0] == tap and isinstance(op, Weighted) for place, op in found.items())
+            return {op.name for place, op in found.items() if place[0] == tap and isinstance(op, Weighted)}
 
-        return ReplayedTargets(table, shapes, step, model.knows, has_weights).until(until_of(self.leave_out))
+        return ReplayedTargets(table, shapes, step, model.knows, modules).until(until_of(self.leave_out))
 
     def needed_passes(
         self, model: HookedModel, source: Array, options: Options, dump: Dump, names: TapNames

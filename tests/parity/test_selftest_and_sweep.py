@@ -64,7 +64,7 @@ def test_selftest_fails_when_the_limits_are_loose(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "arch", [slow("whisper"), "qwen3-asr", "sensevoice", "funasr-nano", "qwen3-embedding"]
+    "arch", [slow("whisper"), "qwen3-asr", slow("sensevoice"), slow("funasr-nano"), "qwen3-embedding"]
 )
 def test_our_engine_passes_the_sweep(arch):
     outcome = seeded(arch, "--sweep")

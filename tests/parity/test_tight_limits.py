@@ -18,7 +18,8 @@ def limits(report):
     return {row["name"]: row["limit"] for row in report["cases"][0]["tensors"]}
 
 
-def test_one_quantized_matrix_loosens_no_other_block(checkpoint, tmp_path):
+def test_one_quantized_matrix_loosens_no_other_block(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("parity.runs.run.can_capture", lambda: False)  # so it is judged by its real taps
     file = tmp_path / "model.gguf"
     convert.convert(
         "qwen3-embedding", checkpoint("qwen3-embedding"), file, type="f32", keep=["blk.3.ffn_up.weight=q8_0"]
@@ -48,7 +49,9 @@ def test_a_tap_gets_room_for_16_bits_only_if_it_has_such_values(gguf_of):
     )
 
 
-def test_deep_is_the_default_where_the_engine_rounds():
+def test_deep_is_the_default_where_the_engine_rounds(monkeypatch):
+    monkeypatch.setattr("parity.runs.run.can_capture", lambda: False)  # in a graph nothing rounds
+
     def searched(*flags):
         return "--deep could have seen" in seeded(*TEXT, *flags).out
 
