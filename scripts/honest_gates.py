@@ -38,12 +38,9 @@ def gated(toml, environment):
         print(said)
     with mock.patch.dict(os.environ, environment):
         report = parity.gate(toml)
-    rows = [
-        row for case in report.to_dict()["cases"] for row in case["tensors"] if row["error"] and row["limit"]
-    ]
-    parts = ("tensor", "frame", "channel")
-    shares = [row["error"][part] / row["limit"][part] for row in rows for part in parts if row["limit"][part]]
-    return report.passed and not status, max(shares, default=0)
+    return report.passed and not status, max(
+        case["share_of_limit"] or 0 for case in report.to_dict()["cases"]
+    )
 
 
 def cases(model, type, clip, engines):

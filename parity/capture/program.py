@@ -45,7 +45,7 @@ def library() -> Path:
 
 def installed(name: str) -> Path:
     """It lies in `native`, which is not imported, as that would load our ggml and a user's module may hide it."""
-    places = (Path(folder, "native", name) for folder in (Path(__file__).parents[2], *sys.path))
+    places = (Path(folder, "native", name) for folder in (str(Path(__file__).parents[2]), *sys.path))
     if found := next((place for place in places if place.is_file()), None):
         return found
     raise ParityError(f"this installation lacks {name}.\nInstall ggml-parity again.")

@@ -33,7 +33,7 @@ def test_an_unchanged_graph_is_not_run_again_and_its_kernels_are_judged(bench, m
 def test_another_graph_for_the_same_function_passes_at_f32s_sharpness(bench):
     case = only(bench.gated(rounding=False))
     assert case["verdict"] == "pass" and "has changed" in case["facts"]["graph"]
-    assert max(row["limit"]["tensor"] for row in case["tensors"] if row["limit"]) < 1e-4
+    assert max(row["limit"] for row in case["tensors"] if row["limit"]) < 1e-4
 
 
 @pytest.mark.parametrize("fault", ["rope-base", "weight-scaled", "output-scaled", "one-frame", "post-norm"])

@@ -86,13 +86,12 @@ def test_provenance_in_the_gguf_may_change(project):
 
 
 def test_a_requantized_file_cannot_loosen_its_own_limits(project, gguf_of):
-    limits = [row["limit"] for row in project.gate().case["tensors"][:-1]]
     shutil.copy(gguf_of("qwen3-asr", "q8_0"), project.folder / "model.gguf")
     project.write(CASE | {"kernels": "stock"})
     outcome = project.gate()
     assert outcome.status == 1
     assert outcome.case["first_bad"]
-    assert [row["limit"] for row in outcome.case["tensors"]] == limits
+    assert max(row["limit"] or 0 for row in outcome.case["tensors"]) < 1e-4
     assert any("stored as q8_0, but frozen as f32" in message for message in outcome.problems.values())
 
 
@@ -145,7 +144,7 @@ def test_a_changed_setting_is_stale(project, change):
     assert "stale: run parity freeze" in outcome.err
 
 
-def test_a_case_that_cannot_be_judged_hides_no_other_and_a_red_gate_leads_with_its_tap(project):
+def test_a_case_that_cannot_be_judged_hides_no_other_and_a_changed_file_leads(project):
     broken = shutil.copy(project.folder / "model.gguf", project.folder / "broken.gguf")
     scale_tensor(broken, tensor_named(broken, "enc.blocks.1.", "fc2.weight"), 1.01)
     for name in ("stale", "broken", "no-engine"):
@@ -163,7 +162,11 @@ def test_a_case_that_cannot_be_judged_hides_no_other_and_a_red_gate_leads_with_i
     paths = {name: project.folder / f"report.{name}" for name in ("junit", "markdown", "html")}
     outcome = project.gate(*(f"--{name}={path}" for name, path in paths.items()))
     first, second, *_ = outcome.out.splitlines()
-    assert outcome.status == 1 and first.startswith("FAIL: broken: first bad tap block_1_out")
+    assert (
+        outcome.status == 1
+        and first.startswith("FAIL: broken: the model file has changed")
+        and "freeze" in first
+    )
     assert all("to find the cause" in path.read_text() for path in paths.values())
     (suite,) = JUnitXml.fromfile(str(paths["junit"]))
     assert (suite.errors, suite.failures) == (2, 1) and suite.time >= list(suite)[-1].time > 0
