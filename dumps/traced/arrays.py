@@ -8,6 +8,8 @@ from dumps.format import Array
 
 # What the arguments were made from. An engine may want these, and the model never gets them.
 AUDIO, TEXT = ".audio", ".text"
+# How a runtime runs a text model: the places whose logits it computes, or that it pools. No engine gets these.
+SCORED, POOLED = "scored_rows", "pooled"
 
 
 def packed(arrays: Mapping[str, Array]) -> Array:

@@ -16,7 +16,10 @@ from convert.checkpoint import Checkpoint
 from dumps.errors import DumpError, out_of_memory
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
+from dumps.traced.features import Feature, features_of
 from dumps.traced.subject import Subject, storage_of
+from dumps.traced.text_model import as_a_runtime_runs_it, sentence_modules, with_pooling
+from dumps.traced.tokenizer import Tokenizer
 from dumps.weights import Unread
 
 AUDIO_ARGUMENTS, TOKENS, IMAGE = ("input_features", "input_values"), "input_ids", "pixel_values"
@@ -68,7 +71,7 @@ class Pretrained:
 
     # The model
 
-    def subject(self) -> Subject:
+    def subject(self, pools: bool = False) -> Subject:
         assert self._checkpoint.saved
         tensors = self._checkpoint.saved.tensors
         lazy = {name for name, each in tensors.items() if len(each.shape) > 1 and "float" in each.dtype}
@@ -80,9 +83,30 @@ class Pretrained:
             model, missing, _ = self._built(fewer)
         settings = {"use_cache": False} if "use_cache" in self.takes else {}
         library, prefix = f"transformers' {self.kind.__name__}", model.base_model_prefix
-        return Subject(
-            model, lambda run, given: run(**given, **settings), library, prefix, frozenset(missing)
+        if pools and self.pooling:
+            with_pooling(model, self.pooling[0])
+        call = as_a_runtime_runs_it(
+            lambda run, given: run(**given, **settings), "logits_to_keep" in self.takes
         )
+        return Subject(model, call, library, prefix, frozenset(missing))
+
+    @cached_property
+    def pooling(self) -> tuple[nn.ModuleList, bool] | None:
+        """The modules that make it an embedder, and whether it normalises after them."""
+        with self._loading(
+            "modules.json", "Install the `sentence` extra, and keep each module's folder beside it."
+        ):
+            return (
+                sentence_modules(listing) if (listing := self._checkpoint.side_file("modules.json")) else None
+            )
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return self.main == TOKENS and bool(self.kind.can_generate()) and not self.has_decoder
+
+    @cached_property
+    def long_features(self) -> list[Feature]:
+        return list(features_of(self.config.get_text_config())) if self.main == TOKENS else []
 
     def _built(self, lazy: Collection[str]) -> tuple[Any, set[str], set[str]]:
         """The model with placeholders for `lazy`, the weights that it lacks, and the placeholders that it kept."""
@@ -141,15 +165,17 @@ class Pretrained:
         return int(self.config.get_text_config(decoder=self.has_decoder).vocab_size)
 
     def tokens(self, text: str) -> Array:
+        return np.array([self.tokenizer.ids(text)], np.int64)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
         fix = "Pass the token ids with --input."
         if not self.has_tokenizer:
             raise DumpError(f"{self._label} has no tokenizer.\n{fix}")
         with self._loading("tokenizer", fix):
-            return np.array([self._tokenizer(text)[TOKENS]], np.int64)
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+            own = transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+        generation = self._checkpoint.side_json("generation_config.json") or {}
+        return Tokenizer(own, [generation, self.config.get_text_config().to_dict()])
 
     def features(self, samples: Array) -> dict[str, Array]:
         with self._loading("feature extractor", "Pass the features with --input."):

@@ -14,6 +14,7 @@ from parity.graph.flow import Graph
 from parity.graph.values import Leaf, Node, as_rows, evaluate
 
 _SAME_OUTPUT, _SAME_TOKEN = 0.01, 0.35  # relative distances; the second has room for 2 bits a weight
+_PADDED = 0.02
 _AT_ONCE = 8192  # rows
 
 
@@ -30,7 +31,7 @@ class Tokens:
         if not any(each.tensor.op in ("FLASH_ATTN_EXT", "SOFT_MAX") for each in nodes):
             return None
         for node in nodes:
-            if node.tensor.op == "GET_ROWS" and node.reads[0].shape[2:] == self.table.shape:
+            if node.tensor.op == "GET_ROWS" and self._is_the_table(node.reads[0].shape[2:]):
                 ids: list[int] = dict(evaluate(node.reads[1:], {}))[node.reads[1]].ravel().tolist()
                 return ids
         for each in graph.values:
@@ -42,6 +43,10 @@ class Tokens:
                     found[others] = np.where(places < 0, AUDIO, places)
                 return [int(token) for token in found]
         return None
+
+    def _is_the_table(self, shape: tuple[int, ...]) -> bool:
+        """A converter may pad it, or cut rows off that no token has."""
+        return shape[1] == self.table.shape[1] and abs(shape[0] / len(self.table) - 1) < _PADDED
 
 
 @np.errstate(all="ignore")

@@ -63,6 +63,7 @@ class Task:
     folder: Path = Path()  # relative paths start here
     text_only: bool = False  # it will be asked for transcripts, and for no tensors
     f16_sums: bool = False  # its judge has limits for attention that sums in f16
+    in_steps: bool = False  # its judge can follow a language model from call to call
 
     @property
     def path(self) -> Path:
@@ -101,10 +102,12 @@ class Engine:
     chosen_by: ClassVar[Flag | None] = None  # one of its flags, which selects it in place of --engine
     formats: ClassVar[tuple[str, ...] | None] = None  # the file formats that it reads; None is any
     architectures: ClassVar[tuple[str, ...] | None] = None  # if it runs fewer than those formats hold
+    traced: ClassVar[bool] = False  # it reads files, and those are of traced models
     one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
 
     task: Task
     info: EngineInfo
+    text: str | None = None  # that the present input was made of
 
     def __init__(self, **settings: Any) -> None:
         defaults = {flag.name: () if flag.many else flag.default for flag in self.flags}
@@ -127,6 +130,7 @@ class Engine:
 
     def begin(self, clip: Clip) -> None:
         """The next runs are of this input's windows, in order."""
+        self.text = clip.text
 
     def run(self, sources: Sequence[Array], *, tapped: bool = True) -> Sequence[Dump | Captured]:
         """A dump per input; several go as one batch. Untapped, each needs only the model's results."""

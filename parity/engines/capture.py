@@ -57,5 +57,5 @@ class Capture(ShowsDecoder):
 
     def _words(self, template: Template, source: Array, folder: Path) -> list[str]:
         return template.filled(
-            self._values | kind_of(self.task.architecture).files(source, folder, template.used)
+            self._values | kind_of(self.task.architecture).files(source, folder, template.used, self.text)
         )

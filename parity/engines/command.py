@@ -52,7 +52,10 @@ class Command(Engine):
         (source,) = sources
         with tempfile.TemporaryDirectory(prefix="parity-") as name:
             folder = Path(name)
-            out, given = folder / "dump.safetensors", self._inputs.files(source, folder, self._template.used)
+            out, given = (
+                folder / "dump.safetensors",
+                self._inputs.files(source, folder, self._template.used, self.text),
+            )
             words = self._template.filled(self._values | given | {"out": str(out)})
             run_program(words, self.timeout(sources), self.task.folder)
             return [written_by_engine(_dump_at(out))]

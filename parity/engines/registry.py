@@ -8,6 +8,7 @@ from parity.engines.capture import Capture
 from parity.engines.command import Command
 from parity.engines.dump_file import DumpFile
 from parity.engines.ggml import Native
+from parity.engines.llama_text import LlamaText
 from parity.engines.onnx import OnnxRuntime
 from parity.engines.presets import LlamaCpp, WhisperCpp
 from parity.engines.recording import RecordedProgram
@@ -15,7 +16,7 @@ from parity.engines.transcribe import TranscribeCpp
 from parity.progress import log
 
 ENGINES: list[type[Engine]] = [Native, TranscribeCpp, OnnxRuntime, DumpFile, Command, Capture]
-ENGINES += [WhisperCpp, LlamaCpp, RecordedProgram]
+ENGINES += [WhisperCpp, LlamaCpp, LlamaText, RecordedProgram]
 
 
 def engines() -> list[type[Engine]]:

@@ -93,6 +93,9 @@ def _frozen(
         why := unverified(prepared.reference, prepared.file, entry.job["leave_out"])
     ):
         raise ParityError(why)
+    for name, why in prepared.reference.unreached(clip.source for clip in clips).items():
+        if name not in entry.job["leave_out"]:
+            raise ParityError(why)
     held = old if entry.accept and old and old.origin["accept"] else None  # it holds the engine's own output
     if held and (change := accepting.change_since(held, prepared, clips, agreed)):
         outdated.append(change)

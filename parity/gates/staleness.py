@@ -120,7 +120,13 @@ def clips_of(prepared: PreparedCase, golden: Golden) -> list[Clip]:
         return job.clips(prepared.reference)
     sources, none = {frozen.key: frozen.source for frozen in golden.inputs}, np.zeros(0, np.int64)
     return [
-        Clip(each.name, sources.get(input_key(each.settings, each.file), none), each.settings, each.file)
+        Clip(
+            each.name,
+            sources.get(input_key(each.settings, each.file), none),
+            each.settings,
+            each.file,
+            text=each.text,
+        )
         for each in inputs.named(*job.inputs)
     ]
 

@@ -37,6 +37,8 @@ class Processor(Protocol):
     def arguments(self, **what: Any) -> Mapping[str, Array]:
         """`what` may hold `given` arrays, `samples`, a `text`, or a number of `tokens`."""
 
+    def sweep(self) -> list[tuple[str, int]]: ...
+
 
 class Arguments(Inputs):
     flag, others = INPUT, (Recordings.flag, Texts.flag)
@@ -62,11 +64,13 @@ class Arguments(Inputs):
         )
 
     @classmethod
-    def files(cls, source: Array, folder: Path, used: Collection[str]) -> dict[str, str]:
+    def files(
+        cls, source: Array, folder: Path, used: Collection[str], text: str | None = None
+    ) -> dict[str, str]:
         held, found = arrays.unpacked(source), {}
         writers: dict[str, tuple[str, Callable[[Array], object]]] = {
             "tokens": ("input_ids", lambda ids: Texts.write(ids.ravel(), folder)),
-            "text": (arrays.TEXT, lambda text: _written(folder / "text.txt", text.tobytes())),
+            "text": (arrays.TEXT, lambda data: _written(folder / "text.txt", data.tobytes())),
             "audio": (arrays.AUDIO, lambda samples: Recordings.write(samples, folder)),
         }
         for name in writers.keys() & used:
@@ -110,6 +114,13 @@ class Arguments(Inputs):
         if name.startswith("tokens:"):
             return self._made(tokens=len(signals.make(name, lambda: 1)))
         return self._made(samples=signals.make(name, None))
+
+    def sweep(self) -> list[tuple[str, int]]:
+        return self._processor.sweep()
+
+    @property
+    def pair(self) -> tuple[str, str]:  # type: ignore[override]
+        return Texts.pair if self.sweep()[0][0] == "tokens" else Recordings.pair
 
     def _bundled(self) -> Named:
         return Named("the default input", {}, self._made)

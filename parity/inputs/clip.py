@@ -20,6 +20,7 @@ class Clip:
     file: Path | None = None  # what it was decoded from
     # The model's own, where it may differ from its architecture's.
     window: Callable[[], int | None] = lambda: None
+    text: str | None = None  # that its token ids were made of
 
     @cached_property
     def digest(self) -> str:
@@ -28,7 +29,14 @@ class Clip:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A child process gets the window, and not the way to find it."""
-        return Clip, (self.name, self.source, self.settings, self.file, partial(int, self.window() or 0))
+        return Clip, (
+            self.name,
+            self.source,
+            self.settings,
+            self.file,
+            partial(int, self.window() or 0),
+            self.text,
+        )
 
     def with_window(self, window: int | None) -> "Clip":
         return replace(self, window=lambda: window)

@@ -30,6 +30,7 @@ class Named:
     settings: Mapping[str, Any]
     read: Callable[[], Array]
     file: Path | None = None
+    text: str | None = None
 
 
 class Inputs:
@@ -59,9 +60,19 @@ class Inputs:
         return tuple(settings.get(cls.flag.name, ()))
 
     @classmethod
-    def files(cls, source: Array, folder: Path, used: Collection[str]) -> dict[str, str]:
+    def files(
+        cls, source: Array, folder: Path, used: Collection[str], text: str | None = None
+    ) -> dict[str, str]:
         """Write the input for another program, and return the values of its placeholders."""
-        return {cls.placeholders[0]: str(cls.write(source, folder))}
+        found = {cls.placeholders[0]: str(cls.write(source, folder))}
+        if "text" in set(used) & set(cls.placeholders):
+            if text is None:
+                raise ParityError(
+                    "this input has no text to put in place of {text}.\nPass --text, or use {tokens}."
+                )
+            (path := folder / "text.txt").write_bytes(text.encode())
+            found["text"] = str(path)
+        return found
 
     def named(self, given: Sequence[Any] = (), made_up: Sequence[str] = ()) -> list[Named]:
         """The inputs asked for, or the bundled one if there are none."""
@@ -70,7 +81,7 @@ class Inputs:
 
     def clips(self, given: Sequence[Any] = (), made_up: Sequence[str] = ()) -> list[Clip]:
         clips = [
-            Clip(each.name, each.read(), each.settings, each.file, self._window)
+            Clip(each.name, each.read(), each.settings, each.file, self._window, each.text)
             for each in self.named(given, made_up)
         ]
         shortest = self.architecture.input.shortest
@@ -177,7 +188,7 @@ class Recordings(Inputs):
 
 class Texts(Inputs):
     flag = Flag("text", "input for a text encoder; repeatable", many=True, blank=True)
-    placeholders, from_checkpoint = ("tokens",), True
+    placeholders, from_checkpoint = ("tokens", "text"), True
     typical, full, pair = "tokens:96", "tokens:512", ("tokens:37", "tokens:90")
 
     def sweep(self) -> list[tuple[str, int]]:
@@ -206,7 +217,7 @@ class Texts(Inputs):
         def tokens() -> Array:
             return np.asarray(self._declared.tokenize(self._checkpoint(), self.checked(text)), np.int64)
 
-        return Named(self.label(text), settings, tokens)
+        return Named(self.label(text), settings, tokens, text=text)
 
     @staticmethod
     def bundled() -> str:

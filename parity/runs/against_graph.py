@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -14,8 +14,6 @@ from parity.capture.program import Captured
 from parity.capture.stream import fitting, label
 from parity.departures.facts import of_the_graph, of_the_weights, weight_name
 from parity.faults import ids
-from parity.graph.arrangements import Derived, Pool
-from parity.graph.binding import Binder
 from parity.graph.store import Store
 from parity.graph.values import Node, ancestry
 from parity.inputs.clip import Clip
@@ -34,6 +32,7 @@ from parity.verdict.align import TapNames, some
 from parity.verdict.judge import Untapped
 from parity.verdict.precision import Precision, coarsest, precision_for
 from parity.verdict.result import Case, Problem, Row
+from parity.verdict.scope import TOKENS
 
 if TYPE_CHECKING:
     from dumps.reference import HookedModel
@@ -48,7 +47,6 @@ class AgainstGraph:
     store: Store
     allow: Sequence[str] = ()
     asked: str | None = None  # the user's precision
-    _binders: dict[int, Binder] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._edits = {each: id for id in self.allow for each in ids.in_a_graph(id)}
@@ -63,26 +61,6 @@ class AgainstGraph:
 
     def needs_taps(self, case: Case) -> bool:
         return rounds_more_than_asked(case, self.asked, precision_for(weight_types(self.real.file)))
-
-    def binder(self, model: HookedModel, source: Array, options: Options) -> Binder:
-        """`source` serves to see what upstream computes of its weights, if that is ever asked."""
-        from dumps.reference import Pass
-        from dumps.reference.dispatched import constants_of, stored_values
-
-        def derive() -> Derived:
-            with waiting("finding what upstream computes from its weights"):
-                found = constants_of(model.on(source), Pass(source, options))
-            return Derived(found.tensors, sorted(found.factors))
-
-        if id(model) not in self._binders:
-            tensors = {
-                name: each
-                for name, each in model.tensors.items()
-                if each.is_floating_point() and each.numel()
-            }
-            shapes = {name: tuple(each.shape) for name, each in tensors.items()}
-            self._binders[id(model)] = Binder(Pool(shapes, lambda name: stored_values(tensors[name]), derive))
-        return self._binders[id(model)]
 
     def judge(self, clip: Clip, program: Shipping, minor: bool) -> tuple[Case, Matched, Dump]:
         """Also what was matched, and the results as the program really gives them.
@@ -132,7 +110,7 @@ class AgainstGraph:
         self, clip: Clip, captured: Captured, minor: bool
     ) -> tuple[Case, Matched, GraphReplay | None]:
         reference, targets = self.real.reference, self.exact.targets(clip)
-        binder = self.binder(reference.hooked(), clip.source, reference.options)
+        binder = reference.binder(reference.hooked(), lambda: clip.source)
         targets = replace(targets, names_of=lambda leaf: binder(leaf).names)
         interpreter = Interpreter(
             self.store, binder, fitting(targets.shapes.values()), targets.table.passes_around
@@ -211,7 +189,10 @@ class AgainstGraph:
                 return rows[0] if rows[0].name == name else Row(name, "fail", description=rows[0].description)
             return Row(name, "inconclusive", description="the program's real values for it cannot be found")
 
-        fallen, pinned = list[Failure](), [each for each in self.allow if ids.is_of_a_graph(each)]
+        fallen, pinned = (
+            list[Failure](),
+            [each for each in self.allow if ids.is_of_a_graph(each) and not each.startswith(f"{TOKENS}-")],
+        )
         passes = exact.needed_passes(model, source, options, dump, names)
         replay = GraphReplay(passes, interpreter, found.taps, pinned, real_row)
         case = replay.judged(dump, names, None, exact.leave_out)

@@ -20,9 +20,6 @@ from parity.capture.stream import candidates, fitting, possible_taps
 from parity.engines.base import ShowsDecoder
 from parity.errors import EngineCrash, ParityError
 from parity.faults import allowances
-from parity.graph.flow import Graph
-from parity.graph.kernels import Kernels
-from parity.graph.store import mark
 from parity.match.exact import ExactMatcher
 from parity.match.in_graphs import InGraphs, Located
 from parity.match.interpreted import Interpreter
@@ -33,7 +30,7 @@ from parity.runs.against_graph import AgainstGraph
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import Failure
 from parity.runs.invariance import Single
-from parity.runs.real_run import add_kernels, add_untapped, look_further
+from parity.runs.real_run import STEPS, judge_real_steps
 from parity.verdict.account import RESULTS
 from parity.verdict.align import TapNames
 from parity.verdict.limits import as_rows
@@ -43,7 +40,6 @@ from parity.verdict.result import Case, Problem
 if TYPE_CHECKING:
     from parity.runs.run import Session
 
-STEPS = "steps"  # a claim that a decoder's case owes too
 _NO_STEPS = (
     "no token came alone after the prompt, so a fault in the cache of keys and values would not show. "
     "Decode greedily, and on speech."
@@ -122,30 +118,10 @@ class DecoderCheck:
         )
         graph.real.unneeded[-1] |= {id: "" for id in graph.real.allow if allowances.edit(id).reshapes}
         self._exact.finish(case, replay)
-        self._add_real_run(case, captured, found, tokens)
+        judge_real_steps(case, captured, graph.store, found, graph.least, tokens)
         case.problems, case.facts = prompt.problems + case.problems, prompt.facts | case.facts
         case.account.enter(STEPS, f"{decoding.steps} came alone", None if decoding.steps else _NO_STEPS)
         return case
-
-    def _add_real_run(self, case: Case, captured: Captured, found: InGraphs, tokens: Tokens) -> None:
-        """Near a tie, the run that is read node by node may choose another token. The two are compared up to there."""
-        graph, logits, kernels = self._graph, found.results[LOGITS], Kernels(self._graph.least)
-
-        def same_tokens(before: Graph, now: Graph) -> bool:
-            return tokens.of(before) == tokens.of(now)
-
-        with waiting("checking each kernel of the decoder"):
-            tapped = run_again(captured, found.flow, graph.store, logits.values, kernels, same_tokens)
-        untapped = found.flow.results.real
-        if not all(each in untapped for each in tapped):
-            untapped = run_again(captured, found.flow, graph.store, logits.values)
-        doubted = [each for each in tapped if not case.failed and mark(tapped[each]) != mark(untapped[each])]
-        look_further(captured, graph.store, found.flow, kernels, doubted)
-        add_kernels(case, kernels)
-        if not case.failed:
-            first = {each: untapped[each] for each in logits.values}
-            read, shipped = (found.results_of(each).tensors for each in (first | tapped, first))
-            add_untapped(case, found, read, shipped, kernels.precision, exact_bits=False)
 
     def _checked_ids(self, case: Case, decoding: Decoding, frames: int) -> Array:
         ids = decoding.ids
@@ -167,7 +143,9 @@ class DecoderCheck:
         embedding, start = (decoder.vocabulary, decoder.width), np.zeros(1, np.int64)
         fits = fitting([(1, size) for size in embedding])
         interpreter = Interpreter(
-            graph.store, graph.binder(self._model, start, forced.forced_on(tokens.audio, [0])), fits
+            graph.store,
+            graph.real.reference.binder(self._model, lambda: start, forced.forced_on(tokens.audio, [0])),
+            fits,
         )
         decoding = Decoding(min(max(_WEIGHTS_READ // self._model.size, _FEWEST_STEPS), _MOST_STEPS))
         with captured.running() as program, waiting("running the decoder's graphs in float64"):

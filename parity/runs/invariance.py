@@ -68,7 +68,9 @@ def invariance_cases(session: Session, clip: Clip, other: Clip) -> Iterator[Case
     with engine.twin().started(engine.task) as fresh:
         single = replace(session, engine=fresh).single(clip, minor=True)
         _ = single.dump
+    engine.begin(other)
     engine.run([other.source])
+    engine.begin(clip)
     yield variant(session, single, engine.run([clip.source])[0], PREVIOUS_CALL)
     if info.batches:
         yield variant(session, single, engine.run([other.source, clip.source])[1], BATCH)

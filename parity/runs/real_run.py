@@ -12,10 +12,11 @@ from dumps.taps import conform
 from parity.backends.examination import follow_up
 from parity.backends.runs import Runs
 from parity.capture.again import run_again
+from parity.capture.decoding import Tokens
 from parity.capture.program import Captured
 from parity.departures.kernels import at, in_short, told
 from parity.errors import ParityError
-from parity.graph.flow import Flow
+from parity.graph.flow import Flow, Graph
 from parity.graph.kernels import Kernels
 from parity.graph.rounding import as_a_kernel
 from parity.graph.store import Store, mark
@@ -30,7 +31,7 @@ from parity.verdict.precision import coarsest
 from parity.verdict.result import Case, Problem, Row
 from parity.verdict.rows import identical, measured
 
-KERNELS = "kernels"  # a claim that a graph's case owes too
+KERNELS, STEPS = "kernels", "steps"  # claims that a graph's case owes too, and a decoder's
 _TOO_NOISY = (
     "with no taps, even honest runs land too far from one another to tell a fault. Use a finer weight type."
 )
@@ -87,6 +88,31 @@ def judge_real_run(case: Case, program: Shipping, store: Store, found: InGraphs,
         )
     add_untapped(case, found, tapped.tensors, untapped.tensors, kernels.precision, program.exact)
     return untapped
+
+
+def judge_real_steps(
+    case: Case, captured: Captured, store: Store, found: InGraphs, least: str, tokens: Tokens
+) -> None:
+    """Near a tie, the run that is read node by node may choose another token. The two are compared up to there."""
+    values, kernels = found.result_values, Kernels(least)
+
+    def same_tokens(before: Graph, now: Graph) -> bool:
+        return tokens.of(before) == tokens.of(now)
+
+    with waiting("checking each kernel"):
+        tapped = run_again(captured, found.flow, store, values, kernels, same_tokens)
+    untapped = found.flow.results.real
+    if not all(each in untapped for each in values):
+        untapped = run_again(captured, found.flow, store, values, same_input=same_tokens)
+    both = [each for each in tapped if each in untapped]
+    doubted = [each for each in both if not case.failed and mark(tapped[each]) != mark(untapped[each])]
+    look_further(captured, store, found.flow, kernels, doubted)
+    add_kernels(case, kernels)
+    if not case.failed:
+        # Where either run has no value for a step, both get the same.
+        either = {each: untapped.get(each, tapped.get(each, np.ones(each.shape))) for each in values}
+        read, shipped = (found.results_of(each).tensors for each in (either | tapped, either))
+        add_untapped(case, found, read, shipped, kernels.precision, exact_bits=False)
 
 
 def rounds_more_than_asked(case: Case, asked: str | None, of_the_weights: str) -> bool:

@@ -5,7 +5,7 @@ import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from parity.cache import Cache
 from parity.capture.program import Captured, can_capture
 from parity.causes.budget import Budget
 from parity.engines.base import Engine, Task
+from parity.engines.llama_text import LlamaText
 from parity.engines.recording import RecordedProgram
 from parity.errors import EngineCrash
 from parity.faults.ids import is_of_a_graph
@@ -26,20 +27,24 @@ from parity.match.targets import Targets
 from parity.progress import counted, log, waiting
 from parity.runs.against_graph import AgainstGraph
 from parity.runs.against_replay import AgainstReplay
+from parity.runs.around_the_graph import normalisation_cases, tokens_case
 from parity.runs.explain import explain
 from parity.runs.invariance import Batches, Single
 from parity.runs.real_run import Shipping
 from parity.runs.sweep import sweep
+from parity.runs.text_model import TextModel, name_the_permutation
 from parity.settings.job import Job
 from parity.subjects import facts
 from parity.subjects.file import ModelFile, weight_types
 from parity.subjects.reference import Reference
+from parity.subjects.traced_base import TracedReference
+from parity.subjects.transformers import TransformersReference
 from parity.verdict.account import RESULTS, WEIGHTS
 from parity.verdict.align import TapNames
 from parity.verdict.judge import Untapped
 from parity.verdict.precision import Precision, allowed, precision_for, with_f16_sums
 from parity.verdict.result import Case, Judgement, Problem, crashed
-from parity.verdict.scope import REST_OF_GRAPH, until_of
+from parity.verdict.scope import REST_OF_GRAPH, TOKENS, until_of
 
 _BY_GRAPH = "its graph is run in float64, and held to f32's limits"
 Listener = Callable[[Judgement], None]
@@ -59,7 +64,7 @@ def run(
         found.left_out = list(job.left_out)
         f16_sums = not job["precision"] or with_f16_sums(job["precision"])
         try:
-            with engine.started(task_of(reference, file, f16_sums)):
+            with engine.started(replace(task_of(reference, file, f16_sums), in_steps=not job["until"])):
                 weights = precision_for(weight_types(file))
                 precision, why = allowed(job["precision"], engine.info.declared, weights)
                 found.facts |= engine_facts(engine, precision, why)
@@ -79,12 +84,21 @@ def run(
                 if graph:
                     own = job["precision"] or engine.info.names.complete  # else nothing is declared
                     found.facts["precision"] = f"{found.facts['precision']}; " * bool(own) + _BY_GRAPH
-                session = Session(engine, against, job.command_line, graph)
-                if job["decoder"]:
+                session = Session(engine, against, job.command_line, graph and _following(graph, job, engine))
+                if job["decoder"] and not reference.architecture.traced:
                     from parity.runs.decoder import DecoderCheck
 
                     decoder = DecoderCheck(session, graph).cases
                 found.cases += session.check(clips, decoder)
+                for name, why in reference.unreached(clip.source for clip in clips).items():
+                    found.cases[0].account.lacking |= {} if name in job["leave_out"] else {name: why}
+                if isinstance(engine, LlamaText) and isinstance(reference, TransformersReference):
+                    found.cases += (
+                        []
+                        if TOKENS in job["leave_out"]
+                        else [tokens_case(engine, reference, job["text"], job.allow)]
+                    )
+                    found.cases += normalisation_cases(engine, reference)
                 found.cases += sweep(session, reference.inputs) if job["sweep"] else []
         except EngineCrash as crash:
             found.cases.append(crashed("loading the model", crash))
@@ -100,8 +114,22 @@ def run(
             on_verdict(found)
         explain(against.failures if against else [], Budget(job["cause_budget"]))
         for case in found.cases:
+            if isinstance(engine, LlamaText):
+                name_the_permutation(case)
             case.remedies += known_departures(case, engine, job["arch"], job.allow)
     return found
+
+
+def _following(graph: AgainstGraph, job: Job, engine: Engine) -> "ByGraph":
+    """A traced model that reads token ids may be run in several calls."""
+    reference = graph.real.reference
+    if not isinstance(reference, TracedReference) or job["until"] or isinstance(engine, RecordedProgram):
+        return graph
+    if job["decoder"] or (
+        isinstance(reference, TransformersReference) and (reference.predicts_tokens or reference.pools)
+    ):
+        return TextModel(graph, reference, job["decoder"] or isinstance(engine, LlamaText))
+    return graph
 
 
 class Against(Protocol):

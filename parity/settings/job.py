@@ -8,6 +8,7 @@ from typing import Any
 
 from convert.formats import registry
 from convert.formats.base import Format
+from convert.formats.llama_model import LlamaModel
 from dumps.architectures import ARCHITECTURES
 from dumps.decoders import DECODERS
 from dumps.upstream import Architecture
@@ -15,6 +16,7 @@ from parity import flags, plugins
 from parity.cache import Cache
 from parity.engines.base import FILE, Engine, ShowsDecoder, Transcriber
 from parity.engines.dump_file import DUMP
+from parity.engines.llama_text import LlamaText
 from parity.engines.registry import engines
 from parity.errors import DoesNotApply, ParityError
 from parity.flags import Flag, Spelling, as_flag
@@ -32,23 +34,29 @@ from parity.subjects.traced import (
     traced_architecture,
     traced_reference,
 )
+from parity.subjects.transformers import Asked
 from parity.verdict.scope import AFTER
 
+_OF_ANY_MODEL = LlamaModel()
 _OF_A_MODULE = ("precision", "map", "allow", "leave_out", "until", "deep", "cause_budget", "details")
 
 
 def _run_by(engine: type[Engine]) -> list[str]:
-    """The architectures that it runs."""
-    return [
-        arch
-        for arch in engine.architectures or ARCHITECTURES
-        if engine.formats is None or any(each.name in engine.formats for each in registry.holding(arch))
-    ]
+    """Those of our own architectures that it runs."""
+    return (
+        []
+        if engine.traced
+        else [
+            arch
+            for arch in engine.architectures or ARCHITECTURES
+            if engine.formats is None or any(each.name in engine.formats for each in registry.holding(arch))
+        ]
+    )
 
 
 def _takes_any(engine: type[Engine], arch: str) -> bool:
     """Whether it can run a traced architecture, for which there is no file of ours."""
-    return engine.formats is None and arch in (engine.architectures or [arch])
+    return (engine.formats is None or engine.traced) and arch in (engine.architectures or [arch])
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,11 @@ class Job:
         job = cls(flags.checked(run_flags(), given, spell), folder)
         if "arch" not in job.settings:
             if job.path and (not arch or (folder / job.path).exists()):
-                arch = registry.architecture_of(folder / job.path)
+                arch = (
+                    TRANSFORMERS
+                    if _OF_ANY_MODEL.recognises(folder / job.path)
+                    else registry.architecture_of(folder / job.path)
+                )
             elif len(only := [a for e in engines() if e.name == job["engine"] for a in _run_by(e)]) == 1:
                 (arch,) = only
             if not arch:
@@ -77,6 +89,10 @@ class Job:
                     f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}, transformers, or FILE.py:NAME."
                 )
             job = cls({"arch": arch, **job.settings}, folder)
+        if (job["arch"], job["engine"]) == ("qwen3-embedding", LlamaText.name) and job.path:
+            job = cls(
+                {**job.settings, "arch": TRANSFORMERS}, folder
+            )  # to llama.cpp it is one embedder of many
         if job["arch"] not in ARCHITECTURES and not is_traced(job["arch"]):
             known = [*ARCHITECTURES, TRANSFORMERS, *plugins.installed(plugins.ARCHITECTURES)]
             raise ParityError(
@@ -97,9 +113,17 @@ class Job:
 
     def reference(self) -> Reference:
         if self.architecture.traced:
-            return traced_reference(self["arch"], self["model"], self.folder)
+            return traced_reference(self["arch"], self["model"], self.folder, self.given_file, self._asked)
         return Reference(
             self.architecture, self["model"], self["base"], self.options, self.folder, self.given_file
+        )
+
+    @property
+    def _asked(self) -> Asked:
+        templates = [self[name] for name in ("command", "capture") if self[name]]
+        own = bool(self.path) and self._engine_class is LlamaText
+        return Asked(
+            all("{input}" in each for each in templates), own or bool(self["capture"] or self.path), own
         )
 
     @property
@@ -109,10 +133,10 @@ class Job:
     @property
     def has_file(self) -> bool:
         """Whether one is given, is read by the engine, or says how the weights are rounded."""
-        if (needed := self.engine().needs_file) and self.architecture.traced:
+        if (needed := self.engine().needs_file) and self.architecture.traced and not self.path:
             raise ParityError(
-                f"there is no converter for {self.architecture.name}, so nothing fills in {{file}}.\n"
-                "Write the path of your model file into the command."
+                f"there is no converter for {self.architecture.name}, so there is no file to run.\n"
+                "Pass a GGUF of llama.cpp as --file, or write the path of your model file into the command in place of {file}."
             )
         return bool(needed or self.path or self["type"] not in (None, "f32"))
 
@@ -164,15 +188,20 @@ class Job:
 
     @cached_property
     def _format_given(self) -> Format | None:
+        if self.architecture.traced:
+            return _OF_ANY_MODEL if self.path else None
         return registry.of_file(self.architecture.name, self.folder / self.path) if self.path else None
 
     @cached_property
     def _engine_class(self) -> type[Engine]:
         if isinstance(given := self["engine"], Engine):
             return type(given)
-        for engine in engines():
+        # Two engines may share a name, one of them for traced models.
+        for engine in sorted(engines(), key=lambda each: each.traced != (self["arch"] == TRANSFORMERS)):
             if engine.chosen_by.name in self.settings if engine.chosen_by else engine.name == given:
                 return engine
+        if self["arch"] == TRANSFORMERS and self.path:
+            return LlamaText
         if self.architecture.traced:
             raise ParityError(
                 f"no engine of ours runs {self.architecture.name}.\n"
@@ -201,8 +230,12 @@ class Job:
         kind = kind_of(arch)
         refuse_others(input_flags(), [each.name for each in (kind.flag, *kind.others, SIGNAL)], arch.name)
         if arch.traced:
-            refuse_others([every[name] for name in ("file", "type", "base", "sweep")], [], arch.name)
-        if arch.name == TRANSFORMERS and not self["model"]:
+            refuse_others(
+                [every[name] for name in ("file", "type", "base")],
+                ["file"] * (arch.name == TRANSFORMERS),
+                arch.name,
+            )
+        if arch.name == TRANSFORMERS and not (self["model"] or self.path):
             raise ParityError(f"transformers needs {spell('model')}.\nName a folder or a hub id.")
         called = spell(engine.chosen_by.name) if engine.chosen_by else f"the engine {engine.name}"
         if isinstance(self["engine"], Engine):
@@ -217,9 +250,13 @@ class Job:
                 f"{called} does not read {self.path}, which is {self.format.kind}.\n"
                 f"Choose an engine that does, or pass {spell('dump')} or {spell('command')}."
             )
-        if arch.name not in DECODERS or arch.scores:
+        if not arch.traced and (arch.name not in DECODERS or arch.scores):
             refuse_others([every["decoder"]], [], f"{arch.name}, which has none")
-        if self["decoder"] and not issubclass(engine, ShowsDecoder):
+        if self["decoder"] and arch.traced and not issubclass(engine, ShowsDecoder | LlamaText):
+            raise ParityError(
+                f"{spell('decoder')} follows the graphs of a ggml program.\nName that with {spell('capture')}."
+            )
+        if self["decoder"] and not (arch.traced or issubclass(engine, ShowsDecoder)):
             others = [each for each in engines() if issubclass(each, Transcriber)]
             others = [each for each in others if self._read_by(each)(self.format)]
             raise ParityError(

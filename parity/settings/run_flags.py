@@ -20,7 +20,7 @@ ALLOW = Flag(
 )
 LEAVE_OUT = Flag(
     "leave_out",
-    "a result that is not ported, by its key; or weights, or rest-of-graph; the last line repeats it",
+    "a result that is not ported, by its key; or weights, tokens, rest-of-graph or a feature; the last line repeats it",
     metavar="KEY",
     many=True,
 )
@@ -72,7 +72,7 @@ def run_flags() -> dict[str, Flag]:
             Flag(
                 "engine",
                 "what to judge (default: ours, or the one that reads the file)",
-                choices=[engine.name for engine in engines() if not engine.chosen_by],
+                choices=list(dict.fromkeys(engine.name for engine in engines() if not engine.chosen_by)),
                 in_memory=lambda value: isinstance(value, Engine),
             ),
             *engine_flags(),

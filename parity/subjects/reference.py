@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,8 +17,11 @@ from convert.formats.stored import Verification
 from convert.sources import local_path, open_from
 from convert.system.files import file_digest
 from dumps import loaders
+from dumps.format import Array
 from dumps.upstream import Architecture, AudioInput, Options
 from parity import cache
+from parity.graph.arrangements import Derived, Pool
+from parity.graph.binding import Binder
 from parity.inputs.kinds import Inputs
 from parity.inputs.registry import kind_of
 from parity.progress import log, waiting
@@ -45,6 +49,7 @@ class Reference:
     def __post_init__(self) -> None:
         self.options = {**self.architecture.defaults, **self.options}
         self._verified: dict[ModelFile, Verification] = {}
+        self._binders: dict[HookedModel, Binder] = {}
         self._hooked: dict[ModelFile | None, HookedModel] = {}
 
     @cached_property
@@ -91,6 +96,34 @@ class Reference:
                 found += [*checkpoint.weight_files, *checkpoint.side.known(PATTERNS).values()]
             checkpoint = checkpoint.base
         return found
+
+    def unreached(self, sources: Iterable[Array]) -> dict[str, str]:
+        """Each feature of the model that none of these inputs shows, and what would."""
+        return {}
+
+    def binder(
+        self, model: HookedModel, source: Callable[[], Array], options: Options | None = None
+    ) -> Binder:
+        """`source` serves to see what upstream computes of its weights, if that is ever asked."""
+        from dumps.reference import Pass
+        from dumps.reference.dispatched import constants_of, stored_values
+
+        def derive() -> Derived:
+            with waiting("finding what upstream computes from its weights"):
+                found = constants_of(
+                    model.on(given := source()), Pass(given, self.options if options is None else options)
+                )
+            return Derived(found.tensors, sorted(found.factors))
+
+        if model not in self._binders:
+            tensors = {
+                name: each
+                for name, each in model.tensors.items()
+                if each.is_floating_point() and each.numel()
+            }
+            shapes = {name: tuple(each.shape) for name, each in tensors.items()}
+            self._binders[model] = Binder(Pool(shapes, lambda name: stored_values(tensors[name]), derive))
+        return self._binders[model]
 
     def require_usual_decoder(self) -> None:
         """Upstream's decoder is built with its head tied to its embedding, and a whole plan refuses any other."""

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence
 
 from dumps.taps import TapTable
+from dumps.traced.features import SCALING, WINDOW
 from parity.errors import ParityError
 from parity.verdict.account import WEIGHTS
 from parity.verdict.align import some
 
 # What is left out beside the keys of results.
-REST_OF_GRAPH = "rest-of-graph"
+REST_OF_GRAPH, TOKENS = "rest-of-graph", "tokens"
 AFTER = "all after "  # and then the tap of --until
 
 
@@ -28,7 +29,7 @@ def wanted_results(table: TapTable, left_out: Collection[str]) -> list[str]:
     spelled = {result: (result, table.keys.get(result, result)) for result in table.results}
     keys = [key for _, key in spelled.values()]
     wanted = [result for result, names in spelled.items() if not set(names) & set(left_out)]
-    known = (WEIGHTS, REST_OF_GRAPH, *keys, *spelled)
+    known = (WEIGHTS, REST_OF_GRAPH, TOKENS, WINDOW, SCALING, *keys, *spelled)
     if stray := [each for each in left_out if each not in known and not each.startswith(AFTER)]:
         raise ParityError(f"--leave-out {stray[0]} names no result.\nThe model's are {some(keys)}.")
     if set(wanted) <= set(table.exact):
