@@ -20,6 +20,7 @@ import soundfile
 import parity
 from parity.cli import main as command
 from parity.inputs import audio
+from parity.verdict.precision import Precision
 
 ENGINES = ("native", "transcribe-cpp", "whisper-cpp")
 CLIPS = {"speech": None, "mostly-padding": 16_000}
@@ -31,9 +32,15 @@ def run(*words):
     return status, said.getvalue()
 
 
-def gated(toml, environment):
+def gated(toml, environment, by_graph):
     """The verdict, and the largest share of a limit."""
-    status, said = run("freeze", toml)
+    # A graph is held to f32's limits alone, and the others take most of the time.
+    with (
+        mock.patch("parity.gates.freeze.to_store", lambda *_, **__: [Precision()])
+        if by_graph
+        else contextlib.nullcontext()
+    ):
+        status, said = run("freeze", toml)
     if status:
         print(said)
     with mock.patch.dict(os.environ, environment):
@@ -74,7 +81,7 @@ def main():
             for clip in arguments.clip:
                 soundfile.write(f"{clip}.wav", audio.decode(audio.SPEECH)[: CLIPS[clip]], 16_000)
                 for engine, toml in cases(f"openai/whisper-{size}", type, clip, arguments.engine):
-                    found[size, engine].append(outcome := gated(toml, environment))
+                    found[size, engine].append(outcome := gated(toml, environment, engine != "dump"))
                     print(size, type, clip, engine, *outcome, flush=True)
     print("| model | engine | gates | green | nearest to a limit |\n| --- | --- | --- | --- | --- |")
     for (size, engine), outcomes in found.items():

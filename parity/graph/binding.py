@@ -42,7 +42,15 @@ class Binder:
         if leaf.of_state or leaf.stored.type in INTEGERS:
             return Bound(leaf.compute)
         if (key := (leaf.stored, leaf.shape)) not in self._bound:
-            self._bound[key] = self._bind(leaf)
+            # A file's tensor is met again in the program that has loaded it.
+            same = (
+                leaf.stored.digest(),
+                leaf.stored.type,
+                leaf.shape,
+                leaf in self.tables,
+                leaf.tensor.is_weight,
+            )
+            self._bound[key] = self._bound[same] = self._bound.get(same) or self._bind(leaf)
         return self._bound[key]
 
     def recognises(self, leaf: Leaf) -> bool:
