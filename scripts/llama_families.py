@@ -7,7 +7,6 @@ Models and files that are in FOLDER already are used again. The table in docs/re
 
 import argparse
 import io
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -51,7 +50,6 @@ FAMILIES = {
     "gemma3_text": WINDOWED | {"num_hidden_layers": 6},
     "phi3": {"original_max_position_embeddings": 256, "rope_parameters": LONG | {"rope_type": "longrope"}},
     "stablelm": {"num_key_value_heads": 2, "partial_rotary_factor": 0.5},
-    "gpt_neox": {"rotary_pct": 0.5, "hidden_act": "gelu_new"},
     "granite": GROUPED | {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0},
     "starcoder2": GROUPED,
     "cohere": GROUPED | {"logit_scale": 0.25},
@@ -62,7 +60,7 @@ import runpy, sys
 script, *folders = sys.argv[1:]
 sys.path.insert(0, script.rpartition("/")[0])
 for folder in folders:
-    sys.argv = [script, folder, "--outfile", f"{folder}/f16.gguf", "--outtype", "f16"]
+    sys.argv = [script, folder, "--outfile", f"{folder}/f16.gguf", "--outtype", "f16", "--model-name", "seeded"]
     try:
         runpy.run_path(script, run_name="__main__")
     except (Exception, SystemExit) as error:
@@ -109,9 +107,6 @@ def seed(family, folder):
     for vector in (each for each in model.parameters() if each.ndim == 1):
         vector += 0.1 * torch.randn_like(vector)
     model.save_pretrained(folder)
-    # The converter reads some settings under the names that transformers used to save.
-    saved = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(FAMILIES[family] | saved))
 
 
 def outcome(folder, type):

@@ -160,6 +160,7 @@ def _download(address: Address, commit: str, listed: list[str]) -> list[str]:
     )
     for each in {folder, folder.parent if STEP.fullmatch(folder.name) else folder}:
         get_matching(each, *PATTERNS, *funasr_paths(side))
+    get_matching(folder, "*_Dense/config.json", "*_Dense/model.safetensors")  # of an embedder
     if (index := get(folder / weights)).suffix == ".json":
         for shard in sorted(set(shard_map(index).values())):
             get(folder / shard)

@@ -11,7 +11,7 @@ import numpy as np
 from convert.checkpoint import Checkpoint
 from convert.checkpoint.containers import Array, LazyTensor
 from convert.formats import weight_types
-from convert.formats.stored import Mismatch, StoredModel, Verification
+from convert.formats.stored import Mismatch, StoredModel, Verification, newer_type
 from convert.formats.weight_check import compare_computed, compare_stored
 from convert.spec import Plan, PlannedTensor
 
@@ -74,7 +74,9 @@ def _misfit(tensor: PlannedTensor, file: StoredModel) -> str | None:
         return None if tensor.optional else "is missing"
     if record.shape != tensor.shape:
         return f"has shape {list(record.shape)}, not {list(tensor.shape)}"
-    allowed = {"matrix": weight_types.ALL_TYPES, "conv": ("f32", "f16"), "f32": ("f32",)}[tensor.kind]
+    allowed = {"matrix": weight_types.READABLE, "conv": ("f32", "f16"), "f32": ("f32",)}[tensor.kind]
+    if tensor.kind == "matrix" and record.type not in (*allowed, "f64") and not record.type.startswith("i"):
+        raise newer_type(file.path, tensor.name, record.type)
     if record.type not in allowed:
         return f"is stored as {record.type}, but must be {' or '.join(allowed)}"
     return None

@@ -57,6 +57,8 @@ class Gguf(Format):
             raise ConvertError(
                 f"{path} holds a {known or found!r:.60} model, not {plan.arch}. {fix} a {plan.arch} file."
             )
+        if isinstance(self, TranscribeCpp) and not any(key.startswith("stt.") for key in file.metadata):
+            raise ConvertError(f"{path} is {self.describe(file)}.")
         refuse_another_model(plan, file, Origin.recorded_in(file.metadata).source)
         result = compare(plan, file, self.acts_on)
         return replace(result, problems=result.problems + wrong_label(file))

@@ -13,11 +13,11 @@ from convert.checkpoint import bounds
 from convert.checkpoint.containers import Array, map_file, mapped_bytes
 from convert.errors import ConvertError
 from convert.formats import weight_types
-from convert.formats.stored import AGAIN, StoredModel, TensorRecord
+from convert.formats.stored import AGAIN, StoredModel, TensorRecord, newer_type
 from convert.system.files import refuse_placeholder
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING, _ARRAY, _MOST_TYPES = 8, 9, 256
 _LENGTH = struct.Struct("<Q")
 
 
@@ -114,6 +114,8 @@ class GgufFile(StoredModel):
         if not 1 <= rank <= 4:
             raise self._damaged(f"the tensor {name[:80]!r} has {rank} axes")
         *sizes, code, offset = self._unpack(f"{rank}QIQ")
+        if max(gguf.GGML_QUANT_SIZES) < code < _MOST_TYPES:
+            raise newer_type(self.path, name, code)
         if code not in gguf.GGML_QUANT_SIZES:
             raise self._damaged(f"the tensor {name[:80]!r} has the unknown type {code}")
         type_name = gguf.GGMLQuantizationType(code).name.lower()

@@ -51,10 +51,12 @@ _AUDIO_KEYS = {
 _ASSUMED = {"n_window": 50, "n_window_infer": 800}
 _POSITIONS, _CHUNK_ROWS = "a.position_embd.weight", 13
 _HEAD = "output.weight"
-# The checkpoint's own template writes its audio markers itself, which llama.cpp cannot use.
+# The checkpoint's own template writes its audio markers itself, which llama.cpp cannot use. From where this one puts a
+# reply's reasoning, the server learns that all before <asr_text> is not the transcript.
 _CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m['role'] }}\n"
+    "{% if m['role'] == 'assistant' and m['reasoning_content'] %}{{ m['reasoning_content'] }}<asr_text>{% endif %}"
+    "{{ m['content'] }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 
 
@@ -170,6 +172,8 @@ def _put_audio(plan: Plan, ours: Mapping[str, Any]) -> None:
         "clip.audio", projector_type="qwen3a", **{theirs: ours[key] for theirs, key in _AUDIO_KEYS.items()}
     )
     plan.put("clip.audio.attention", layer_norm_epsilon=1e-5)
+    heads = {"head_count_kv": ours["n_heads"], "head_dim": ours["d_model"] // ours["n_heads"]}
+    plan.implied |= {f"clip.audio.attention.{key}": value for key, value in heads.items()}
     plan.give(_POSITIONS, log_mel.sinusoids(max(ours["max_source_positions"], _CHUNK_ROWS), ours["d_model"]))
 
 

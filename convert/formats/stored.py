@@ -16,6 +16,13 @@ from convert.formats import weight_types
 AGAIN = "Convert or download it again."
 
 
+def newer_type(path: Path, name: str, type: object) -> ConvertError:
+    return ConvertError(
+        f"{path} holds {name:.80} as type {type}, which is newer than this reader. "
+        "Update the gguf package, or use a file of another type."
+    )
+
+
 @dataclass(frozen=True)
 class TensorRecord:
     shape: tuple[int, ...]  # PyTorch order
@@ -75,6 +82,7 @@ class Verification:
     source_types: dict[str, str] = field(default_factory=dict)  # as `types`, by the checkpoint's names
     trusted: list[str] = field(default_factory=list)  # keys that a runtime may read, and nothing settles
     unverified: tuple[str, ...] = ()  # the checkpoint's tensors that cannot be told among the file's
+    reordered: tuple[str, ...] = ()  # the file's, whose rows have an order that only a run can judge
     notes: tuple[str, ...] = ()  # for the report
 
 

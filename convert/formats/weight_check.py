@@ -36,6 +36,8 @@ def compare_computed(values: Array, data: Array) -> str | None:
 
 def compare_stored(values: Array, data: Array, type: str) -> Finding:
     """What is wrong with `data`, stored bytes as [rows, n], if anything."""
+    if type not in weight_types.ALL_TYPES:
+        return Finding(_by_its_bits(values, data, type), True)
     tally = _Floats() if type in weight_types.FLOATS else _Blocks(type, values.dtype.name)
     changed, first = False, 0
     for rows in row_chunks(values):
@@ -55,6 +57,35 @@ def compare_stored(values: Array, data: Array, type: str) -> Finding:
             tally.add(first, *(a.astype(np.float64) for a in (rows, weight_types.decode(ours, type), theirs)))
         first += len(rows)
     return Finding(tally.verdict(type, values.size), changed)
+
+
+def _by_its_bits(values: Array, data: Array, type: str) -> str | None:
+    """For a type that we do not write. Each further bit halves a good quantizer's error."""
+    first, sums = 0, []
+    for rows in row_chunks(values):
+        theirs, source = weight_types.decode(data[first : first + len(rows)], type), rows.astype(np.float64)
+        sums.append(
+            [
+                np.einsum("ij,ij->i", *pair)
+                for pair in ((source, source), (theirs - source,) * 2, (theirs - source, source))
+            ]
+        )
+        first += len(rows)
+    signal, errors, along = np.concatenate(sums, axis=1)
+    bits, total = 8 * data.size / values.size, signal.sum() or 1
+    error, gain, most = math.sqrt(errors.sum() / total), along.sum() / total, 2.0 ** (1.7 - bits)
+    if not error <= most:
+        return f"is {error:.2g} away from the checkpoint, where {bits:.2g} bits lose {most:.2g}"
+    if (
+        far := errors > min(BLOCK_SLACK * most, WEIGHTED_LOSS) ** 2 * np.maximum(signal, np.median(signal))
+    ).any():
+        return f"is further from the checkpoint in row {far.argmax()} than {type} explains"
+    # A fitted scale shrinks the values by about the square of their error.
+    return (
+        f"is the checkpoint's tensor scaled by about {1 + gain:.4f}"
+        if abs(gain) > 2 * (error**2 - gain**2) + most / 20
+        else None
+    )
 
 
 class _Floats:

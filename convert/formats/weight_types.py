@@ -20,6 +20,8 @@ FILE_TYPES = {"f32": 0, "f16": 1, "bf16": 32, "q8_0": 7, "q5_0": 8, "q5_1": 9, "
 FILE_TYPES |= {"q6_k": 18, "q5_k": 16, "q4_k": 14}
 TYPES = tuple(FILE_TYPES)
 ALL_TYPES = (*TYPES, "q3_k", "q2_k")  # these are read in any file, and written for whisper.cpp alone
+# Every type that the gguf package can decode. Those that are not above are only read.
+READABLE = tuple(dict.fromkeys([*ALL_TYPES, *(each.name.lower() for each in gguf.quants._type_traits)]))
 # For rows that a block does not divide: the next type with a smaller block and no more error. Then f16.
 FALLBACKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 F16_MAX = 65504.0

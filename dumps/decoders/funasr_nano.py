@@ -11,6 +11,8 @@ from dumps.decoders.qwen3 import Qwen3
 from dumps.decoders.speech import AUDIO, DecodeOptions
 from dumps.upstream import present
 
+_LANGUAGES = {"zh": "中文", "en": "英文", "ja": "日文", "ko": "韩文"}  # the words that its authors ask with
+
 
 class _Counted:
     """In place of the front end, which the prompt needs only for its number of frames."""
@@ -45,7 +47,8 @@ class FunAsrNano(Qwen3):
 
     def prompt(self, frames: int, asked: DecodeOptions) -> list[int]:
         upstream, hotwords = self._upstream, [asked.prompt] if asked.prompt else []
-        request = upstream.get_prompt(None, hotwords, asked.language, asked.itn)
+        language = _LANGUAGES.get((asked.language or "").lower(), asked.language)
+        request = upstream.get_prompt(None, hotwords, language, asked.itn)
         turns = upstream.data_template(None, upstream.generate_chatml(None, request, torch.zeros(1)))
         found = upstream.data_load_speech(
             self._self, turns, self.tokenizer, _Counted(frames), {}, **self._settings

@@ -92,7 +92,14 @@ class Whisper(base.Decoder):
 
     def asked_by(self, prompt: Sequence[int]) -> DecodeOptions:
         named = (code for code, token in self._tokens.languages.items() if token in prompt)
-        return DecodeOptions(next(named, "en"), timestamps=self._tokens.no_timestamps not in prompt)
+        tokens = self._tokens
+        context = (
+            prompt[1 : prompt.index(tokens.start)]
+            if tokens.start in prompt and prompt[0] == tokens.previous
+            else ()
+        )
+        text = tokens.decode([each for each in context if each < tokens.end]) or None
+        return DecodeOptions(next(named, "en"), text, timestamps=tokens.no_timestamps not in prompt)
 
     def prompt(self, frames: int, asked: DecodeOptions) -> list[int]:
         tokens, room = self._tokens, self.model.config.max_target_positions // 2 - 1

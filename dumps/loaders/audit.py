@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dumps.loaders.configs import completed, funasr_paths, inside
+from dumps.traced.tokenizer import Tokenizer
 from dumps.upstream import present, require
 
 if TYPE_CHECKING:
@@ -79,6 +81,23 @@ def settings(theirs: Checkpoint, metadata: Mapping[str, Any]) -> Iterator[Disagr
     for key, expected in _expected(theirs, metadata).items():
         if metadata[key] != expected:
             yield key, f"is {metadata[key]!r}, but upstream reads {expected!r}"
+
+
+def tokenizer(theirs: Checkpoint, arch: str) -> Tokenizer | None:
+    """Upstream's, if the checkpoint has the files of a byte-level one, and it can load them as they are."""
+    import transformers
+
+    folder = theirs.funasr_name("llm_conf", "init_param_path") or "Qwen3-0.6B"
+    files = (
+        theirs.side_file(f"{place}/{name}")
+        for place in (folder, ".")
+        for name in ("tokenizer.json", "vocab.json")
+    )
+    kind = transformers.WhisperTokenizer if arch == "whisper" else transformers.Qwen2Tokenizer
+    with contextlib.suppress(Exception):  # transformers and tokenizers refuse a file in many ways
+        found = Tokenizer(kind.from_pretrained(next(filter(None, files)).parent))
+        return found if "\u0120" in found.vocabulary.values() else None
+    return None
 
 
 def trusted(checkpoint: Checkpoint) -> list[str]:

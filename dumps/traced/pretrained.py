@@ -18,7 +18,7 @@ from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
 from dumps.traced.features import Feature, features_of
 from dumps.traced.subject import Subject, storage_of
-from dumps.traced.text_model import as_a_runtime_runs_it, sentence_modules, with_pooling
+from dumps.traced.text_model import as_a_runtime_runs_it, last_token, sentence_modules, with_pooling
 from dumps.traced.tokenizer import Tokenizer
 from dumps.weights import Unread
 
@@ -30,8 +30,9 @@ _IMAGE_SIZE = 224
 
 
 class Pretrained:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._label = checkpoint, checkpoint.label
+    def __init__(self, checkpoint: Checkpoint, embeds: bool = False) -> None:
+        """With `embeds`, it is Qwen3-Embedding, whether or not it lists its modules."""
+        self._checkpoint, self._label, self._embeds = checkpoint, checkpoint.label, embeds
         if (path := checkpoint.side_file("config.json")) is None:
             raise DumpError(f"{self._label} has no config.json.\nPass a folder that save_pretrained wrote.")
         self._folder = path.parent
@@ -96,9 +97,9 @@ class Pretrained:
         with self._loading(
             "modules.json", "Install the `sentence` extra, and keep each module's folder beside it."
         ):
-            return (
-                sentence_modules(listing) if (listing := self._checkpoint.side_file("modules.json")) else None
-            )
+            if listing := self._checkpoint.side_file("modules.json"):
+                return sentence_modules(listing)
+            return (last_token(self.config.hidden_size), True) if self._embeds else None
 
     @property
     def predicts_tokens(self) -> bool:

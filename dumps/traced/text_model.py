@@ -19,7 +19,6 @@ _AFTER = "pooling"  # the attribute that holds the modules after the model
 
 def sentence_modules(listing: Path) -> tuple[nn.ModuleList, bool]:
     """What sentence-transformers runs after the model, short of a last normalisation; and whether there is one."""
-    known = require("sentence_transformers.sentence_transformer.modules", "sentence-transformers")
     entries, found = json.loads(listing.read_bytes()), nn.ModuleList()
     kinds = [str(each["type"]).rpartition(".")[2] for each in entries]
     normalises = kinds[-1] == "Normalize"
@@ -28,8 +27,16 @@ def sentence_modules(listing: Path) -> tuple[nn.ModuleList, bool]:
             raise DumpError(
                 f"{listing} names the module {kind}, which is not run here.\nBuild the model in a file of yours."
             )
-        found.append(getattr(known, kind).load(str(listing.parent / entry["path"])))
+        found.append(getattr(_modules(), kind).load(str(listing.parent / entry["path"])))
     return found, normalises
+
+
+def last_token(width: int) -> nn.ModuleList:
+    return nn.ModuleList([_modules().Pooling(width, "lasttoken")])
+
+
+def _modules() -> Any:
+    return require("sentence_transformers.sentence_transformer.modules", "sentence-transformers")
 
 
 def embedding_of(model: nn.Module) -> Tensor | None:

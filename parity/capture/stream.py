@@ -37,10 +37,14 @@ def possible_taps(graph: Graph, fits: Fits, branches_too: bool = False) -> list[
         if not (each.root.op or each.root.is_input)
     }
 
+    of_matrices = {each.lasting for each in matrices} - {None}
+
     def is_possible(value: Value) -> bool:
         if value in hidden or isinstance(value, State) or value.tensor.root in matrices:
             return False
         root = value.tensor.root
+        if isinstance(value, Leaf) and root.lasting in of_matrices:  # which an earlier graph has read too
+            return False
         if root.lasting and not root.op and root.size == max(root.shape):  # a bias or a gain
             return False
         if isinstance(value, View):  # news if it cuts rows off, or gives a tap's shape
@@ -65,13 +69,25 @@ def _branches(graph: Graph, forks: Collection[Value]) -> set[Value]:
     places = {value: place for place, value in enumerate(graph.values)}
     last_read = {source: place for place, value in enumerate(graph.values) for source in value.reads}
     found = set[Value]()
-    for fork in (each for each in forks if isinstance(each, Node | View) and each in last_read):
+    # A mask is read by every block, and is no stream.
+    masks = {
+        node.sources[3 if "ATTN" in node.tensor.op else 1] for node in graph.values if _takes_a_mask(node)
+    }
+    for fork in (
+        each for each in forks if isinstance(each, Node | View) and each in last_read and each not in masks
+    ):
         after: set[Value] = {fork}
         for value in graph.values[places[fork] + 1 : last_read[fork]]:
             if not after.isdisjoint(value.reads):
                 after.add(value)
         found |= after - {fork}
     return found
+
+
+def _takes_a_mask(value: Value) -> bool:
+    return isinstance(value, Node) and len(value.sources) > {"FLASH_ATTN_EXT": 3, "SOFT_MAX": 1}.get(
+        value.tensor.op, 99
+    )
 
 
 def latest_weights(values: Iterable[Value]) -> dict[Value, Leaf]:

@@ -7,6 +7,7 @@ from parity.reports.format import at_most, heading, printable
 from parity.subjects.facts import file_problems, model_facts, model_notes, unverified
 
 _MOST_NAMED = 20
+_LEFT_TO_A_RUN = "only parity run judges the order of Q's and K's rows, the pre-tokenizer, and settings of this family alone"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,9 +27,14 @@ def run(arguments: argparse.Namespace) -> int:
     problems = file_problems(reference, file)
     if not problems and (why := unverified(reference, file)):
         raise ParityError(why)
+    if not problems and (names := reference.verify(file).reordered):
+        raise ParityError(
+            f"{names[0]} has its rows in another order, which only a run can judge.\nUse parity run --file {file.label}."
+        )
     lines = at_most(_MOST_NAMED, map(str, problems))
     verdict = "FAIL: {} does not match {}" if problems else "PASS: {} holds the weights and settings of {}"
     lines.append(verdict.format(file.label, reference.checkpoint.label))
     facts, notes = model_facts(reference, file), model_notes(reference, file)
+    notes += [_LEFT_TO_A_RUN] if reference.architecture.traced else []
     print("\n".join([*heading(facts, notes), "", *map(printable, lines)]))
     return 1 if problems else 0

@@ -1,5 +1,6 @@
 """llama.cpp on a language model or an embedder."""
 
+import contextlib
 import json
 import re
 import shutil
@@ -16,12 +17,13 @@ from parity.engines.base import DEVICE, FLASH, THREADS, TIMEOUT, Engine, EngineI
 from parity.engines.child import Child
 from parity.engines.llama_library import Call, Library
 from parity.errors import ParityError
-from parity.processes import Process
+from parity.processes import Process, crash
 from parity.subjects.file import weight_types
 from parity.verdict.precision import Declared, coarsest, precision_for
 
 _PROGRAMS = ("llama-completion", "llama-embedding", "llama-mtmd-cli", "llama-cli", "llama-server", "llama")
 _STEPS = 2  # tokens that go alone through the cache
+_TRIES = 8  # its programs may exit before their last words are out
 _MOST_LOGITS, _FEWEST_ROWS = 1 << 22, 4
 
 
@@ -104,9 +106,12 @@ class LlamaText(Engine):
             "512",
         ]
         words += ["--no-warmup", "--embd-output-format", "array", "--embd-normalize", normalize]
-        with Process(words, self.task.folder, piped=True) as process, process.within(self.timeout()):
-            process.pipes[0].close()
-            printed = process.pipes[1].read()
-            if process.wait():
-                raise process.failure()
-        return np.array(json.loads(printed)[0], np.float64)
+        for _ in range(_TRIES):
+            with Process(words, self.task.folder, piped=True) as process, process.within(self.timeout()):
+                process.pipes[0].close()
+                printed = process.pipes[1].read()
+                if process.wait():
+                    raise process.failure()
+            with contextlib.suppress(ValueError):
+                return np.array(json.loads(printed)[0], np.float64)
+        raise crash("printed no whole embedding")

@@ -108,7 +108,8 @@ class WhisperCpp(Preset):
         return {"gelu-table": "GELU is the tanh form"} | (padding if self.settings["flash"] else {})
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
-        return ["does not apply the checkpoint's list of suppressed tokens"]
+        splits = "splits a prompt into its longest known tokens, with no merges; parity run --decoder compares them"
+        return ["does not apply the checkpoint's list of suppressed tokens", *[splits] * bool(asked.prompt)]
 
     def _asking(self, asked: DecodeOptions, folder: Path) -> list[str]:
         context = ["--prompt", f" {asked.prompt.strip()}"] if asked.prompt else []

@@ -150,6 +150,8 @@ class TranscribeCpp(Transcriber):
         return {"audio-not-padded": "audio under 0.5 s is not padded"} if arch == "qwen3-asr" else {}
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
+        if self.task.architecture.name == "funasr-nano" and asked.language:
+            return ["asks for a language by its code, where upstream's prompt has the Chinese word for it"]
         windowed = self.task.options.get("attention") == "windowed"
         return ["attends to the whole clip, whatever --attention says"] if windowed else []
 

@@ -122,8 +122,6 @@ def _shaped(way: Arrangement, pool: Pool, leaf: Leaf) -> Array:
 def _judged(leaf: Leaf, rows: Array, values: Array) -> tuple[str, str | None]:
     """The type that explains the leaf as a rounding of `values`, or else what is wrong with it."""
     type = leaf.stored.type
-    if type not in (*weight_types.ALL_TYPES, "f64"):
-        return type, _by_its_bits(rows, values, 8 * leaf.stored.size / rows.size)
     if type in ("f32", "f64") and _equal(rows, values, _FLOAT32):
         return "f32", None
     data = (rows.astype(np.float32).view(np.uint8) if type == "f64" else leaf.stored.data()).reshape(
@@ -156,16 +154,6 @@ def _equal(rows: Array, values: Array, play: float) -> bool:
     values = values if values.itemsize >= 4 else values.astype(np.float32)
     return np.array_equal(rows, values) or bool(
         (np.abs(rows - values) <= play * np.abs(values) + 2.0**-24 * (play > _FLOAT32)).all()
-    )
-
-
-def _by_its_bits(rows: Array, values: Array, bits: float) -> str | None:
-    """For a type that we cannot write. Each further bit halves a good quantizer's error."""
-    error, most = distance(rows, values), 2.0 ** (1.7 - bits)
-    return (
-        None
-        if error <= most
-        else f"is {error:.2g} away from the checkpoint, where {bits:.2g} bits lose {most:.2g}"
     )
 
 

@@ -90,7 +90,12 @@ def run(
 
                     decoder = DecoderCheck(session, graph).cases
                 found.cases += session.check(clips, decoder)
-                for name, why in reference.unreached(clip.source for clip in clips).items():
+                swept = (
+                    [reference.inputs.signal("{}:{}".format(*reference.inputs.sweep()[-1]))]
+                    if job["sweep"]
+                    else []
+                )
+                for name, why in reference.unreached(clip.source for clip in (*clips, *swept)).items():
                     found.cases[0].account.lacking |= {} if name in job["leave_out"] else {name: why}
                 if isinstance(engine, LlamaText) and isinstance(reference, TransformersReference):
                     found.cases += (

@@ -35,8 +35,8 @@ _NO_STEPS = (
     "no token came alone after the prompt, so a fault in the cache would not show. Have it generate three."
 )
 _PAIRING = (
-    "attn_q and attn_k: RoPE pairs other channels than upstream's does. The Q and K permutation of the file's rows must "
-    "match the RoPE mode of its architecture."
+    "the file's settings of RoPE are the checkpoint's, so check the Q and K permutation: where upstream rotates halves, "
+    "mode=normal needs the rows of attn_q and attn_k interleaved, and mode=neox needs them as they are"
 )
 
 
@@ -188,5 +188,6 @@ class TextModel:
 
 
 def name_the_permutation(case: Case) -> None:
-    if any(id.startswith("rope-pairing") for row in case.failures if row.cause for id in row.cause.ids):
+    at_rope = any(each.blamed.name.startswith("ROPE") for each in case.departures[:1])
+    if at_rope and not any(".rope." in each.name for each in case.problems):
         case.remedies.append(_PAIRING)

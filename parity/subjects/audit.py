@@ -8,21 +8,34 @@ from convert.checkpoint import Checkpoint
 from convert.formats.stored import Mismatch
 from dumps.loaders import audit
 from parity import cache
+from parity.tokens.stored import vocabulary_faults
 
 _OURS = "; this is a fault in ggml-parity's converter"
+_TOKENIZER = "taken on trust: the tokenizer, as the checkpoint has no files of one that transformers can load"
 
 
 def converter_faults(
     arch: str, ours: Checkpoint, theirs: Callable[[], Checkpoint], identity: object
-) -> list[Mismatch]:
-    """Upstream's loaders import torch, so the answer is cached."""
+) -> tuple[list[Mismatch], list[str]]:
+    """And what nothing of upstream's could check. Its loaders import torch, so the answer is cached."""
     plan = planning.plan_model(arch, ours)
     sources = {tensor.name: tensor.sources for tensor in plan.tensors}
 
     def compute() -> str:
         found = [*audit.weights(ours, theirs()), *audit.decoder_names(sources)]
-        return json.dumps(found + list(audit.settings(theirs(), plan.metadata)))
+        found += audit.settings(theirs(), plan.metadata)
+        whole = planning.plan(arch, ours).metadata
+        if whole.get("tokenizer.ggml.model") != "gpt2":  # SentencePiece itself has read it
+            return json.dumps([found, []])
+        tokenizer = audit.tokenizer(theirs(), arch)
+        found += (
+            [(each.name, each.message) for each in vocabulary_faults(whole, tokenizer)] if tokenizer else []
+        )
+        return json.dumps([found, [] if tokenizer else [_TOKENIZER]])
 
     with cache.Cache() as store:
-        stored = store.text(cache.key(("convert", "dumps"), identity, sources, plan.metadata), compute)
-    return [Mismatch(name, message + _OURS) for name, message in json.loads(stored)]
+        stored = store.text(
+            cache.key(("convert", "dumps", "parity"), identity, sources, plan.metadata), compute
+        )
+    found, trusted = json.loads(stored)
+    return [Mismatch(name, message + _OURS) for name, message in found], trusted

@@ -16,7 +16,7 @@ SEEDED = "these are seeded random weights in the published layout, not the publi
 def model_facts(reference: Reference, file: ModelFile | None = None) -> dict[str, str]:
     facts = {"model": f"{reference.architecture.name}, {reference.checkpoint.label}"}
     if file and (found := reference.verify(file)).checked:
-        types = " and ".join(sorted(file.encoder_types.keys() - {"f32"})) or "f32"
+        types = " and ".join(sorted({*found.types.values(), *file.encoder_types} - {"f32"})) or "f32"
         wrong = len(found.problems)
         outcome = f"{wrong} {'mismatch' if wrong == 1 else 'mismatches'} with" if wrong else "all match"
         origin = f"{file.label}, " if file.label else ""

@@ -1,6 +1,7 @@
 """A GGUF of llama.cpp against any checkpoint of transformers: its weights by value, and its settings by their usual names."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -31,6 +32,7 @@ _OF_ROPE = {
     "scaling.original_context_length": "original_max_position_embeddings",
 }
 _POOLINGS = {"mean": 1, "cls": 2, "lasttoken": 3}  # llama.h
+_OF_ROPES_INPUT = re.compile(r"attn_(q|k|qkv)(_\w+)?\.")  # converters reorder these rows to suit their RoPE
 _COMPUTED = "rope_"  # the names of tensors that the converter computes from the config start so
 
 
@@ -124,6 +126,18 @@ def weight_faults(
             yield Mismatch(place_of(name) or name, f"is missing; the checkpoint has {name}")
 
 
+def reordered(file: GgufFile, bounds: Mapping[str, Bound], sizes: Mapping[str, int]) -> list[str]:
+    """The tensors that are all rows of one of upstream's, in another order, but for those that RoPE reads."""
+    whole = [
+        name
+        for name, bound in bounds.items()
+        if bound.how == "by rows"
+        and "embd" not in name
+        and sizes.get(bound.names[0]) == math.prod(file.tensors[name].shape)
+    ]
+    return [name for name in whole if not _OF_ROPES_INPUT.search(name)]
+
+
 def _places(file: GgufFile) -> Callable[[str], str | None]:
     arch = file.metadata.get("general.architecture")
     known = next((each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == arch), None)
@@ -144,11 +158,14 @@ def _places(file: GgufFile) -> Callable[[str], str | None]:
 
 
 def _is_a_copy(file: GgufFile, name: str, values: Any) -> bool:
-    """Of a tensor that the search by value cannot tell from others: a constant, or a short vector in another order."""
+    """Of a tensor that the search by value cannot tell from others: a constant, or a short vector."""
     record = file.tensors[name]
     if math.prod(record.shape) != values.size or record.type not in weight_types.FLOATS:
         return False
-    found, theirs = np.sort(file.values(name), None), np.sort(values.astype(np.float32), None)
+    found, theirs = (
+        np.sort(each, None) if _OF_ROPES_INPUT.search(name) else each.ravel()
+        for each in (file.values(name), values.astype(np.float32))
+    )
     return any(
         np.array_equal(
             found,

@@ -155,8 +155,12 @@ class Reference:
             name = self.architecture.name
             with waiting("checking the model file against the checkpoint"):
                 found = file.format.verify(name, self.checkpoint, file.path)
-            faults = converter_faults(name, self.checkpoint, lambda: self.upstream, self._checkpoint_identity)
-            self._verified[file] = replace(found, problems=faults + found.problems)
+            faults, notes = converter_faults(
+                name, self.checkpoint, lambda: self.upstream, self._checkpoint_identity
+            )
+            self._verified[file] = replace(
+                found, problems=faults + found.problems, notes=(*found.notes, *notes)
+            )
         return self._verified[file]
 
     def weights(self, file: ModelFile | None = None) -> Checkpoint:

@@ -13,6 +13,7 @@ from convert import seeded
 from convert.checkpoint import Checkpoint, lora
 from convert.checkpoint.packed import refuse_packed
 from convert.formats.gguf_reader import GgufFile
+from convert.formats.llama_model import LlamaModel
 from convert.formats.stored import Verification
 from convert.sources import open_from, read_source
 from dumps.format import Array
@@ -76,7 +77,9 @@ class TransformersReference(TracedReference):
         checkpoint = self.checkpoint
         from dumps.traced.pretrained import Pretrained
 
-        return Pretrained(checkpoint)
+        return Pretrained(
+            checkpoint, bool(self.recorded_by and not LlamaModel().recognises(self.recorded_by.path))
+        )
 
     def subject(self) -> Subject:
         return self.model.subject(self.asked.may_pool)
@@ -124,7 +127,10 @@ class TransformersReference(TracedReference):
         for check in (vocabulary_faults, special_faults, template_faults) if model.has_tokenizer else ():
             problems += check(file.metadata, model.tokenizer)
         types = {name: each.type for name, each in file.tensors.items()}
-        return Verification(len(types), problems, types, False, self.checkpoint)
+        reordered = llama_file.reordered(
+            file, bounds, {name: each.numel() for name, each in hooked.tensors.items()}
+        )
+        return Verification(len(types), problems, types, False, self.checkpoint, reordered=tuple(reordered))
 
     def unreached(self, sources: Iterable[Array]) -> dict[str, str]:
         given = [each for each in map(arrays.unpacked, sources) if "input_ids" in each]
