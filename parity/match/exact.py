@@ -89,7 +89,9 @@ class ExactMatcher(Matcher):
                 continue
             wanted = set(self.targets.modules(tap))
             for each in (
-                self._all[self._all.index(start) + 1 :][:_MOST_AHEAD] if start in self._all and wanted else ()
+                self.candidates[self.candidates.index(start) + 1 :][:_MOST_AHEAD]
+                if start in self.candidates and wanted
+                else ()
             ):
                 leaves = (value for value in ancestry(each.of, start.of) if isinstance(value, Leaf))
                 used = {name.rpartition(".")[0] for leaf in leaves for name in self.targets.names_of(leaf)}
@@ -122,7 +124,7 @@ class ExactMatcher(Matcher):
     def _further_forms(self, tap: str) -> Iterator[Match]:
         """Those that are computed from it with no weight, and through which alone it goes on."""
         own, taken = self.found[tap].view.candidate, {match.view.candidate for match in self.found.values()}
-        first = self.candidates.index(own)
+        first = self.candidates.index(own) if own in self.candidates else len(self.candidates)
         for place, other in enumerate(self.candidates[first + 1 : first + 1 + _MOST_TRIED], first + 1):
             onward = self.candidates[place + 1 : place + 1 + _LOOK_AHEAD]
             if (

@@ -150,7 +150,14 @@ class TextModel:
         matcher, width = ExactMatcher(targets, ordered=True), reference.embedding_shape()[1]
         with waiting("finding the model's layers"):
             single = decoding.calls[0].tensors if len(decoding.calls) == 1 else ()
-            matcher.add([each for each in single if each.of != end.of] or decoding.stream(width))
+            matcher.add(
+                [
+                    each
+                    for each in single
+                    if each.of != end.of and len(as_rows(each.value)) >= len(decoding.ids)
+                ]
+                or decoding.stream(width)
+            )
             matcher.end_at(View(end, targets.shapes[matcher.output]))
             matcher.finish()
         matched = Matched.of(matcher, found := InGraphs.of(matcher, interpreter.flow))

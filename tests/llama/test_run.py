@@ -50,7 +50,8 @@ def test_its_own_program_is_judged_on_the_rows_that_it_computes(model, written):
     command = "llama-completion -m {file} -f {text} -n 3 -t 1 -c 256 -no-cnv --ignore-eos"
     outcome = run(written(), model, "--capture", command, "--decoder")
     assert outcome.status == 0 and outcome.rows["output"]["shape"][0] == 3, outcome.out + outcome.err
-    assert run(written(), model, "--capture", command.replace("-n 3", "-n 1"), "--decoder").status == 2
+    last_row = written(), model, "--capture", command.replace("-n 3", "-n 1")
+    assert (run(*last_row).status, run(*last_row, "--decoder").status) == (0, 2)
 
 
 def test_a_window_that_llama_cpp_drops_is_reached_by_default(tmp_path):
