@@ -21,7 +21,10 @@ class Spool(MutableMapping[str, Array]):
     _in_memory = 0
     _numbers = itertools.count()
 
-    def __init__(self, arrays: Mapping[str, Array] | Iterable[tuple[str, Array]] = ()) -> None:
+    def __init__(
+        self, arrays: Mapping[str, Array] | Iterable[tuple[str, Array]] = (), on_disk: bool = False
+    ) -> None:
+        self._room = 0 if on_disk else IN_MEMORY
         self._entries: dict[str, Array | Path] = {}
         self._folder: Path | None = None
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -32,7 +35,7 @@ class Spool(MutableMapping[str, Array]):
         if name in self:
             Spool._release([self._entries[name]])
         self.shapes[name] = value.shape
-        if Spool._in_memory + value.nbytes <= IN_MEMORY:
+        if Spool._in_memory + value.nbytes <= self._room:
             self._entries[name] = value
             Spool._in_memory += value.nbytes
             return

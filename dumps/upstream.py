@@ -93,6 +93,7 @@ class Upstream:
     spec: FrontEndSpec | None = None
     positions: tuple[str, int] | None = None  # the step that adds sinusoids, and the first position
     rope_base: float | None = None
+    long_front_end: Callable[[Array], Array] | None = None  # for a recording of more than one window
 
 
 @dataclass(frozen=True)

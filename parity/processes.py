@@ -100,6 +100,9 @@ class Process:
         self._reader.join(_GRACE)
         return bytes(self._log[-last if last else 0 :])
 
+    def has_printed(self, words: bytes) -> bool:
+        return words in self._log
+
     @contextlib.contextmanager
     def within(self, seconds: float | None) -> Iterator[None]:
         """It is stopped if this block takes longer, and `failure` then says so."""
@@ -173,6 +176,14 @@ def run_program(words: Sequence[str], timeout: float | None, cwd: Path | None = 
     """Run an engine to its end. A bad end or a hang raises `Process.failure`."""
     with Process(words, cwd) as process:
         process.finish(timeout)
+
+
+def libraries_of(program: Path) -> list[Path]:
+    """Those that the system loads with it; none for a script, or where there is no ldd."""
+    if not shutil.which("ldd"):
+        return []
+    listed = subprocess.run(["ldd", program.resolve()], capture_output=True, text=True, check=False).stdout
+    return list(map(Path, re.findall(r"=> (/.*) \(0x", listed)))
 
 
 def crash(what: str, no_room: bool = False) -> Exception:

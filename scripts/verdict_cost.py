@@ -46,7 +46,7 @@ def measure(words: list[str]) -> int:
         Path(cold, "seeded").symlink_to(cache_dir() / "seeded")
         with contextlib.suppress(FileNotFoundError):
             shutil.copytree(cache_dir() / "hub", Path(cold, "hub"))
-        start, peak, disk = time.perf_counter(), 0, 0
+        start, before, peak, disk = time.perf_counter(), sum(os.times()[2:4]), 0, 0
         child = psutil.Popen(
             [sys.executable, "-m", "parity", *words],
             env=os.environ | {"GGML_PARITY_CACHE": cold, "TMPDIR": scratch},
@@ -55,7 +55,7 @@ def measure(words: list[str]) -> int:
         while child.poll() is None:
             peak, disk = max(peak, resident_bytes(child)), max(disk, temporary_bytes(child, Path(scratch)))
             time.sleep(0.1)
-        seconds, processor = time.perf_counter() - start, sum(os.times()[2:4])
+        seconds, processor = time.perf_counter() - start, sum(os.times()[2:4]) - before
     print(
         f"exit {child.returncode}: {seconds:.1f} s, processor {processor:.0f} s, peak {peak / 1e9:.2f} GB",
         end="",

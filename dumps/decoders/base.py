@@ -1,13 +1,13 @@
 """What each architecture's decoder gives."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dumps.decoders.speech import DecodedText, DecodeOptions
+from dumps.decoders.speech import MOST_TOKENS, DecodedText, DecodeOptions
 from dumps.errors import DumpError
 from dumps.upstream import Site
 
@@ -50,19 +50,30 @@ class Decoder:
         """Teacher-forced: the logits of what follows each of these `rows` of `ids`, as [rows, vocabulary]."""
         raise NotImplementedError
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
+    def generate(self, prompt: list[int], encoded: Tensor, most: int) -> tuple[list[int], DecodedText]:
         """Greedily: the tokens after the prompt, with the one that ends them, and their text."""
         raise NotImplementedError
 
     def transcribe(
-        self, encoded: Tensor, asked: DecodeOptions
+        self, encoded: Tensor, asked: DecodeOptions, most: int = MOST_TOKENS
     ) -> tuple[DecodeOptions, list[int], list[int], DecodedText]:
         """What was asked in the end, the prompt, the tokens after it and their text."""
         with torch.no_grad():
             asked = self.settled(encoded, asked)
             prompt = self.prompt(len(encoded), asked)
-            tokens, said = self.generate(prompt, encoded)
-        return asked, prompt, tokens, replace(said, language=asked.language or said.language)
+            tokens, said = self.generate(prompt, encoded, most)
+        return (
+            asked,
+            prompt,
+            tokens,
+            replace(said, language=asked.language or said.language, tokens=len(tokens)),
+        )
+
+    def window_by_window(
+        self, features: Tensor, window: int, encode: Callable[[Tensor], Tensor], asked: DecodeOptions
+    ) -> DecodedText:
+        """Upstream's own way with more frames than its encoder takes at once."""
+        raise NotImplementedError
 
 
 def sites(stack: str, blocks: int, head: str) -> dict[str, Site]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from convert.checkpoint import Checkpoint
 from dumps.architectures.qwen3_embedding import config_of
 from dumps.decoders import base
-from dumps.decoders.speech import AUDIO, MOST_TOKENS, DecodedText
+from dumps.decoders.speech import AUDIO, DecodedText
 from dumps.errors import DumpError
 from dumps.weights import Weights
 
@@ -60,10 +60,10 @@ class Qwen3(base.Decoder):
         logits: Tensor = self.model.lm_head(found.last_hidden_state[:, rows])[0]
         return logits
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
+    def generate(self, prompt: list[int], encoded: Tensor, most: int) -> tuple[list[int], DecodedText]:
         rows = self._embedded(torch.tensor(prompt), encoded)
         mask = torch.ones(1, len(prompt), dtype=torch.long)
-        ids = base.greedily(self.model, MOST_TOKENS, self._ends, {}, inputs_embeds=rows, attention_mask=mask)
+        ids = base.greedily(self.model, most, self._ends, {}, inputs_embeds=rows, attention_mask=mask)
         return ids, DecodedText(
             self.tokenizer.decode(ids, skip_special_tokens=True).strip(), ids[-1] in self._ends
         )

@@ -30,7 +30,7 @@ class Qwen3Asr(Qwen3):
             for each in self.tokenizer.encode(text, add_special_tokens=False)
         ]
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
-        ids, said = super().generate(prompt, encoded)
+    def generate(self, prompt: list[int], encoded: Tensor, most: int) -> tuple[list[int], DecodedText]:
+        ids, said = super().generate(prompt, encoded, most)
         text, language = reply(said.text)
         return ids, replace(said, text=text, language=language)

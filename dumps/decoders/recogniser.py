@@ -9,8 +9,9 @@ from torch import Tensor
 from convert.checkpoint import Checkpoint
 from dumps import decoders
 from dumps.decoders import streamed
-from dumps.decoders.speech import DecodedText, DecodeOptions
+from dumps.decoders.speech import DecodedText, DecodeOptions, most_tokens
 from dumps.format import Array
+from dumps.loaders.quiet import quietly
 from dumps.upstream import Architecture, Options
 
 _SHARE_OF_MEMORY = 0.25  # that a decoder's weights may take while it generates
@@ -40,10 +41,17 @@ class Recogniser:
         return output.reshape(output.shape[-2:])
 
     def transcribe(
-        self, encoded: Tensor, asked: DecodeOptions
+        self, encoded: Tensor, asked: DecodeOptions, samples: int = 0
     ) -> tuple[DecodeOptions, list[int], list[int], DecodedText]:
         with self.decoding.using(self._keeping):
-            return self.decoder.transcribe(encoded, asked)
+            return self.decoder.transcribe(encoded, asked, most_tokens(samples))
+
+    def window_by_window(self, samples: Array, asked: DecodeOptions) -> DecodedText:
+        front_end, spec = self.encoder.long_front_end, self.encoder.spec
+        assert front_end and spec
+        features = torch.tensor(front_end(samples), dtype=torch.float32)
+        with torch.no_grad(), quietly(), self.decoding.using(self._keeping):
+            return self.decoder.window_by_window(features, spec.at_least // spec.hop, self.encode, asked)
 
     def scores(self, encoded: Tensor, prompt: Sequence[int], tokens: Sequence[int]) -> Tensor:
         """The logits from which each of `tokens` was chosen."""

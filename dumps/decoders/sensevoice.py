@@ -25,7 +25,7 @@ class SenseVoice(Decoder):
     def scores(self, ids: Tensor, encoded: Tensor, rows: Sequence[int] | slice) -> Tensor:
         return encoded
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
+    def generate(self, prompt: list[int], encoded: Tensor, most: int) -> tuple[list[int], DecodedText]:
         text = sensevoice.greedy_text(self._checkpoint, encoded.argmax(dim=1).numpy())
         language = next((tag for tag in _TAG.findall(text) if tag in self.languages), None)
         return [], DecodedText(_TAG.sub("", text).strip(), language=language)

@@ -1,8 +1,9 @@
 """Whisper's decoder, from transformers. An openai-whisper checkpoint's tensors are renamed to fill it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor
 
 from convert.checkpoint import Checkpoint
 from dumps.decoders import base
-from dumps.decoders.speech import MOST_TOKENS, DecodedText, DecodeOptions
+from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.decoders.whisper_tokens import tokens_of
 from dumps.upstream import present
 from dumps.weights import Weights
 
 HEAD_SIZE = 64
+_LATEST_START = 50  # of a window's first words, in steps of 20 ms
 _FROM_OPENAI = {
     "^blocks": "layers",
     "^token_embedding": "embed_tokens",
@@ -41,6 +43,19 @@ def _weights(checkpoint: Checkpoint) -> Weights:
         weights[f"model.decoder.{name}"] = value
     weights["proj_out.weight"] = weights["model.decoder.embed_tokens.weight"]
     return weights
+
+
+class _Encoder(torch.nn.Module):
+    """Stands where transformers' loop over windows looks for the encoder, and calls the one that we have loaded."""
+
+    main_input_name = "input_features"
+    conv1, conv2 = SimpleNamespace(stride=[1]), SimpleNamespace(stride=[2])
+    encode: Callable[[Tensor], Tensor]
+
+    def forward(self, input_features: Tensor, **unused: Any) -> Any:
+        from transformers.modeling_outputs import BaseModelOutput
+
+        return BaseModelOutput(self.encode(input_features[0].T)[None])
 
 
 class Whisper(base.Decoder):
@@ -76,8 +91,7 @@ class Whisper(base.Decoder):
 
         def build() -> Any:
             model = WhisperForConditionalGeneration(config)
-            model.model.encoder = torch.nn.Identity()
-            model.model.encoder.main_input_name = "input_features"
+            model.model.encoder = _Encoder()
             return model
 
         self.model = weights.fill(build).eval()
@@ -114,7 +128,7 @@ class Whisper(base.Decoder):
         logits: Tensor = self.model.proj_out(found.last_hidden_state[:, rows])[0]
         return logits
 
-    def generate(self, prompt: list[int], encoded: Tensor) -> tuple[list[int], DecodedText]:
+    def generate(self, prompt: list[int], encoded: Tensor, most: int) -> tuple[list[int], DecodedText]:
         from transformers.modeling_outputs import BaseModelOutput
 
         tokens = self._tokens
@@ -125,7 +139,7 @@ class Whisper(base.Decoder):
         }
         ids = base.greedily(
             self.model,
-            min(MOST_TOKENS, self.model.config.max_target_positions - len(prompt)),
+            min(most, self.model.config.max_target_positions - len(prompt)),
             [tokens.end],
             settings,
             decoder_input_ids=torch.tensor([prompt]),
@@ -134,3 +148,40 @@ class Whisper(base.Decoder):
         return ids, DecodedText(
             tokens.decode([each for each in ids if each < tokens.end]).strip(), tokens.end in ids
         )
+
+    def window_by_window(
+        self, features: Tensor, window: int, encode: Callable[[Tensor], Tensor], asked: DecodeOptions
+    ) -> DecodedText:
+        from transformers import GenerationConfig
+
+        tokens, model = self._tokens, self.model
+        asked = self.settled(encode(features[:window]), asked)
+        model.model.encoder.encode, model.config.max_source_positions = encode, window // 2
+        model.generation_config = GenerationConfig(
+            max_length=model.config.max_target_positions,
+            decoder_start_token_id=tokens.start,
+            eos_token_id=tokens.end,
+            pad_token_id=tokens.end,
+            suppress_tokens=tokens.suppressed or None,
+            begin_suppress_tokens=tokens.suppressed_at_first or None,
+            no_timestamps_token_id=tokens.no_timestamps,
+            prev_sot_token_id=tokens.previous,
+            max_initial_timestamp_index=_LATEST_START,
+        )
+        told: dict[str, Any] = {}
+        if tokens.languages:
+            model.generation_config.lang_to_id = {f"<|{code}|>": id for code, id in tokens.languages.items()}
+            model.generation_config.task_to_id = {"transcribe": tokens.transcribe}
+            told = {"language": f"<|{asked.language}|>", "task": "transcribe"}
+        if context := (prompt := self.prompt(window, asked))[: prompt.index(tokens.start)]:
+            told["prompt_ids"] = torch.tensor(context)
+        everything = torch.ones(1, len(features), dtype=torch.long)
+        (ids,) = model.generate(
+            features.T[None],
+            attention_mask=everything,
+            return_timestamps=True,
+            condition_on_prev_tokens=True,
+            **told,
+        )
+        text = tokens.decode([each for each in ids.tolist() if each < tokens.end])
+        return DecodedText(text.strip(), language=asked.language)

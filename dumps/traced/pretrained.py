@@ -16,6 +16,7 @@ from convert.checkpoint import Checkpoint
 from dumps.errors import DumpError, out_of_memory
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
+from dumps.loaders.quiet import quietly
 from dumps.traced.features import Feature, features_of
 from dumps.traced.subject import Subject, storage_of
 from dumps.traced.text_model import as_a_runtime_runs_it, last_token, sentence_modules, with_pooling
@@ -52,12 +53,9 @@ class Pretrained:
 
     @contextlib.contextmanager
     def _loading(self, what: str, fix: str) -> Iterator[None]:
-        logging = transformers.logging
-        level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
         try:
-            yield
+            with quietly():
+                yield
         except Exception as error:  # transformers refuses a folder in many ways
             if out_of_memory(error):
                 raise
@@ -65,10 +63,6 @@ class Pretrained:
             raise DumpError(
                 f"transformers cannot use the {what} of {self._label}: {said:.400}.\n{fix}"
             ) from error
-        finally:
-            logging.set_verbosity(level)
-            if bars:
-                logging.enable_progress_bar()
 
     # The model
 

@@ -16,11 +16,11 @@ from parity.flags import Flag, by_name
 from parity.inputs.clip import Clip
 from parity.reports.files import check_writable, save
 from parity.settings.job import Job
-from parity.studies.transcripts import references
-from parity.studies.transcripts.flags import ASKING, MAX_WER, asked_in
-from parity.studies.transcripts.upstream import UpstreamTexts
 from parity.subjects.facts import model_facts, model_notes
 from parity.subjects.reference import Reference
+from parity.transcripts import references
+from parity.transcripts.flags import ASKING, MAX_WER, asked_in
+from parity.transcripts.upstream import UpstreamTexts
 from parity.verdict.align import some
 
 _OF_THE_JOB = ("arch", "model", "base", "type", "audio", "device", "threads", "kernels", "attention")
@@ -145,12 +145,11 @@ def run(arguments: argparse.Namespace) -> int:
     seen, unseen, told = _split(job, reference, list(settings.get("check_audio", ())), searching)
     inputs = [*job.input_files(), *filter(None, [table, *(clip.file for clip in (*seen, *unseen))])]
     check_writable([settings.get("json"), settings.get("plot"), recipe], inputs)
-    whole = {clip.name: clip.file for clip in unseen if clip.file}
-    if table and not whole:
+    if table and not any(clip.file for clip in unseen):
         raise ParityError(
             "--references holds whole clips, and the unseen audio is half of one.\nAdd --check-audio."
         )
-    true = references.matched(table, whole) if table else {}
+    true = references.of_whole_clips(table, unseen) if table else {}
 
     from parity.studies.quant import report, study
     from parity.studies.quant.sensitivity import Measure

@@ -11,14 +11,14 @@ from parity.progress import counted, log, waiting
 from parity.reports.files import REPORT_FLAGS, check_writable, save
 from parity.settings.job import Job
 from parity.settings.run_flags import run_flags
-from parity.studies.transcripts import page, references, report
-from parity.studies.transcripts.flags import ASKING, MAX_WER, REFERENCES, asked_in
-from parity.studies.transcripts.result import Outcome
-from parity.studies.transcripts.study import TranscriptStudy, one_line, runtime_for, runtimes_for
-from parity.studies.transcripts.upstream import UpstreamTexts
 from parity.subjects.facts import model_facts, model_notes
 from parity.subjects.file import ModelFile
 from parity.subjects.reference import Reference
+from parity.transcripts import page, references, report
+from parity.transcripts.flags import ASKING, MAX_WER, NORMALIZER, PIECES, REFERENCES, asked_in
+from parity.transcripts.result import Outcome
+from parity.transcripts.study import TranscriptStudy, one_line, runtime_for, runtimes_for
+from parity.transcripts.upstream import UpstreamTexts
 from parity.verdict.align import some
 
 _OF_THE_MODEL = ("arch", "model", "base", "audio", "attention")
@@ -34,6 +34,8 @@ _OWN = by_name(
         ),
         *ASKING.values(),
         MAX_WER,
+        NORMALIZER,
+        PIECES,
         REPORT_FLAGS["json"],
         REPORT_FLAGS["html"],
     ]
@@ -76,9 +78,10 @@ def run(arguments: argparse.Namespace) -> int:
     notes = model_notes(reference) + [note for file in files for note in _of_another_model(reference, file)]
     if table and (lacking := [name for name in clips if name not in true]):
         notes.append(f"{table} has no text for {len(lacking)} of the clips, such as {lacking[0]}")
-    unreadable = {}
+    unreadable, shortest = {}, reference.architecture.input.shortest
     with Cache() as store:
-        study = TranscriptStudy.of(upstream := UpstreamTexts(reference, asked_in(settings), store))
+        upstream = UpstreamTexts(reference, asked_in(settings), store)
+        study = TranscriptStudy(reference, upstream.asked, settings.get(NORMALIZER.name, NORMALIZER.default))
         log("transcribing with upstream")
         for each in counted("upstream", list({each.name: each for each in named}.values())):
             try:
@@ -86,11 +89,21 @@ def run(arguments: argparse.Namespace) -> int:
             except ParityError as error:
                 unreadable[each.name] = error
                 continue
-            study.add(clip, upstream.pieces(clip), true.get(each.name))
+            parts = (
+                references.parts_of(clip, true[each.name], table, shortest)
+                if table and each.name in true
+                else [(clip, None)]
+            )
+            for part, text in parts:
+                study.add(
+                    part, upstream.pieces(part) if PIECES.name in settings else [upstream.whole(part)], text
+                )
         if not study.upstream.transcripts:
             raise next(iter(unreadable.values()))
         upstream.forget()
-        found = [study.run(file, engine) for file, engine in zip(files, engines, strict=True)]
+        found = [
+            study.run(file, engine, store, upstream) for file, engine in zip(files, engines, strict=True)
+        ]
     if all(each.refusal for each in found):
         raise ParityError(found[0].refusal)
     facts = model_facts(reference) | study.facts
@@ -98,9 +111,10 @@ def run(arguments: argparse.Namespace) -> int:
     outcome = Outcome(facts, notes + study.notes, study.upstream, found, left_out, settings.get("max_wer"))
 
     print(report.as_text(outcome), end="")
-    for name, render in (("json", report.as_json), ("html", page.render)):
-        if name in settings:
-            save(settings[name], render(outcome))
+    if "json" in settings:
+        save(settings["json"], report.as_json(outcome))
+    if "html" in settings:
+        save(settings["html"], page.render(outcome, study.samples_of))
     return {"pass": 0, "fail": 1, "inconclusive": 2}[outcome.verdict]
 
 

@@ -7,7 +7,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -19,6 +19,7 @@ from dumps.front_end import SAMPLE_RATE
 from dumps.upstream import Architecture, Options
 from parity.capture.program import Captured
 from parity.engines.child import Child
+from parity.errors import EngineCrash
 from parity.flags import Flag
 from parity.inputs.clip import Clip
 from parity.subjects.file import ModelFile, weight_types
@@ -221,8 +222,27 @@ class Transcriber(ShowsDecoder):
     """A runtime that gives text."""
 
     def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
-        """Greedily, with no fallback. The audio is no longer than one window."""
+        """Greedily, with no fallback."""
         raise NotImplementedError
+
+    def transcribe_each(
+        self, clips: Iterable[Array], asked: DecodeOptions
+    ) -> Iterator[DecodedText | EngineCrash]:
+        """Each text as soon as it is there. A crash costs one clip."""
+        for samples in clips:
+            try:
+                yield self.transcribe(samples, asked)
+            except EngineCrash as error:
+                yield error
+                self.restart()
+
+    def most_tokens(self) -> int | None:
+        """Where it stops in silence, and does not go back for the rest."""
+        return None
+
+    def made_of(self) -> list[Path]:
+        """Every file of code that it runs; none if those cannot be told."""
+        return []
 
     def unlike_upstream(self, asked: DecodeOptions) -> list[str]:
         """Where it cannot be made to decode as upstream does."""

@@ -2,9 +2,7 @@
 
 import contextlib
 import json
-import re
 import shutil
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from parity.engines.base import DEVICE, FLASH, THREADS, TIMEOUT, Engine, EngineI
 from parity.engines.child import Child
 from parity.engines.llama_library import Call, Library
 from parity.errors import ParityError
-from parity.processes import Process, crash
+from parity.processes import Process, crash, libraries_of
 from parity.subjects.file import weight_types
 from parity.verdict.precision import Declared, coarsest, precision_for
 
@@ -33,14 +31,11 @@ def llama_library() -> Path:
         raise ParityError(
             "llama-completion is not on PATH.\nInstall it (conda-forge has llama.cpp), or add your build to PATH."
         )
-    listed = subprocess.run(
-        ["ldd", Path(program).resolve()], capture_output=True, text=True, check=False
-    ).stdout
-    if not (found := re.search(r"libllama\.so\S* => (/.*) \(0x", listed)):
+    if not (found := [each for each in libraries_of(Path(program)) if each.name.startswith("libllama.so")]):
         raise ParityError(
             f"{program} does not load libllama.so.\nBuild llama.cpp with -DBUILD_SHARED_LIBS=ON."
         )
-    return Path(found[1]).resolve()
+    return found[0].resolve()
 
 
 class LlamaText(Engine):

@@ -1,28 +1,34 @@
 """Known programs: where they are, what they are passed, how they round, and how they give their text."""
 
+import contextlib
+import json
 import re
 import shlex
 import shutil
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from dumps.decoders import qwen3_chat
-from dumps.decoders.speech import MOST_TOKENS, DecodedText, DecodeOptions
+from dumps.decoders.speech import DecodedText, DecodeOptions, most_tokens
 from dumps.format import Array
+from dumps.spool import Spool
 from parity.capture.program import Captured
 from parity.engines.base import DEVICE, FLASH, THREADS, TIMEOUT, EngineInfo, Transcriber
 from parity.engines.capture import Capture
 from parity.engines.template import Template
-from parity.errors import ParityError
-from parity.processes import Process, crash
+from parity.errors import EngineCrash, ParityError
+from parity.inputs.audio import write_wav
+from parity.processes import Process, crash, libraries_of
 from parity.subjects.file import weight_types
 from parity.verdict.precision import Declared, coarsest, precision_for
 
 _MOST_TEXT = 1 << 24  # bytes
+_AT_ONE_START, _POLL = 100, 0.02  # clips, and seconds
 
 
 class Preset(Capture, Transcriber):
@@ -73,9 +79,17 @@ class Preset(Capture, Transcriber):
         declared = Declared(coarsest([precision_for(weight_types(self.task.file)), "f16"]))
         return replace(super().open(), name=f"{self.name} ({found})", declared=declared)
 
+    def made_of(self) -> list[Path]:
+        program = Path(shutil.which(self.program) or "").resolve()
+        if not (libraries := libraries_of(program)):
+            return []
+        folders = {each.parent for each in (program, *libraries) if each is program or "ggml" in each.name}
+        return [program, *libraries, *(backend for folder in folders for backend in folder.glob("libggml*"))]
+
     def decoding(self, samples: Array, asked: DecodeOptions) -> Captured:
         return self._program(
-            samples, lambda folder: self._words(self._with(), samples, folder) + self._asking(asked, folder)
+            samples,
+            lambda folder: self._words(self._with(), samples, folder) + self._asking(samples, asked, folder),
         )
 
     def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
@@ -91,7 +105,7 @@ class Preset(Capture, Transcriber):
                 seconds = time.perf_counter() - started
                 return self._said(printed, process.output().decode(errors="replace"), Path(name), seconds)
 
-    def _asking(self, asked: DecodeOptions, folder: Path) -> list[str]:
+    def _asking(self, samples: Array, asked: DecodeOptions, folder: Path) -> list[str]:
         raise NotImplementedError
 
     def _said(self, printed: str, log: str, folder: Path, seconds: float) -> DecodedText:
@@ -111,16 +125,79 @@ class WhisperCpp(Preset):
         splits = "splits a prompt into its longest known tokens, with no merges; parity run --decoder compares them"
         return ["does not apply the checkpoint's list of suppressed tokens", *[splits] * bool(asked.prompt)]
 
-    def _asking(self, asked: DecodeOptions, folder: Path) -> list[str]:
+    def most_tokens(self) -> int:
+        return 220
+
+    def _asking(self, samples: Array, asked: DecodeOptions, folder: Path) -> list[str]:
         context = ["--prompt", f" {asked.prompt.strip()}"] if asked.prompt else []
-        greedy = ["-bs", "1", "-bo", "1", "-nf", "-nt", "-nth", "1"]
-        return ["-l", asked.language or "auto", *greedy, *context, "-oj", "-of", str(folder / "text")]
+        greedy = ["-bs", "1", "-bo", "1", "-nf", *([] if asked.timestamps else ["-nt"]), "-nth", "1"]
+        return ["-l", asked.language or "auto", *greedy, *context, "-oj", "-of", str(folder / "0")]
 
     def _said(self, printed: str, log: str, folder: Path, seconds: float) -> DecodedText:
-        if not (folder / "text.json").exists():
+        if not (folder / "0.json").exists():
             raise crash(f"exited with 0 and gave no transcript: {log.strip()[-300:]}")
         loading = re.search(r"load time = +([\d.]+) ms", log)
-        return DecodedText(printed.strip(), seconds=seconds - (float(loading[1]) / 1000 if loading else 0))
+        text = re.sub(r"\n*^\[[\d:.]+ --> [\d:.]+\]  ", "", printed, flags=re.MULTILINE)
+        seconds -= float(loading[1]) / 1000 if loading else 0
+        return DecodedText(text.strip(), seconds=seconds, language=_language_in(_written(folder / "0.json")))
+
+    def transcribe_each(
+        self, clips: Iterable[Array], asked: DecodeOptions
+    ) -> Iterator[DecodedText | EngineCrash]:
+        """One start of the program serves many clips. The clip at which that ends early is tried alone."""
+        waiting, rest = Spool(on_disk=True), enumerate(clips)
+        while True:
+            waiting.update((str(number), each) for number, each in islice(rest, _AT_ONE_START - len(waiting)))
+            if not waiting:
+                return
+            for said in self._in_one_start(waiting, asked) if len(waiting) > 1 else ():
+                del waiting[next(iter(waiting))]
+                yield said
+            yield from super().transcribe_each([waiting.pop(next(iter(waiting)))] if waiting else [], asked)
+
+    def _in_one_start(self, clips: Mapping[str, Array], asked: DecodeOptions) -> Iterator[DecodedText]:
+        with tempfile.TemporaryDirectory(prefix="parity-") as name:
+            folder, limits, words = Path(name), list[float](), list[str]()
+            for number, samples in enumerate(clips.values()):
+                if limits:
+                    write_wav(path := folder / f"{number}.wav", samples)
+                    words += ["-f", str(path), "-of", str(folder / str(number))]
+                else:
+                    words += self.decoding(samples, asked).words(folder)
+                limits.append(self.timeout([samples]))
+            with Process(words, self.task.folder) as process:
+                started = time.perf_counter()
+                for number, limit in enumerate(limits):
+                    with process.within(limit):
+                        while process.status is None and not _written(folder / f"{number}.json"):
+                            time.sleep(_POLL)
+                            if not number and not process.has_printed(b"processing '"):  # it is still loading
+                                started = time.perf_counter()
+                    # A crash after the last text is that clip's.
+                    if number == len(limits) - 1:
+                        with process.within(limit):
+                            if process.wait():
+                                return
+                    if "transcription" not in (found := _written(folder / f"{number}.json")):
+                        return
+                    text = "".join(each["text"] for each in found["transcription"])
+                    seconds, started = time.perf_counter() - started, time.perf_counter()
+                    yield DecodedText(_as_text(text).strip(), seconds=seconds, language=_language_in(found))
+
+
+def _written(path: Path) -> dict[str, Any]:
+    """Nothing while it is unfinished. A character may be split between two segments, so bytes stay as they are."""
+    with contextlib.suppress(OSError, ValueError):
+        return dict(json.loads(path.read_bytes().decode(errors="surrogateescape"), strict=False))
+    return {}
+
+
+def _as_text(written: str) -> str:
+    return written.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def _language_in(written: Mapping[str, Any]) -> str | None:
+    return written.get("result", {}).get("language") or None
 
 
 class LlamaCpp(Preset):
@@ -144,12 +221,24 @@ class LlamaCpp(Preset):
         full = self.task.options.get("attention") == "full"
         return ["encodes 8 s at a time, as upstream does only with --attention windowed"] if full else []
 
-    def _asking(self, asked: DecodeOptions, folder: Path) -> list[str]:
+    def _asking(self, samples: Array, asked: DecodeOptions, folder: Path) -> list[str]:
         # A template that adds nothing, so that the prompt is upstream's to the letter.
         template = "{% for m in messages %}{{ m.content }}{% endfor %}"
         verbatim = ["--jinja", "--chat-template", template, "--no-escape"]
-        greedy = ["--temp", "0", "--repeat-penalty", "1", "-n", str(MOST_TOKENS), "-c", "4096", "--no-warmup"]
+        most = most_tokens(len(samples))  # and its audio takes fewer rows than that
+        greedy = [
+            "--temp",
+            "0",
+            "--repeat-penalty",
+            "1",
+            "-n",
+            str(most),
+            "-c",
+            str(3072 + 2 * most),
+            "--no-warmup",
+        ]
         return [*verbatim, "-p", qwen3_chat.chat(asked, "<__media__>"), *greedy]
 
     def _said(self, printed: str, log: str, folder: Path, seconds: float) -> DecodedText:
-        return DecodedText(qwen3_chat.reply(printed)[0], seconds=seconds)
+        text, language = qwen3_chat.reply(printed)
+        return DecodedText(text, seconds=seconds, language=language)

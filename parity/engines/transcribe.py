@@ -3,7 +3,9 @@
 import contextlib
 import importlib.metadata
 import math
+import os
 import pickle
+import re
 import sys
 import tempfile
 import time
@@ -53,10 +55,16 @@ class Host:
 
     def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
         arch = self._model.arch
-        options: dict[str, Any] = {"language": asked.language, "timestamps": "none"}
+        options: dict[str, Any] = {
+            "language": asked.language,
+            "timestamps": "segment" if asked.timestamps else "none",
+        }
         if arch == "whisper":  # no fallback, and no window dropped as silence
             options["family"] = self._package.WhisperRunOptions(
-                initial_prompt=asked.prompt, temperature_inc=0.0, no_speech_thold=math.inf
+                initial_prompt=asked.prompt,
+                condition_on_prev_tokens=True,
+                temperature_inc=0.0,
+                no_speech_thold=math.inf,
             )
         elif arch == "qwen3_asr":
             options["prompt"] = asked.prompt
@@ -64,7 +72,7 @@ class Host:
             options |= {"itn": "on" if asked.itn else "off", "vocabulary": asked.prompt and [asked.prompt]}
         started = time.perf_counter()
         result, finished = self._result(samples, options)
-        return DecodedText(result.text, finished, time.perf_counter() - started)
+        return DecodedText(result.text, finished, time.perf_counter() - started, result.language or None)
 
     def _result(self, samples: Array, options: dict[str, Any]) -> tuple[Any, bool]:
         try:
@@ -126,6 +134,18 @@ class TranscribeCpp(Transcriber):
     def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
         said: DecodedText = self._child.call("transcribe", samples, asked, timeout=self.timeout([samples]))
         return said
+
+    def most_tokens(self) -> int | None:
+        return 256 if self.task.architecture.name == "whisper" else None
+
+    def made_of(self) -> list[Path]:
+        if os.environ.get("TRANSCRIBE_LIBRARY"):
+            return []
+        packages = (
+            each for each in importlib.metadata.distributions() if re.match("transcribe.cpp", each.name or "")
+        )
+        files = (Path(str(file.locate())) for each in packages for file in each.files or ())
+        return [file for file in files if file.suffix != ".pyc"]
 
     def captured(self, source: Array) -> Captured:
         return self._once(source, "run", run_options(self.task.options))

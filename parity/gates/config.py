@@ -18,7 +18,7 @@ from parity.flags import Flag, Spelling, as_flag, unknown_key
 from parity.gates.document import FILE_NAME, Table, key_of, read_tables
 from parity.settings.job import Job
 from parity.settings.run_flags import run_flags
-from parity.studies.transcripts.flags import MAX_WER, REFERENCES, WITH_MAX_WER
+from parity.transcripts.flags import MAX_WER, NORMALIZER, PIECES, REFERENCES, WITH_MAX_WER
 
 CASE = Flag("case", "only this case; repeatable", metavar="NAME", many=True)
 
@@ -43,6 +43,8 @@ class WordErrors:
     most: float
     asked: dict[str, str]  # the language and the prompt, where they are no options of the model
     references: Path | None
+    normalizer: str
+    pieces: bool
 
 
 @dataclass(frozen=True)
@@ -209,7 +211,10 @@ def _entry(file: Path, name: str, values: dict[str, Any], shared: Collection[str
             )
         return Entry(file, name, job, accept), set(shared) - {*values, "accept"}
     asked: dict[str, str] = {key: of_texts[key] for key in ("language", "prompt") if key in of_texts}
-    wer = WordErrors(of_texts[MAX_WER.name], asked, of_texts.get(REFERENCES.name))
+    normalizer = of_texts.get(NORMALIZER.name, NORMALIZER.default)
+    wer = WordErrors(
+        of_texts[MAX_WER.name], asked, of_texts.get(REFERENCES.name), normalizer, PIECES.name in of_texts
+    )
     return Entry(file, name, job, accept, wer), set(shared) - {*values, "accept", *of_texts}
 
 

@@ -129,7 +129,7 @@ def _to_write(entry: Entry, golden: Golden, changes: list[str]) -> FrozenCase:
 
 def _with_texts(prepared: PreparedCase, outcome: FrozenCase, store: Cache) -> FrozenCase:
     golden = texts.frozen(prepared, outcome.golden, store)
-    if (golden.texts, golden.asked) == (outcome.golden.texts, outcome.golden.asked):
+    if all(getattr(golden, name) == getattr(outcome.golden, name) for name in ("texts", "asked", "whole")):
         return outcome
     change = f"{'stored' if golden.texts else 'removed'} upstream's texts, for max_wer"
     return _to_write(prepared.entry, golden, [*outcome.changes, change])

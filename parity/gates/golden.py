@@ -104,9 +104,9 @@ class Golden:
     code: dict[str, str] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)
     asked: dict[str, str] = field(default_factory=dict)  # the language and the prompt of `texts`
-    # For `max_wer`: upstream's pieces of each input, by its digest; and the normaliser's spellings.
+    # For `max_wer`: upstream's pieces of each input, by its digest.
     texts: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
-    spellings: dict[str, str] = field(default_factory=dict)
+    whole: bool = False  # each input is one piece, whose language the runtime detects itself
 
     def to_bytes(self) -> bytes:
         tensors: dict[str, Array] = {}
@@ -153,7 +153,7 @@ class Golden:
         if not self.code:
             del manifest["code"]
         if not self.texts:
-            del manifest["texts"], manifest["spellings"]
+            del manifest["texts"], manifest["whole"]
         hashes = {
             name: " ".join(entry).strip() for name, entry in manifest.pop("fingerprint").tensors.items()
         }
@@ -233,6 +233,7 @@ def _golden(manifest: dict[str, Any], tensors: dict[str, Array]) -> Golden:
     if "text" in manifest["origin"]:
         _upgrade(manifest)
     inputs = [frozen(*item) for item in enumerate(manifest.pop("inputs"))]
+    manifest.pop("spellings", None)  # version 2 kept the part of the normaliser's list that its texts need
     hashes = manifest.pop("held")
     typed = {name: entry.rpartition(" ")[::2] for name, entry in hashes["tensors"].items()}
     return Golden(fingerprint=Fingerprint(typed, hashes["metadata"]), inputs=inputs, **manifest)

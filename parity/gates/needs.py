@@ -13,7 +13,7 @@ from parity.errors import ParityError
 from parity.gates.config import Entry, select
 from parity.inputs.kinds import WITHOUT_FFMPEG
 from parity.refusals import as_parity_error
-from parity.studies.transcripts.study import runtimes_for
+from parity.transcripts.study import runtimes_for
 
 _EVERYTHING = "*"
 _EXTRA_OF_ENGINE = {"onnxruntime": "onnx", "transcribe-cpp": "transcribe"}
@@ -41,7 +41,9 @@ def _needs(entry: Entry) -> Iterator[str]:
         yield job.format.name
     if entry.wer:
         runtimes = [each.name for each in runtimes_for(job.format)]
-        yield from ("jiwer", "transformers", *(_EXTRA_OF_ENGINE.get(name, "") for name in runtimes[:1]))
+        yield from ("rapidfuzz", "whisper-normalizer", "opencc")
+        yield from (_EXTRA_OF_ENGINE.get(name, "") for name in runtimes[:1])
+        yield "transformers" if runtimes[:1] == ["llama-cpp"] else ""  # for the names of languages
     files = (each.file for each in job.reference().inputs.named(*job.inputs))
     if any(file and file.suffix.lower() not in WITHOUT_FFMPEG for file in files):
         yield "av"

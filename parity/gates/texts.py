@@ -12,11 +12,11 @@ from parity.gates.golden import Golden
 from parity.gates.prepared import PreparedCase
 from parity.gates.staleness import Pair
 from parity.settings.run_flags import run_flags
-from parity.studies.transcripts import references, report
-from parity.studies.transcripts.flags import MAX_WER, REFERENCES, WITH_MAX_WER, asked_in
-from parity.studies.transcripts.result import Outcome
-from parity.studies.transcripts.study import TranscriptStudy, runtime_for
-from parity.studies.transcripts.upstream import Piece, UpstreamTexts
+from parity.transcripts import references, report
+from parity.transcripts.flags import MAX_WER, NORMALIZER, PIECES, REFERENCES, WITH_MAX_WER, asked_in
+from parity.transcripts.result import Outcome
+from parity.transcripts.study import TranscriptStudy, runtime_for
+from parity.transcripts.upstream import Piece, UpstreamTexts
 from parity.verdict.account import CLAIMS
 from parity.verdict.result import Case, Problem, unjudged
 
@@ -33,30 +33,16 @@ def _asked(prepared: PreparedCase) -> DecodeOptions:
 def frozen(prepared: PreparedCase, golden: Golden, store: Cache) -> Golden:
     """With the texts that the case needs, and no others."""
     if not (wer := prepared.entry.wer):
-        return replace(golden, texts={}, spellings={}, asked={})
-    upstream, kept = UpstreamTexts(prepared.reference, _asked(prepared), store), golden.asked == wer.asked
+        return replace(golden, texts={}, asked={}, whole=False)
+    upstream = UpstreamTexts(prepared.reference, _asked(prepared), store)
+    kept = golden.texts if (golden.asked, golden.whole) == (wer.asked, not wer.pieces) else {}
     pairs, _ = staleness.paired(prepared, golden, prepared.entry.job.clips(prepared.reference))
     texts = {
-        each.digest: (kept and golden.texts.get(each.digest)) or list(map(asdict, upstream.pieces(clip)))
+        each.digest: kept.get(each.digest)
+        or list(map(asdict, upstream.pieces(clip) if wer.pieces else [upstream.whole(clip)]))
         for clip, each in pairs
     }
-    # Only a spelling that leads to one of upstream's words, or to a true one, can spare an error.
-    said = [piece["said"]["text"] for pieces in texts.values() for piece in pieces]
-    spoken = " ".join([*said, *_true_texts(prepared, pairs).values()]).lower()
-    used = {upstream.spellings[word] for word in upstream.spellings if word in spoken}
-    spellings = {
-        word: usual for word, usual in upstream.spellings.items() if usual in used or usual in spoken
-    }
-    return replace(golden, texts=texts, spellings=spellings, asked=wer.asked)
-
-
-def _true_texts(prepared: PreparedCase, pairs: Sequence[Pair]) -> dict[str, str]:
-    wer, clips = prepared.entry.wer, {clip.name: clip.file for clip, _ in pairs if clip.file}
-    return (
-        references.matched(prepared.entry.job.folder / wer.references, clips)
-        if wer and wer.references
-        else {}
-    )
+    return replace(golden, texts=texts, asked=wer.asked, whole=not wer.pieces)
 
 
 def is_rate(case: Case) -> bool:
@@ -76,10 +62,13 @@ def checked(prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair]) -> li
         return [unjudged(NAME, staleness.stale("max_wer has been added"))]
     if golden.asked != wer.asked:
         return [unjudged(NAME, staleness.stale("the language or the prompt has changed"))]
-    study, true = (
-        TranscriptStudy(prepared.reference, _asked(prepared), golden.spellings),
-        _true_texts(prepared, pairs),
+    if golden.whole and wer.pieces:
+        return [unjudged(NAME, staleness.stale("pieces has been added"))]
+    study, clips = (
+        TranscriptStudy(prepared.reference, _asked(prepared), wer.normalizer),
+        [clip for clip, _ in pairs],
     )
+    true = references.of_whole_clips(job.folder / wer.references, clips) if wer.references else {}
     for clip, each in pairs:
         study.add(clip, list(map(_piece, golden.texts[each.digest])), true.get(clip.name))
     found = study.run(file, runtime_for(file)(**{name: job[name] for name in _OF_THE_RUNTIME}))
@@ -94,8 +83,21 @@ def checked(prepared: PreparedCase, golden: Golden, pairs: Sequence[Pair]) -> li
             rates += f"; against the true texts {ours}, where upstream has {theirs}"
         case.facts["word error rate"], case.lead = rates, f"word error rate {rates}" if case.passed else None
     case.notes, case.remedies = report.troubles(outcome), report.worst_clips(found) if case.failed else []
+    if not (golden.whole or wer.pieces):
+        case.notes.append(
+            "it was frozen in pieces, and is judged so; parity freeze gives the runtime whole clips"
+        )
     settings = {name: job.settings[name] for name in _OF_THE_COMMAND if name in job.settings}
     settings |= {"file": job.path or file.path, MAX_WER.name: wer.most, **wer.asked}
-    settings |= {REFERENCES.name: wer.references} if wer.references else {}
+    settings |= {
+        REFERENCES.name: wer.references,
+        NORMALIZER.name: wer.normalizer,
+        PIECES.name: not golden.whole,
+    }
+    settings = {
+        name: each
+        for name, each in settings.items()
+        if name not in WITH_MAX_WER or each != WITH_MAX_WER[name].default
+    }
     case.command = flags.command_line([NAME], run_flags() | WITH_MAX_WER, settings)
     return [case]

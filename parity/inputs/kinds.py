@@ -53,7 +53,7 @@ class Inputs:
         window: Callable[[], int | None] = lambda: None,
     ) -> None:
         self.architecture, self._checkpoint, self._folder = architecture, checkpoint, folder
-        self._window = functools.cache(window)
+        self.window = functools.cache(window)
 
     @classmethod
     def given_in(cls, settings: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -81,7 +81,7 @@ class Inputs:
 
     def clips(self, given: Sequence[Any] = (), made_up: Sequence[str] = ()) -> list[Clip]:
         clips = [
-            Clip(each.name, each.read(), each.settings, each.file, self._window, each.text)
+            Clip(each.name, each.read(), each.settings, each.file, self.window, each.text)
             for each in self.named(given, made_up)
         ]
         shortest = self.architecture.input.shortest

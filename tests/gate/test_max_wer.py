@@ -4,7 +4,7 @@ import pytest
 from gates import CASE
 
 from parity.gates.needs import requirements
-from parity.studies.transcripts.upstream import UpstreamTexts
+from parity.transcripts.upstream import UpstreamTexts
 
 
 def test_a_gate_holds_transcripts_to_upstreams_frozen_texts(project, gguf_of, monkeypatch):
@@ -27,6 +27,27 @@ def test_a_gate_holds_transcripts_to_upstreams_frozen_texts(project, gguf_of, mo
 
     project.write(case)
     assert project.freeze().status == 0 and project.goldens() == plain
+
+
+def test_a_golden_in_pieces_is_judged_in_pieces_until_it_is_frozen_again(project, gguf_of):
+    shutil.copy(gguf_of("sensevoice"), project.folder / "model.gguf")
+    (project.folder / "true.tsv").write_text("a.wav\thello\n")
+    case = CASE | {
+        "arch": "sensevoice",
+        "threads": 1,
+        "max_wer": 1,
+        "references": "true.tsv",
+        "language": "en",
+    }
+    project.write(case | {"pieces": True})
+    assert project.freeze().status == 0
+    project.write(case | {"normalizer": "none"})
+    rate = project.gate().report["cases"][-1]
+    assert rate["verdict"] == "pass" and "frozen in pieces" in str(rate) and "--pieces" in rate["command"]
+    assert "against the true texts" in str(rate)
+    assert "upstream's texts" in project.freeze().out and "in pieces" not in str(project.gate().report)
+    project.write(case | {"pieces": True})
+    assert "pieces has been added" in project.gate().out
 
 
 @pytest.mark.parametrize(

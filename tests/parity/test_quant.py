@@ -14,9 +14,9 @@ from parity.studies.quant.report import as_text
 from parity.studies.quant.search import Choice, Found, frontier, ladder
 from parity.studies.quant.study import Request, Study
 from parity.studies.quant.trials import Point, Trials
-from parity.studies.transcripts.result import Recording, Text, Transcript, TranscriptSet
-from parity.studies.transcripts.upstream import UpstreamTexts
 from parity.subjects.reference import Reference
+from parity.transcripts.result import Recording, Text, Transcript, TranscriptSet
+from parity.transcripts.upstream import UpstreamTexts
 
 
 def test_the_ladder_spends_each_byte_where_it_removes_the_most_harm():

@@ -1,47 +1,18 @@
 import base64
-import json
-import os
 import re
-import shutil
-import subprocess
-from html import unescape
 
 import numpy as np
 import pytest
+from browser import asked_of
 
 from parity.reports import html, html_pictures
 from parity.reports.format import printable
 from parity.verdict.result import Departure, Judgement, Operation
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
---disable-component-update --disable-sync --allow-file-access-from-files --enable-logging=stderr --dump-dom"""
-# The report runs untouched in a frame, under its own content policy, and the page around it asks the questions.
-AROUND = """<iframe src="report.html" width="%d" height="800"></iframe><pre id="answer"></pre><script>
-onload = () => {
-  const page = frames[0].document, all = (query) => [...page.querySelectorAll(query)];
-  const texts = (query) => all(query).map((node) => node.textContent);
-  answer.textContent = JSON.stringify((() => { %s })());
-};</script>"""
-
 
 @pytest.fixture
 def browse(tmp_path):
-    if not CHROMIUM:
-        pytest.skip("chromium is not on PATH")
-
-    def ask(report, script, width=1100, flags=()):
-        (tmp_path / "report.html").write_text(html.render(report), encoding="utf-8")
-        (tmp_path / "around.html").write_text(AROUND % (width, script))
-        command = [CHROMIUM, *FLAGS.split(), *flags, f"--user-data-dir={tmp_path / 'profile'}"]
-        command += ["--no-sandbox"] * (os.geteuid() == 0)
-        done = subprocess.run(
-            [*command, (tmp_path / "around.html").as_uri()], capture_output=True, text=True, timeout=120
-        )
-        assert "CONSOLE" not in done.stderr  # a script's error, or anything that the policy refused
-        return json.loads(unescape(re.search(r'<pre id="answer">(.*?)</pre>', done.stdout, re.S)[1]))
-
-    return ask
+    return lambda report, script, *how, **more: asked_of(html.render(report), script, tmp_path, *how, **more)
 
 
 def test_the_page_opens_on_the_verdict_the_cause_and_the_first_bad_tap(browse, failing):

@@ -14,7 +14,7 @@ from dumps.decoders.speech import DecodeOptions
 from dumps.weights import read_all
 from parity.engines.transcribe import TranscribeCpp
 from parity.errors import EngineCrash
-from parity.studies.transcripts.upstream import UpstreamTexts
+from parity.transcripts.upstream import UpstreamTexts
 
 TEXT = (resources.files("parity") / "data" / "speech.txt").read_text(encoding="utf-8").strip()
 
@@ -43,14 +43,27 @@ def test_a_good_file_says_what_upstream_says_and_a_ruined_one_fails(gguf_of, spe
     assert transcripts("--file", good, "--audio", clip, "--max-wer", 0).status == 0
 
 
-@pytest.mark.parametrize("arch", ["qwen3-asr", "funasr-nano", "sensevoice"])
+@pytest.mark.parametrize(
+    "arch",
+    [pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3-asr", "funasr-nano")] + ["sensevoice"],
+)
 def test_every_model_transcribes_a_long_clip(arch, gguf_of, speech, tmp_path):
     outcome = transcripts(
         "--file", gguf_of(arch), "--audio", wav(tmp_path / "a.wav", speech, 31), "--language", "en"
     )
     (clip,) = outcome.report["files"][0]["clips"]
     assert outcome.status == 0 and clip["text"] and clip["upstream_text"]
-    assert "cut at pauses" in outcome.out and "seeded" in outcome.out
+    assert "cut at pauses" not in outcome.out and "seeded" in outcome.out
+
+
+def test_both_sides_take_a_long_clip_whole_and_detect_its_language(gguf_of, speech, tmp_path):
+    clip = wav(tmp_path / "a.wav", np.concatenate([speech, np.zeros(16000 * 17), speech]))
+    flags = ("--file", gguf_of("whisper", "f32", TINY), "--audio", clip, "--max-wer", 0)
+    outcome = transcripts(*flags)
+    (heard,) = outcome.report["files"][0]["clips"]
+    assert outcome.status == 0 and heard["detected_language"] == "en" and heard["text"].count(TEXT[:15]) == 2
+    assert "each side detects" in outcome.out and "[transformers]" not in outcome.err
+    assert "cut at pauses" in (cut := transcripts(*flags, "--pieces")).out and "upstream detects" in cut.out
 
 
 def test_a_crash_on_one_clip_fails_and_loses_no_other(gguf_of, speech, tmp_path, monkeypatch):

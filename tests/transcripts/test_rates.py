@@ -1,11 +1,13 @@
+import jiwer
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parity.studies.transcripts import rates
-from parity.studies.transcripts.pieces import cut
-from parity.studies.transcripts.rates import Alignment
+from parity.transcripts import rates
+from parity.transcripts.normalising import normaliser
+from parity.transcripts.pieces import cut
+from parity.transcripts.rates import Alignment
 
 
 def aligned(expected, actual):
@@ -20,7 +22,7 @@ def aligned(expected, actual):
         ("", "a b", 2, 0),
         ("", "", 0, 0),
         ("開放時間 ok", "開 放 时間ok", 1, 5),
-        ("조금만 생각을 하면서", "조금만 생각을 하며", 1, 3),
+        ("조금만 생각을 하면서", "조금만생각을 하며", 2, 9),
     ],
 )
 def test_errors_are_counted_by_word_and_by_character_where_there_are_no_spaces(
@@ -36,6 +38,47 @@ def test_the_changes_turn_one_text_into_the_other(expected, actual):
     for change in reversed(Alignment.of(expected, actual).changes):
         words[change.start : change.start + len(change.expected)] = change.actual
     assert words == actual
+
+
+PAIRS = {
+    "de": ("der frühzug verließ den bahnhof", "der fruhzug verließ bahnhof heute"),
+    "ru": ("поезд ушёл в семь", "поезд ушел семь"),
+    "el": ("το τρένο έφυγε νωρίς", "το τρενο έφυγε"),
+    "he": ("הרכבת יצאה בשבע", "הרכבת יצא בשבע בבוקר"),
+    "ar": ("كَتَبَ الولد الدرس", "كُتُب الولد الدرس"),
+    "hi": ("लड़का खाना खाता है", "लड़की खून खोती हो"),
+    "ta": ("அவன் பள்ளி சென்றான்", "அவள் பள்ளி சென்றேன்"),
+    "th": ("น้ำมาใกล้", "น้ำม้าไกล"),
+    "ja": ("電車は七時に出た", "電車が七時に出ました"),
+    "zh": ("火车七点出发", "货车七点发"),
+    "ko": ("기차는일곱시에떠났다", "기차가일곱시에떠난다"),
+}
+
+
+@pytest.mark.parametrize("language", PAIRS)
+def test_the_rates_are_jiwers_on_plain_text(language):
+    plain = PAIRS[language]
+    texts = list(map(normaliser("default", language, plain), plain))
+    by_characters = jiwer.cer(*(each.replace(" ", "") for each in plain))
+    assert rates.rate([Alignment.of(*map(rates.characters, texts))]).value == by_characters > 0
+    assert rates.rate([aligned(*texts)]).value == (jiwer.wer(*plain) if " " in plain[0] else by_characters)
+
+
+@pytest.mark.parametrize(
+    ("name", "language", "one", "other", "errors"),
+    [
+        ("default", "tr", "İstanbul'da IŞIK", "istanbul\u2019da \u0131ş\u0131k", 0),
+        ("default", "tr", "s\u0131k", "sik", 1),
+        ("default", "en", "The colour, Mr. Lee!", "the color mister lee", 0),
+        ("default", "en", "Yes.", "Yes. (And that is invented.)", 4),
+        ("default", "en", "मेरा दिल", "मीरा दाल", 2),
+        ("default", "fr", "cafe\u0301", "café", 0),
+        ("whisper", "en", "Yes.", "Yes. [music]", 0),
+        ("none", "en", "Yes, Lee.", "yes, Lee", 2),
+    ],
+)
+def test_what_each_normaliser_keeps(name, language, one, other, errors):
+    assert aligned(*map(normaliser(name, language, [one]), (one, other))).errors == errors
 
 
 def noisy(random, chance, clips=12):

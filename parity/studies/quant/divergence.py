@@ -17,7 +17,7 @@ from dumps.spool import Spool
 from dumps.weights import Unread
 from parity.progress import counted
 from parity.studies.quant import rounding
-from parity.studies.transcripts.upstream import UpstreamTexts
+from parity.transcripts.upstream import UpstreamTexts
 
 _KEPT_BYTES = 768 << 20  # of a file's decoder, between pieces
 _ROWS = 32  # in float64 at a time

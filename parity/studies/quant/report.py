@@ -12,7 +12,7 @@ from parity.reports.format import heading, number, printable, table
 from parity.studies.quant.search import PROBE
 from parity.studies.quant.study import Study
 from parity.studies.quant.trials import Point
-from parity.studies.transcripts.report import rates_of, spelled
+from parity.transcripts.report import rates_of, spelled
 
 VERSION = 1
 _RANKED = 12

@@ -22,7 +22,7 @@ from dumps.format import Array
 from dumps.weights import Unread
 from parity.progress import counted
 from parity.studies.quant import rounding
-from parity.studies.transcripts.upstream import UpstreamTexts
+from parity.transcripts.upstream import UpstreamTexts
 
 Measure = Literal["kl", "error"]
 # A checkpoint's name -> type -> the cost of its rounded weights, and that of its rounded activations.

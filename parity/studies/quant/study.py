@@ -18,10 +18,10 @@ from parity.progress import log
 from parity.studies.quant.search import Found, damage, search
 from parity.studies.quant.sensitivity import Measure
 from parity.studies.quant.trials import Point, Trials
-from parity.studies.transcripts.pieces import pieces_of
-from parity.studies.transcripts.result import TranscriptSet
-from parity.studies.transcripts.study import TranscriptStudy
-from parity.studies.transcripts.upstream import UpstreamTexts
+from parity.transcripts.pieces import pieces_of
+from parity.transcripts.result import TranscriptSet
+from parity.transcripts.study import TranscriptStudy
+from parity.transcripts.upstream import UpstreamTexts
 
 _NO_RUNTIME = "transcribe-cpp is not installed (pip install transcribe-cpp)"
 _FEW_TOKENS = 200  # about a minute of speech
@@ -131,7 +131,7 @@ def run(upstream: UpstreamTexts, engine: Native, request: Request) -> Study:
                 f"warning: a few doubtful tokens carry most of a KL, so one over {fewest} is rough. Pass more speech"
             )
         if unseen and has_runtime:
-            texts = TranscriptStudy.of(upstream)
+            texts = TranscriptStudy(reference, upstream.asked)
             for clip in request.unseen:
                 texts.add(clip, upstream.pieces(clip), request.true.get(clip.name))
             study.upstream, study.facts["unseen"] = texts.upstream, texts.facts["audio"]

@@ -21,9 +21,9 @@ from parity.runs.run import task_of
 from parity.studies.quant import sensitivity
 from parity.studies.quant.divergence import UpstreamScores, pooled
 from parity.studies.quant.sensitivity import Costs, Measure
-from parity.studies.transcripts.result import TranscriptSet
-from parity.studies.transcripts.upstream import UpstreamTexts, digest
 from parity.subjects.file import ModelFile
+from parity.transcripts.result import TranscriptSet
+from parity.transcripts.upstream import UpstreamTexts, digest
 
 _RANKING_PIECES = 8
 _TIMED_SECONDS = 2.0  # a shorter run is repeated, and the best of three counts

@@ -6,10 +6,11 @@ from typing import Any
 
 from dumps.decoders.speech import DecodeOptions
 from parity.flags import Flag, by_name
+from parity.transcripts.normalising import NAMES
 
 ASKING = by_name(
     [
-        Flag("language", "a code such as en (default: what upstream detects)", metavar="CODE"),
+        Flag("language", "a code such as en (default: each side detects it)", metavar="CODE"),
         Flag("prompt", "context, or words to expect; both sides get it", metavar="TEXT"),
         Flag("itn", "sensevoice and funasr-nano: write numbers as digits, and punctuate", bool, False),
     ]
@@ -21,10 +22,20 @@ MAX_WER = Flag(
     metavar="W",
     bounds=(0, 1),
 )
-REFERENCES = Flag("references", "the true texts: TSV, CSV or JSON lines", Path, metavar="FILE")
-WITH_MAX_WER = by_name(
-    [MAX_WER, ASKING["language"], ASKING["prompt"], REFERENCES]
-)  # the keys of a gate's case
+REFERENCES = Flag(
+    "references",
+    "the true texts: a table, a manifest, or a folder with a .txt for each clip",
+    Path,
+    metavar="PATH",
+)
+NORMALIZER = Flag(
+    "normalizer", "what is left out of a text before it is scored", str, "default", choices=NAMES
+)
+PIECES = Flag(
+    "pieces", "cut long clips for the runtime, and tell it the language that upstream detects", bool, False
+)
+# The keys of a gate's case.
+WITH_MAX_WER = by_name([MAX_WER, ASKING["language"], ASKING["prompt"], REFERENCES, NORMALIZER, PIECES])
 
 
 def asked_in(settings: Mapping[str, Any]) -> DecodeOptions:

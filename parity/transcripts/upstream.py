@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +14,18 @@ import numpy as np
 
 from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.format import Array
+from dumps.front_end import SAMPLE_RATE
 from parity import cache
 from parity.errors import ParityError
 from parity.inputs.clip import Clip
 from parity.progress import waiting
-from parity.studies.transcripts.pieces import pieces_of
 from parity.subjects.reference import Reference
+from parity.transcripts.pieces import cut, pieces_of, window_of
 
 if TYPE_CHECKING:
     from dumps.decoders.recogniser import Recogniser
+
+_AT_ONCE = 300 * SAMPLE_RATE  # for a model with no window, whose attention grows as the square of this
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,21 @@ class UpstreamDecoding:
 
 @dataclass(frozen=True)
 class Piece:
-    """Of a clip."""
+    """What a runtime is given at once: a whole clip, or a part of one."""
 
     length: int  # samples
     asked: DecodeOptions
     said: DecodedText
+
+
+def joined(said: Sequence[DecodedText]) -> DecodedText:
+    if len(said) == 1:
+        return said[0]
+    ((language, _),) = Counter([each.language for each in said] or [None]).most_common(1)
+    text = " ".join(each.text for each in said if each.text)
+    return DecodedText(
+        text, all(each.finished for each in said), sum(each.seconds for each in said), language
+    )
 
 
 def digest(samples: Array) -> str:
@@ -77,7 +91,7 @@ class UpstreamTexts:
                 raise ParityError(
                     "upstream itself computes NaN or Inf.\nCheck the checkpoint and the recording."
                 )
-            asked, prompt, tokens, said = model.transcribe(output, self.asked)
+            asked, prompt, tokens, said = model.transcribe(output, self.asked, len(samples))
             return [asdict(asked), prompt, tokens, asdict(said)]
 
         asked, prompt, tokens, said = self.recalled(["text", digest(samples)], compute)
@@ -87,10 +101,17 @@ class UpstreamTexts:
         heard = ((len(samples), self.heard(samples)) for samples in pieces_of(clip, self.reference))
         return [Piece(length, each.asked, each.said) for length, each in heard]
 
-    @cached_property
-    def spellings(self) -> dict[str, str]:
-        """For the normaliser: British to American, where the checkpoint has Whisper's list."""
-        return self.reference.checkpoint.side_json("normalizer.json") or {}
+    def whole(self, clip: Clip) -> Piece:
+        """By upstream's own way with long audio. A runtime is asked only what the user has asked."""
+        samples = clip.source
+        if self.reference.architecture.input.window and len(samples) > window_of(clip, self.reference):
+            said = self.recalled(
+                ["long", digest(samples)], lambda: asdict(self.model.window_by_window(samples, self.asked))
+            )
+            return Piece(len(samples), replace(self.asked, timestamps=True), DecodedText(**said))
+        return Piece(
+            len(samples), self.asked, joined([self.heard(each).said for each in cut(samples, _AT_ONCE)])
+        )
 
     def forget(self) -> None:
         """Give back the memory that generating took."""

@@ -1,4 +1,4 @@
-"""Long audio is cut at its pauses, and both sides get the same pieces."""
+"""Long audio, cut at its pauses."""
 
 import numpy as np
 
@@ -24,5 +24,10 @@ def cut(samples: Array, longest: int = LONGEST) -> list[Array]:
     return [*pieces, samples]
 
 
+def window_of(clip: Clip, reference: Reference) -> int:
+    """A clip of more samples is a long one."""
+    return min(LONGEST, clip.window() or reference.architecture.input.window or LONGEST)
+
+
 def pieces_of(clip: Clip, reference: Reference) -> list[Array]:
-    return cut(clip.source, min(LONGEST, clip.window() or reference.architecture.input.window or LONGEST))
+    return cut(clip.source, window_of(clip, reference))

@@ -2,14 +2,17 @@
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 _Z = 1.96  # 95%
 _RUN = 3  # errors come in runs; a longer run counts as several of this length
-# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han are written without spaces, so each character is a word.
-_UNSPACED = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3005-\u3007\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_HAN = "\u3005-\u3007\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003134f"
+_KANA = "\u3040-\u30ff"
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana and Han have no spaces, and Korean's are free. So each character is a word.
+_UNSPACED = f"\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\uac00-\ud7af{_KANA}{_HAN}"
 _WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
 _LOOP = re.compile(r"(\S.{0,119}?)\1{3,}", re.DOTALL)
 _LOOP_LENGTH = 32  # characters
@@ -26,6 +29,26 @@ def characters(text: str) -> list[str]:
 
 def is_unspaced(text: str) -> bool:
     return bool(re.search(f"[{_UNSPACED}]", text))
+
+
+def is_chinese(text: str) -> bool:
+    return bool(re.search(f"[{_HAN}]", text)) and not re.search(f"[{_KANA}]", text)
+
+
+def marks(text: str) -> int:
+    """How much punctuation it has, and how many symbols."""
+    return sum(unicodedata.category(char)[0] in "PS" for char in text)
+
+
+def head_like(whole: str, part: str) -> str:
+    """The start of `whole` that is nearest to `part`."""
+    from rapidfuzz.distance import Levenshtein
+
+    ends = range(len(part) * 3 // 4, min(len(part) * 5 // 4, len(whole)) + 1)
+    nearest = min(
+        ends[:: len(ends) // 500 + 1], key=lambda end: Levenshtein.distance(whole[:end], part), default=None
+    )
+    return whole[:nearest]
 
 
 def loop_in(text: str) -> str | None:
@@ -51,18 +74,18 @@ class Alignment:
 
     @classmethod
     def of(cls, expected: Sequence[str], actual: Sequence[str]) -> "Alignment":
-        import jiwer  # here, as a gate's light install has it only for max_wer
+        from rapidfuzz.distance import Levenshtein  # here, as a gate's light install has it only for max_wer
 
         changes: list[Difference] = []
         joins = False
-        for chunk in jiwer.process_words(" ".join(expected), " ".join(actual)).alignments[0]:
-            if chunk.type != "equal":
-                lost = tuple(expected[chunk.ref_start_idx : chunk.ref_end_idx])
-                added = tuple(actual[chunk.hyp_start_idx : chunk.hyp_end_idx])
-                run = changes.pop() if joins else Difference(chunk.ref_start_idx, (), (), 0)
+        for step in Levenshtein.opcodes(expected, actual):
+            if step.tag != "equal":
+                lost = tuple(expected[step.src_start : step.src_end])
+                added = tuple(actual[step.dest_start : step.dest_end])
+                run = changes.pop() if joins else Difference(step.src_start, (), (), 0)
                 errors = run.errors + max(len(lost), len(added))
                 changes.append(Difference(run.start, run.expected + lost, run.actual + added, errors))
-            joins = chunk.type != "equal"
+            joins = step.tag != "equal"
         return cls(expected, changes)
 
     @property
