@@ -36,6 +36,7 @@ class TapTable:
     one_stream = True  # each step reads the tap before it, and each block adds to that
     passes_around = False  # some tap is read by several steps
     exact: Collection[str] = ()  # results that no limit applies to, such as integers
+    turned: Collection[str] = ()  # taps of [channels, frames], as a convolution gives them
     keys: Mapping[str, str] = {}  # the name under which the model itself returns a result
     lists_results = True  # a table of release e19b10f has only those that are finite floats
 

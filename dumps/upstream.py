@@ -70,8 +70,8 @@ class NamedInput:
 class Site:
     """Where a tap is in upstream's forward pass.
 
-    `at` is the "input" or "output" of the module `name`, the "result" of the torch function `name`, or
-    "positions": the table that is added to the stream.
+    `at` is the "input" or "output" of the module `name`, the "result" of the torch function `name`,
+    "positions": the table that is added to the stream, or "features": what the front end gives.
     """
 
     at: str
@@ -91,8 +91,7 @@ class Upstream:
     sites: Mapping[str, Site]  # in the order that upstream reaches them
     front_end: Callable[[Array], Array] | None = None
     spec: FrontEndSpec | None = None
-    positions: tuple[str, int] | None = None  # the step that adds sinusoids, and the first position
-    rope_base: float | None = None
+    first_position: int | None = None  # of the sinusoids that it adds
     long_front_end: Callable[[Array], Array] | None = None  # for a recording of more than one window
 
 

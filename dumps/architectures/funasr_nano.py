@@ -105,7 +105,7 @@ def load(checkpoint: Checkpoint) -> Upstream:
         "adaptor.out": Site("output", "audio_adaptor"),
     }
     front_end, spec = sanm.front_end(config.get("frontend_conf"), sanm.cmvn_file(checkpoint))
-    return Upstream("funasr", nn.ModuleDict(modules), _forward, sites, front_end, spec, ("embed_out", 1))
+    return Upstream("funasr", nn.ModuleDict(modules), _forward, sites, front_end, spec, 1)
 
 
 ARCHITECTURE = Architecture("funasr-nano", TAPS, load, sanm.INPUT)

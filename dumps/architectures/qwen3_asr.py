@@ -34,7 +34,9 @@ def _forward(model: Any, mel: Tensor, options: Options) -> object:
     tower.n_window_infer = tower.config.n_window_infer if options["attention"] == "windowed" else 10**9
     to_whole_chunks = (0, -mel.shape[1] % (2 * tower.n_window))
     features = torch.nn.functional.pad(mel.transpose(1, 2), to_whole_chunks)
-    mask = torch.nn.functional.pad(torch.ones_like(mel[..., 0], dtype=torch.long), to_whole_chunks)
+    mask = torch.nn.functional.pad(
+        torch.ones(mel.shape[:2], dtype=torch.long, device=mel.device), to_whole_chunks
+    )
     return model.multi_modal_projector(tower(features, mask).last_hidden_state)
 
 
@@ -89,9 +91,7 @@ def load(checkpoint: Checkpoint) -> Upstream:
         "proj_out": Site("output", "multi_modal_projector"),
     }
     spec = FrontEndSpec(audio.num_mel_bins, extractor.min_length)
-    return Upstream(
-        "transformers", nn.ModuleDict(modules), _forward, sites, front_end, spec, ("pos_add_out", 0)
-    )
+    return Upstream("transformers", nn.ModuleDict(modules), _forward, sites, front_end, spec, 0)
 
 
 ARCHITECTURE = Architecture(

@@ -52,7 +52,6 @@ def load(checkpoint: Checkpoint) -> Upstream:
         weights.fill(lambda: Qwen3Model(config)),
         lambda model, ids, options: model(input_ids=ids, use_cache=False).last_hidden_state,
         sites,
-        rope_base=float(config.rope_parameters["rope_theta"]),
     )
 
 

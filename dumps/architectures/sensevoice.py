@@ -71,7 +71,7 @@ def load(checkpoint: Checkpoint) -> Upstream:
         "ctc_logits": Site("output", "ctc.ctc_lo"),
         "ctc_log_probs": Site("result", "log_softmax"),
     }
-    return Upstream("funasr", model, _forward, sites, front_end, spec, ("embed_out", 1))
+    return Upstream("funasr", model, _forward, sites, front_end, spec, 1)
 
 
 def remarks(checkpoint: Checkpoint, expected: Array, actual: Array) -> dict[str, str]:

@@ -74,7 +74,7 @@ def _transformers(checkpoint: Checkpoint, weights: Weights) -> Upstream:
             extractor(pcm, sampling_rate=SAMPLE_RATE, max_length=window).input_features[0].T
         ),
         spec=FrontEndSpec(mels, window, frame=extractor.n_fft, fft=extractor.n_fft, hop=extractor.hop_length),
-        positions=("pos_emb", 0),
+        first_position=0,
         long_front_end=lambda pcm: (
             extractor(pcm, sampling_rate=SAMPLE_RATE, truncation=False, padding="longest").input_features[0].T
         ),
@@ -105,7 +105,7 @@ def _openai(checkpoint: Checkpoint, weights: Weights) -> Upstream:
         _sites("blocks", blocks, "ln_post"),
         front_end=front_end,
         spec=FrontEndSpec(mels, ROW * rows),
-        positions=("pos_emb", 0),
+        first_position=0,
         long_front_end=lambda pcm: whisper.log_mel_spectrogram(pcm.copy(), mels).numpy().T,
     )
 

@@ -22,7 +22,6 @@ class Decoder:
     sites: Mapping[str, Site] = {}
     width: int
     vocabulary: int
-    rope_base: float | None = None
     languages: Collection[str] = ()  # the codes that it can be told
     takes: Collection[str] = ()  # of "prompt" and "itn"
 

@@ -11,6 +11,7 @@ from dumps.decoders.base import BLOCK, EMBEDDED, LOGITS, Decoder
 from dumps.format import Array
 from dumps.reference import HookedModel
 from dumps.taps import Tap, TapTable
+from dumps.traced.named import NamedModel
 from dumps.upstream import Architecture, Options, TextInput, Upstream
 
 TAPS = TapTable(Tap(EMBEDDED), Tap(BLOCK), Tap(LOGITS))
@@ -28,6 +29,6 @@ def hooked(name: str, decoder: Decoder, checkpoint: Checkpoint) -> HookedModel:
     def no_text(checkpoint: Checkpoint, text: str) -> Array:
         raise NotImplementedError("its ids are the engine's")
 
-    upstream = Upstream("transformers", decoder.model, forward, decoder.sites, rope_base=decoder.rope_base)
+    upstream = Upstream("transformers", decoder.model, forward, decoder.sites)
     takes = TextInput((), no_text, lambda _: decoder.vocabulary)
-    return HookedModel(Architecture(f"{name}'s decoder", TAPS, lambda _: upstream, takes), checkpoint)
+    return NamedModel(Architecture(f"{name}'s decoder", TAPS, lambda _: upstream, takes), checkpoint)

@@ -33,7 +33,6 @@ class Qwen3(base.Decoder):
         self.model = weights.fill(lambda: Qwen3ForCausalLM(settings)).eval()
         self.vocabulary, self.width = weights["lm_head.weight"].shape
         self.sites = base.sites("model.layers", settings.num_hidden_layers, "lm_head")
-        self.rope_base = float(settings.rope_parameters["rope_theta"])
 
         files = (checkpoint.side_file(f"{place}/{name}") for place in (folder, ".") for name in _TOKENIZERS)
         if not (file := next(filter(None, files), None)):

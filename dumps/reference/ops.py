@@ -24,7 +24,6 @@ class Context:
     """What surrounds an operation."""
 
     parameters: Parameters
-    rope_base: float | None
     frames: int = 0
     step_input: Tensor | None = None
     earlier: tuple["Op", ...] = ()  # in this step
@@ -52,6 +51,17 @@ class Choice(Op):
 
     def run(self) -> Options:
         return self.options
+
+
+@dataclass(frozen=True, eq=False)
+class Input(Op):
+    """A model's main argument, where no front end of ours makes it."""
+
+    x: Tensor
+    audio: Array | None = None  # that its processor made it of
+
+    def run(self) -> Tensor:
+        return self.x
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,10 +129,11 @@ class Product(Op):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Op):
-    rows: Tensor  # of an embedding
+    table: str
+    ids: Tensor
 
     def run(self) -> Tensor:
-        return self.rows
+        return self.context.parameters.rows(self.table, self.ids)
 
 
 @dataclass(frozen=True, eq=False)
@@ -178,6 +189,8 @@ class Attention(Op):
     bias: Tensor | None = None  # added to the scores whatever the mask: relative positions, say, or padding
     scaled: bool = True  # by `scale` or before it; T5's is not
     crosses: bool = False  # its keys are another sequence than its queries
+    rates: Tensor | None = None  # of RoPE, for each pair of channels that it has turned
+    adjacent: bool = False  # RoPE pairs neighbours, and not the two halves
 
     @property
     def whole_mask(self) -> Tensor | None:
@@ -235,9 +248,10 @@ class Trim(Op):
 
 @dataclass(frozen=True, eq=False)
 class Result(Op):
-    """A step's tap, in the tap's own layout."""
+    """A step's tap, with its channels last."""
 
     value: Tensor
+    turned: bool = False  # from the tap's own layout
 
     def run(self) -> Tensor:
         return self.value

@@ -1,11 +1,10 @@
 """A model's weights in the type of one pass, read when they are needed and kept only briefly."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any
 
 import torch
 from cachetools import LRUCache
-from torch import Tensor, nn
+from torch import Tensor
 
 from dumps.weights import unread
 
@@ -23,29 +22,29 @@ class Recent(LRUCache[Hashable, Tensor]):
 
 
 class Parameters(Mapping[str, Tensor]):
-    """Parameters and buffers by name. Each tensor that it gives knows its `module`."""
+    """A module's tensors by name. They are copies, so that a module that writes to them keeps its own."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, recent: Recent) -> None:
-        self.dtype, self._recent = dtype, recent
-        own = {**dict(model.named_parameters()), **dict(model.named_buffers())}
-        self._own = {name: value for name, value in own.items() if value.is_floating_point()}
-        self._names = {id(value): name for name, value in self._own.items()}
-        self._small: dict[str, Tensor] = {}
+    def __init__(self, own: Mapping[str, Tensor], dtype: torch.dtype, recent: Recent) -> None:
+        self.dtype, self._recent, self._own = dtype, recent, own
+        self._names = {id(value): name for name, value in reversed(list(own.items()))}
+        self._written: dict[str, Tensor] = {}
+        self._lent: dict[int, str] = {}
 
     def __getitem__(self, name: str) -> Tensor:
         own = self._own[name]
+        name = self._names[id(own)]
 
-        def typed(value: Tensor) -> Tensor:
-            value = value.to(self.dtype).detach()
-            value.module = name.rpartition(".")[0]  # type: ignore[attr-defined]
-            return value
+        def read() -> Tensor:
+            if source := unread(own):
+                return source.tensor().to(self.dtype)
+            return own.detach().to(self.type_for(own.dtype), copy=True)
 
         with torch._C.DisableTorchFunction():
-            if source := unread(own):
-                return self._recent.kept((name, self.dtype), lambda: typed(source.tensor()))
-            if name not in self._small:
-                self._small[name] = typed(own)
-        return self._small[name]
+            value = (
+                self._written[name] if name in self._written else self._recent.kept((name, self.dtype), read)
+            )
+            self._lent[storage_of(value)] = name
+        return value
 
     def __contains__(self, name: object) -> bool:
         return name in self._own
@@ -59,21 +58,29 @@ class Parameters(Mapping[str, Tensor]):
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._own[name].shape)
 
-    def real(self, argument: Any) -> Any:
-        """An argument of a torch call, with the model's own tensors replaced by those of this pass."""
-        if type(argument) in (list, tuple):
-            return type(argument)(map(self.real, argument))
-        name = self._names.get(id(argument))
-        return argument if name is None else self[name]
+    def name_of(self, tensor: Tensor) -> str | None:
+        return self._names.get(id(tensor))
 
-    def looked_up(self, ids: Tensor, table: Tensor) -> Tensor | None:
-        """Rows of an embedding that is still in its file, without reading the rest."""
-        if not (source := unread(table)):
-            return None
-        wanted, places = (each.numpy() for each in torch.unique(ids, return_inverse=True))
-        rows = self._recent.kept((self._names[id(table)], wanted.tobytes()), lambda: source.tensor(wanted))
-        return rows.to(self.dtype)[places]
+    def type_for(self, dtype: torch.dtype) -> torch.dtype:
+        return (
+            self.dtype if dtype.is_floating_point else self.dtype.to_complex() if dtype.is_complex else dtype
+        )
 
     def rows(self, name: str, ids: Tensor) -> Tensor:
-        found = self.looked_up(ids, self._own[name])
-        return torch.embedding(self[name], ids) if found is None else found
+        """Of an embedding. If it is still in its file, the rest is not read."""
+        if not (source := unread(self._own[name])):
+            return torch.embedding(self[name], ids)
+        wanted, places = (each.numpy() for each in torch.unique(ids, return_inverse=True))
+        return self._recent.kept((name, wanted.tobytes()), lambda: source.tensor(wanted)).to(self.dtype)[
+            places
+        ]
+
+    def will_write(self, tensor: Tensor) -> None:
+        """If it is part of a copy, that copy serves the rest of this pass and no other."""
+        if (name := self._lent.get(storage_of(tensor))) and name not in self._written:
+            self._written[name] = self[name]
+            self._recent.pop((name, self.dtype), None)
+
+
+def storage_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)

@@ -10,13 +10,23 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dumps.masks import blanked, mask_of
+from dumps.reference.parameters import Parameters, storage_of
 from dumps.traced import nested
-from dumps.traced.subject import Copies, Subject, storage_of
+from dumps.traced.subject import Subject
 from dumps.traced.watch import INPUT, RETURN, ROOT, Call, Key, Scope, Watch
 
 WEIGHT = "<weight>"  # the module's own tensor
 FOREIGN = "<foreign>"  # one that no call of torch was seen to make
 _SHAPED_BY_VALUES = ("nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount")
+_INTO_THE_FIRST = (
+    "index_add",
+    "index_put",
+    "index_copy",
+    "setitem",
+    "scatter",
+    "scatter_add",
+    "masked_scatter",
+)
 _MASK_SIZED = 1e30
 
 
@@ -37,6 +47,10 @@ class Value:
         self.scalar: float | None = None  # of a constant that is one number
         self.measurable = False  # it has values, and none is infinite or stands for infinity
         self.escapes = False  # its values decide what Python does next
+        self.in_place = False
+        self.chosen = False  # integers that floats of the model's own have decided
+        self.ragged = False  # such integers have decided its shape
+        self.time_last: bool | None = None  # whether its frames lie along its last axis, where a layer tells
         # The call that made it, with a Value for each tensor.
         self.func: Any = None
         self.args: tuple[Any, ...] = ()
@@ -107,7 +121,7 @@ class Visit:
 class Graph(Watch):
     """Run it once, and it holds the graph."""
 
-    def __init__(self, subject: Subject, copies: Copies) -> None:
+    def __init__(self, subject: Subject, copies: Parameters) -> None:
         super().__init__(subject, copies)
         self.values: list[Value] = []
         self.inputs: dict[str, Value] = {}
@@ -139,7 +153,9 @@ class Graph(Watch):
         args, kwargs = nested.mapped((call.args, call.kwargs), Tensor, lambda _: next(queue))
         for value in values:
             value.func, value.args, value.kwargs = call.func, args, kwargs
-            value.escapes = not made or _shaped_by_values(value)
+            value.escapes, value.in_place = not made or _shaped_by_values(value), call.in_place
+            _trace_choices(value)
+            value.time_last = _time_last(value)
         return result
 
     def entered(self, scope: Scope, arguments: Any, forward: Callable[[], Any]) -> Any:
@@ -156,7 +172,9 @@ class Graph(Watch):
             parents = [] if key[1] == INPUT else [self._value_of(tensor)]
             parents += self._later_writes([tensor], parents) if parents else []
             alias = self._real(tensor).detach()  # the tensor may also reach its readers by another way
-            made.append(self._add(key, len(made), parents, alias))
+            made.append(new := self._add(key, len(made), parents, alias))
+            for own in parents[:1]:
+                new.chosen, new.ragged, new.time_last = own.chosen, own.ragged, own.time_last
             return alias
 
         value = nested.mapped(value, Tensor, marked)
@@ -168,11 +186,14 @@ class Graph(Watch):
         else:
             visit.results, visit.last = dict(zip(paths, made, strict=True)), len(self.values)
             visit.returned = nested.mapped(value, Tensor, lambda _: next(queue))
-            self.sums[key[0]] = sums_of(value)
-        for name, result in value.items() if key == (ROOT, RETURN, 0) else ():
+            self._measure(key[0], value)
+        return value
+
+    def _measure(self, scope: Scope, returned: Any) -> None:
+        self.sums[scope] = sums_of(returned)
+        for name, result in returned.items() if scope == ROOT else ():
             if result.numel() and np.isfinite(blanked(result.numpy(), mask_of(result.numpy()))).all():
                 self.finite.add(name)
-        return value
 
     def _add(self, key: Key, leaf: int, parents: list[Value], tensor: Tensor | None) -> Value:
         self.values.append(value := Value(len(self.values), key, leaf, parents))
@@ -182,6 +203,9 @@ class Graph(Watch):
             value.shape, value.dtype = tuple(tensor.shape), self.copies.type_for(tensor.dtype)
             if tensor.layout is torch.strided:
                 value.strides = tensor.stride()
+            if tensor.is_meta:
+                value.measurable = value.real
+                return value
             if value.real and value.strides and tensor.numel() and key[1] != WEIGHT:
                 value.measurable = all(abs(float(end)) < _MASK_SIZED for end in tensor.aminmax())
             if value.real and tensor.numel() == 1:
@@ -216,8 +240,32 @@ def _shaped_by_values(value: Value) -> bool:
     return by_mask or value.name in _SHAPED_BY_VALUES or (value.name == "where" and len(value.args) == 1)
 
 
+def _trace_choices(value: Value) -> None:
+    parents = value.parents
+    computed = any(each.real and each.dynamic and each.source.name != INPUT for each in parents)
+    value.chosen = not value.real and (computed or any(each.chosen for each in parents))
+    if value.name in _INTO_THE_FIRST:
+        parents = parents[:1]
+    value.ragged = any(each.ragged or (each.chosen and _shaped_by_values(value)) for each in parents)
+
+
+def _time_last(value: Value) -> bool | None:
+    if value.name in ("conv1d", "conv_transpose1d", "linear"):
+        return value.name != "linear"
+    for parent in (each for each in value.parents if each.time_last is not None):
+        if value.name in ("transpose", "permute", "mT", "T", "t"):
+            return not parent.time_last if value.shape[-2:] == parent.shape[:-3:-1] else None
+        if (
+            value.shape[-2:-1] == parent.shape[-2:-1]
+            if parent.time_last
+            else value.shape[-1:] == parent.shape[-1:]
+        ):
+            return parent.time_last
+    return None
+
+
 def sums_of(result: Any) -> list[float]:
     """Enough to tell two results apart."""
     tensors = (each for each in nested.found(result, Tensor) if each.layout is torch.strided)
-    flat = (each.abs().double().flatten().nan_to_num(0, 0, 0).clamp(max=1e9) for each in tensors)
+    flat = ((each + 0).abs().double().flatten().nan_to_num(0, 0, 0).clamp(max=1e9) for each in tensors)
     return [float(each @ torch.linspace(1, 2, len(each), dtype=torch.float64)) for each in flat]

@@ -2,9 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,18 +11,20 @@ import torch
 from dumps.errors import DumpError, out_of_memory
 from dumps.format import Array
 from dumps.reference import HookedModel, Pass
-from dumps.reference.ops import Context
-from dumps.reference.parameters import Recent
-from dumps.reference.steps import Finished, Recorded
+from dumps.reference.ops import Context, Input
+from dumps.reference.parameters import Parameters
+from dumps.reference.steps import Steps
 from dumps.taps import conform
+from dumps.traced import arrays
 from dumps.traced.graph import Graph, Value
-from dumps.traced.outline import Outline
+from dumps.traced.outline import MAIN_INPUTS, Outline
 from dumps.traced.patterns import Pattern
 from dumps.traced.plan import StepPlan
-from dumps.traced.recognition import Confirmation, chosen, guesses, rope_base, unrecognised
-from dumps.traced.subject import Copies, Subject
+from dumps.traced.recognition import Confirmation, chosen, guesses, unrecognised
+from dumps.traced.subject import Subject
+from dumps.traced.table import tap_shape
 from dumps.traced.traced_pass import TracedPass
-from dumps.traced.watch import Watch
+from dumps.traced.watch import Watch, tensors_of
 from dumps.upstream import Architecture, Upstream
 
 _PRECISION_OF = {torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -45,11 +46,10 @@ class TracedModel(HookedModel):
     _plan: StepPlan
 
     def __init__(self, architecture: Architecture, subject: Subject) -> None:
-        self.architecture, self._subject, self._recent = architecture, subject, Recent()
-        self.upstream = Upstream(
-            subject.library, subject.module, lambda *_: None, {}, rope_base=rope_base(subject.tensors)
+        super().__init__(
+            architecture, Upstream(subject.library, subject.module, lambda *_: None, {}), subject.tensors
         )
-        self.size = sum(parameter.numel() for parameter in subject.module.parameters())
+        self._subject = subject
         self._latest: list[_Trace] = []  # which every copy shares
         self._trace: _Trace | None = None
 
@@ -77,17 +77,19 @@ class TracedModel(HookedModel):
         return self._cut(trace, [tap for (tap,) in meant.values()], aliases)
 
     def _cut(self, trace: _Trace, more: list[str], aliases: dict[str, str]) -> "TracedModel":
-        model, plan = copy.copy(self), StepPlan(trace.graph, trace.outline, trace.patterns, more, aliases)
-        model._trace, model._plan, model.shapes = trace, plan, plan.shapes
-        model.architecture, model.taps = replace(self.architecture, taps=plan.table), list(plan.taps)
-        model._order = model.taps
-        model.inner_taps = [name for name in trace.outline.values if name not in plan.taps]
+        model, (plan, table) = copy.copy(self), trace.outline.planned(trace.patterns, more, aliases)
+        model._trace, model._plan = trace, plan
+        model.shapes = {name: tap_shape(value.shape) for name, value in plan.taps.items()}
+        model.architecture, model.taps = replace(self.architecture, taps=table), list(plan.taps)
+        model.inner_taps = [
+            name for name in trace.outline.values if name not in {*plan.taps, *trace.graph.inputs}
+        ]
         return model
 
     def _traced(self, source: Array) -> _Trace:
         graph = Graph(self._subject, self._copies(float64=True))
         with _blaming(graph, "fails on this input in float64"):
-            graph.run(source)
+            graph.run(tensors_of(source))
         if used := sorted(self._subject.missing & graph.weights.keys()):
             raise DumpError(
                 f"the checkpoint lacks {used[0]}, which the model reads, so it would be random.\n"
@@ -95,20 +97,13 @@ class TracedModel(HookedModel):
             )
         trial = Confirmation(graph, self._copies(float64=True), guesses(graph))
         with _blaming(trial, "fails when it is run a second time"):
-            trial.run(source, seed=1)
+            trial.run(tensors_of(source), seed=1)
         whole = chosen(trial.confirmed, ())
         return _Trace(source, graph, trial.confirmed, Outline(graph, whole), unrecognised(graph, whole))
-
-    def _copies(self, float64: bool) -> Copies:
-        return Copies(self._subject, torch.float64 if float64 else torch.float32, self._recent)
 
     def knows(self, name: str) -> bool:
         assert self._trace
         return bool(self._trace.outline.meant_by(name) or self._trace.outline.why_absent(name))
-
-    @property
-    def tensors(self) -> Mapping[str, torch.Tensor]:
-        return self._subject.tensors
 
     @property
     def notes(self) -> list[str]:
@@ -144,27 +139,26 @@ class TracedModel(HookedModel):
             "engine rounds there.\nJudge it at f32, or write that call as products."
         )
 
-    def span(self, tap: str, given: Any) -> list[str]:
+    def span(self, tap: str, given: Collection[str]) -> list[str]:
         return self._plan.span(tap, given)
 
-    def _run(self, request: Pass, **listeners: Any) -> Recorded:
-        copies = self._copies(request.float64)
-        context = Context(copies, self.upstream.rope_base, traced=True)
-        watch = TracedPass(self._plan, copies, request, context, **listeners)
-        steps = watch.steps
-        try:
-            watch.run(request.source)
-        except Finished:
-            return steps.recorded
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            if not steps.reshaped or out_of_memory(error):
-                raise
-            return steps.recorded
-        lost = next(name for name in steps.wanted if name not in steps.recorded)
-        raise DumpError(
-            f"on the engine's values the model goes another way, and never computes {lost}.\n"
-            "Leave out the taps before the place where it branches."
-        )
+    def chooses(self, tap: str, given: Collection[str]) -> bool:
+        return any(each.key in self._plan.choosing for each in self._plan.needs(tap, given).values)
+
+    def _run(self, steps: Steps, copies: Parameters) -> None:
+        request, plan, context = steps.request, self._plan, Context(copies, traced=True)
+        steps.turned, given = self.architecture.taps.turned, tensors_of(request.source)
+        watch = TracedPass(plan, copies, steps, context, {})
+        main = min(given, key=lambda name: name not in MAIN_INPUTS)
+        if steps.watching and (step := plan.owners.get(plan.graph.inputs[main])):
+            x, audio = (
+                given[main].to(copies.type_for(given[main].dtype)),
+                arrays.unpacked(request.source).get(arrays.AUDIO),
+            )
+            given[main] = steps.edited(Input(main, context, x, audio), step, x)
+            if given[main].shape != x.shape:  # its mask and the like no longer fit
+                given = {name: each for name, each in given.items() if name == main or each.shape != x.shape}
+        watch.run(given)
 
 
 def _gap(value: Array, truth: Array) -> float:

@@ -9,12 +9,14 @@ from torch import nn
 from dumps.errors import DumpError
 from dumps.traced.graph import Graph, Value, Visit
 from dumps.traced.patterns import Pattern
+from dumps.traced.plan import StepPlan
 from dumps.traced.recognition import weighted_calls
 from dumps.traced.spelled import residual_of
-from dumps.traced.table import OUTPUT, key_of
+from dumps.traced.table import OUTPUT, TracedTable, key_of, tap_shape
 from dumps.traced.watch import INPUT, RETURN, ROOT
 
 _LISTS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+MAIN_INPUTS = {"input_values", "input_features", "input_ids", "pixel_values"}
 _MOST_RESIDUALS = 4  # in one block, as in a Conformer's
 
 
@@ -30,7 +32,16 @@ class Outline:
         self._called = {path for first, _ in graph.visits for path in graph.subject.paths[first]}
         self._name_results()
         self._name_uncalled(patterns)
-        pairs = ((value, residual_of(value, self._weighted)) for value in graph.values if value.measurable)
+        for name in sorted(
+            graph.inputs.keys() & (MAIN_INPUTS - self._called)
+        ):  # an engine may make these itself
+            self._add(name, graph.inputs[name])
+            self.exact += [] if graph.inputs[name].real else [name]
+        pairs = (
+            (value, residual_of(value, self._weighted))
+            for value in graph.values
+            if value.measurable and not value.ragged
+        )
         self._residuals = {value: pair for value, pair in pairs if pair}
         self.steps: list[Value] = []
         self.blocks: dict[str, str] = {}  # with the tap that each reads
@@ -58,6 +69,35 @@ class Outline:
         if _unnumbered(name) in map(_unnumbered, self._called):
             return "and the model has no such module"
         return None
+
+    def planned(
+        self, patterns: list[Pattern], more: list[str], aliases: dict[str, str]
+    ) -> tuple[StepPlan, TracedTable]:
+        """`more` are taps beside the ends of the steps."""
+        output, values = self.values[OUTPUT], {*self.steps, *(self.values[name] for name in more)}
+        taps = {
+            self.name_of(value): value
+            for value in sorted(values, key=lambda each: (each is output, each.number))
+        }
+        plan = StepPlan(self._graph, taps, patterns, self.blocks)
+        aliases |= {name: self.name_of(self.values[name]) for name in more if name not in taps}
+        constants = [name for name, value in taps.items() if not value.dynamic and name not in self.results]
+        latest_first = sorted(self.values.items(), key=lambda item: -item[1].number)
+        results = {
+            result: [
+                name
+                for name, value in latest_first
+                if value.source is taps[result].source and name not in self.results
+            ]
+            for result in self.results
+        }
+        exact, prefix = [name for name in self.exact if name in taps], self._graph.subject.prefix
+        turned = [
+            name for name, value in taps.items() if value.time_last and len(tap_shape(value.shape)) == 2
+        ]
+        return plan, TracedTable(
+            plan.reads, self.blocks, constants, self.aliases | aliases, (), prefix, results, exact, turned
+        )
 
     # Names
 
@@ -103,7 +143,11 @@ class Outline:
                 self.exact.append(name)
 
     def _name_visit(self, name: str, visit: Visit) -> bool:
-        results = [(".".join((name, *path)), value) for path, value in visit.results.items() if value.real]
+        results = [
+            (".".join((name, *path)), value)
+            for path, value in visit.results.items()
+            if value.real and not value.ragged
+        ]
         for number, (full, value) in enumerate(results):
             full += "+" if full != name and full in self._called else ""  # a submodule keeps its name
             self._add(full if number else name, value)
@@ -124,6 +168,9 @@ class Outline:
         visits = list(self._whole(root))
         for visit in visits:
             results = [value for value in visit.results.values() if value in self._names and value.measurable]
+            results = [
+                value for value in results if not value.ragged
+            ]  # an expert gets other rows at a near tie
             results[1:] = [each for each in results[1:] if each.dynamic and each.readers]
             own = (v for v in results if visit.holds(v.source) or (v is results[0] and not self._step_at(v)))
             self.steps += [each for each in own if each.dynamic or each.weights]

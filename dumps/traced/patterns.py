@@ -20,6 +20,7 @@ Built = tuple[Op, Restore]  # an operation, and how to lay its result out as the
 VIEWS = ("view", "reshape", "contiguous", "clone", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as")
 MOVES = (*VIEWS, "transpose", "permute", "t", "T", "mT", "expand", "data", "detach")
 _ACTIVATIONS = ("gelu", "relu", "silu", "mish", "hardswish", "relu6", "leaky_relu", "elu", "tanh", "sigmoid")
+_NEAR = 80  # calls
 _HIDDEN = -1e3  # a score this far down hides its key
 
 
@@ -32,6 +33,7 @@ class Pattern:
     inside: Sequence[Value] = ()  # the calls before `end` that it stands for
     sure: bool = False  # it need not be tried
     module: str = ""  # whose weight it uses
+    of_result: bool = False  # it is built from the result of its call, and has no operands
     plausible: Callable[..., bool] = lambda *_: True  # asked of the operands' true values, when it is tried
 
 
@@ -237,7 +239,7 @@ def _lookup(graph: Graph, value: Value) -> Iterator[Pattern]:
         (stored,), name = table.weights, weight_name(graph, value, table)
 
         def build(context: Context, ids: Tensor) -> Built:
-            return ops.Lookup(name, context, context.parameters.rows(stored, ids)), same
+            return ops.Lookup(name, context, stored, ids), same
 
         yield Pattern(ops.Lookup, value, [(value, ids)], build, module=name)
 
@@ -258,10 +260,27 @@ def _fused_attention(graph: Graph, value: Value, tidy: bool) -> Pattern:
     return Pattern(ops.Attention, value, operands, build)
 
 
-def traits_of(graph: Graph, queries: Value, keys: Value, scale: float) -> dict[str, bool]:
+def traits_of(graph: Graph, queries: Value, keys: Value, scale: float) -> dict[str, Any]:
     inputs = graph.inputs.values()
     crosses = any(queries.descends_from(each) and not keys.descends_from(each) for each in inputs)
-    return {"scaled": scale != 1 or _is_scaled(queries), "crosses": crosses}
+    since = _since_projection(queries)
+    # Nearly every RoPE keeps its frequencies under this name.
+    rates = next((name for each in since for name in sorted(each.weights) if name.endswith("inv_freq")), None)
+    adjacent = any(each.name in ("stack", "view_as_complex") and each.dynamic for each in since)
+    return {
+        "scaled": scale != 1 or _is_scaled(queries),
+        "crosses": crosses,
+        "rates": rates,
+        "adjacent": adjacent,
+    }
+
+
+def _since_projection(queries: Value) -> list[Value]:
+    found = [queries.source]
+    for value in found:
+        if value.name not in ("linear", "addmm") and len(found) < _NEAR:
+            found += [each.source for each in value.parents if each.real and each.source not in found]
+    return found
 
 
 def _is_scaled(queries: Value) -> bool:
@@ -294,5 +313,6 @@ def attention(
         if tidy and later.any() and bool(((bias < _HIDDEN) | ~later).all()):
             causal, bias = True, bias.masked_fill(later, 0)
         bias = bias if bias.any() else None
-    op = ops.Attention("", context, q, k, v, scale, causal, bias=bias, **traits)
+    rates = traits["rates"] and context.parameters[traits["rates"]]
+    op = ops.Attention("", context, q, k, v, scale, causal, bias=bias, **{**traits, "rates": rates})
     return op, lambda result: result.reshape(*batch, *result.shape[-2:])

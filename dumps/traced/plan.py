@@ -1,19 +1,27 @@
 """A traced graph, cut into steps at a choice of taps."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from dumps.reference.ops import Op, Place
+from dumps.reference.ops import Op
 from dumps.traced import nested
+from dumps.traced.chains import links
 from dumps.traced.graph import WEIGHT, Graph, Value, Visit
-from dumps.traced.outline import Outline
 from dumps.traced.patterns import Pattern
 from dumps.traced.recognition import chosen
-from dumps.traced.table import OUTPUT, TracedTable, tap_shape
 from dumps.traced.watch import RETURN, Key, Scope
 
+PICKS = {
+    "topk": 2,
+    "sort": 1,
+    "max": 1,
+    "min": 1,
+    "argmax": 1,
+    "argmin": 1,
+    "argsort": 1,
+}  # the place of `dim`
 _TO_WHOLE_NUMBERS = ("round", "floor", "ceil", "trunc", "sign")
 
 
@@ -25,56 +33,45 @@ class Reach:
     given: set[Value]
 
 
+@dataclass(frozen=True)
+class Needs:
+    """What a pass for one tap must do."""
+
+    values: set[Value]  # that go into it
+    used: set[str]  # of the given taps
+    idle: set[Scope | Key]  # the module calls, and the costly calls between them, that need not run
+
+
 class StepPlan:
     def __init__(
-        self,
-        graph: Graph,
-        outline: Outline,
-        patterns: list[Pattern],
-        more: list[str],
-        aliases: dict[str, str],
+        self, graph: Graph, taps: dict[str, Value], patterns: list[Pattern], blocks: Mapping[str, str]
     ) -> None:
-        """`more` are taps beside the ends of the steps."""
-        self.graph, output = graph, outline.values[OUTPUT]
-        values = {*outline.steps, *(outline.values[name] for name in more)}
-        order = sorted(values, key=lambda value: (value is output, value.number))
-        self.names = {value: outline.name_of(value) for value in order}
-        self.taps = {name: value for value, name in self.names.items()}
-        aliases |= {name: self.names[outline.values[name]] for name in more if name not in self.taps}
-        self.shapes = {name: tap_shape(value.shape) for name, value in self.taps.items()}
+        """`blocks` names the input of each tap that ends one."""
+        self.graph, self.taps, self._blocks = graph, taps, blocks
+        self.names = {value: name for name, value in taps.items()}
         self.sites: dict[Key, dict[int, str]] = {}
-        self._owners: dict[Value, str] = {}  # the first tap that each goes into
-        self._idle: dict[tuple[str, frozenset[str]], set[Scope]] = {}
-        reads = {}
-        for value, name in self.names.items():
+        self.owners: dict[Value, str] = {}  # the first tap that each goes into
+        self.reads: dict[str, list[str]] = {}
+        self._needs: dict[tuple[str, frozenset[str]], Needs] = {}
+        for name, value in taps.items():
             self.sites.setdefault(value.key, {})[value.leaf] = name
-            reach = self.reach([value], self.taps)
-            self._owners = dict.fromkeys(reach.values, name) | self._owners
-            reads[name] = [self.names[each] for each in sorted(reach.given, key=lambda each: each.number)]
-        constants = [
-            name for name, value in self.taps.items() if not value.dynamic and name not in outline.results
-        ]
-        latest_first = sorted(outline.values.items(), key=lambda item: -item[1].number)
-        results = {
-            result: [name for name, value in latest_first if value.source is self.taps[result].source]
-            for result in outline.results
-        }
-        results = {result: [name for name in same if name not in results] for result, same in results.items()}
-        aliases, prefix = outline.aliases | aliases, graph.subject.prefix
-        self.table = TracedTable(
-            reads, outline.blocks, constants, aliases, (), prefix, results, outline.exact
-        )
-        self.places: dict[Pattern, Place] = {}
+            reach = self.reach([value], taps)
+            self.owners.update((each, name) for each in reach.values - self.owners.keys())
+            self.reads[name] = [
+                self.names[each] for each in sorted(reach.given, key=lambda each: each.number)
+            ]
+        self.places: dict[Pattern, tuple[str, int]] = {}  # the step, and which one of its kind it is there
         counts: Counter[tuple[str, type[Op]]] = Counter()
-        for pattern in chosen(patterns, values):
-            if owner := self._owners.get(pattern.end):
-                self.places[pattern] = (owner, pattern.kind, counts[owner, pattern.kind])
+        for pattern in chosen(patterns, taps.values()):
+            if owner := self.owners.get(pattern.end):
+                self.places[pattern] = owner, counts[owner, pattern.kind]
                 counts[owner, pattern.kind] += 1
+        self.links = links(graph, self.places, taps.values())
 
     def input_of(self, tap: str) -> str | None:
         """The tap that a step starts from."""
-        stream = [name for name in self.table.reads[tap] if name not in self.table.constants]
-        return self.table.blocks.get(tap) or (stream[0] if len(stream) == 1 else None)
+        stream = [name for name in self.reads[tap] if self.taps[name].dynamic]
+        return self._blocks.get(tap) or (stream[0] if len(stream) == 1 else None)
 
     def reach(self, ends: Iterable[Value], given: Collection[str]) -> Reach:
         found = Reach(set(ends), set())
@@ -89,17 +86,17 @@ class StepPlan:
         return found
 
     def span(self, tap: str, given: Collection[str]) -> list[str]:
-        values = self.reach([self.taps[tap]], given).values
-        owners = {self._owners[value] for value in values if value.name != WEIGHT}
+        values = self.needs(tap, given).values
+        owners = {self.owners[value] for value in values if value.name != WEIGHT}
         return [name for name in self.taps if name in owners]
 
-    def idle(self, tap: str, given: Collection[str]) -> set[Scope]:
-        """The module calls that `tap` does not need. Those that decide which way a needed one goes must run too."""
-        if (key := (tap, frozenset(given))) not in self._idle:
-            self._idle[key] = self._not_needed(self.taps[tap], given)
-        return self._idle[key]
+    def needs(self, tap: str, given: Collection[str]) -> Needs:
+        if (key := (tap, frozenset(given))) not in self._needs:
+            self._needs[key] = self._needed(self.taps[tap], key[1])
+        return self._needs[key]
 
-    def _not_needed(self, end: Value, given: Collection[str]) -> set[Scope]:
+    def _needed(self, end: Value, given: Collection[str]) -> Needs:
+        """What decides which way a needed module goes must run too."""
         visits = self.graph.visits
         ends = [end]
         while True:
@@ -116,13 +113,27 @@ class StepPlan:
             )
             deciding = [each for each in earlier if visits[each.key[0]] in running]
             if not deciding:
-                return {scope for scope, visit in visits.items() if visit not in running}
+                idle = {scope for scope, visit in visits.items() if visit not in running}
+                passed = (
+                    each for each in self.graph.values if each.name == "gelu" and each not in reach.values
+                )
+                used = {self.names[each] for each in reach.given}
+                return Needs(self.reach([end], given).values, used, idle | {each.key for each in passed})
             ends += deciding
 
     @cached_property
     def deciding(self) -> set[Key]:
         """The calls that may make an integer of a float."""
         return {value.key for value in self.graph.values if not value.real or value.name in _TO_WHOLE_NUMBERS}
+
+    @cached_property
+    def choosing(self) -> set[Key]:
+        """The calls that pick by size, such as among experts, for floats to be made of that."""
+        picks = (
+            each for each in self.graph.values if each.name in PICKS and each.chosen and each.parents[0].real
+        )
+        later = [each for each in self.taps.values() if each.real]
+        return {pick.key for pick in picks if any(tap.descends_from(pick) for tap in later)}
 
     @cached_property
     def _escapes(self) -> list[Value]:

@@ -17,8 +17,9 @@ from dumps.errors import DumpError, out_of_memory
 from dumps.format import Array
 from dumps.front_end import SAMPLE_RATE
 from dumps.loaders.quiet import quietly
+from dumps.reference.parameters import storage_of
 from dumps.traced.features import Feature, features_of
-from dumps.traced.subject import Subject, storage_of
+from dumps.traced.subject import Subject
 from dumps.traced.text_model import as_a_runtime_runs_it, last_token, sentence_modules, with_pooling
 from dumps.traced.tokenizer import Tokenizer
 from dumps.weights import Unread

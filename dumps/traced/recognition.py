@@ -6,15 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dumps.errors import DumpError, out_of_memory
 from dumps.reference.ops import Context, Norm
+from dumps.reference.parameters import Parameters
 from dumps.traced.graph import Graph, Value, sums_of
 from dumps.traced.patterns import Built, Pattern, called
 from dumps.traced.spelled import added, residual_of, spelled
-from dumps.traced.subject import Copies
 from dumps.traced.watch import RETURN, Call, Key, Watch
 
 _SAME = 1e-7  # constants are often written with no more digits
@@ -91,7 +90,7 @@ class Operands:
 class Confirmation(Watch):
     """After it has run, `confirmed` has the guesses that computed what the calls did."""
 
-    def __init__(self, graph: Graph, copies: Copies, patterns: list[Pattern]) -> None:
+    def __init__(self, graph: Graph, copies: Parameters, patterns: list[Pattern]) -> None:
         super().__init__(graph.subject, copies)
         self._graph, self._patterns = graph, patterns
         self._operands = Operands(each for each in patterns if not each.sure)
@@ -114,7 +113,7 @@ class Confirmation(Watch):
     def _results(self, call: Call) -> Iterator[tuple[Pattern, Tensor]]:
         for pattern in self._operands.ending.get(call.key, ()):
             try:
-                if built := self._operands.built(pattern, Context(self.copies, None), trying=True):
+                if built := self._operands.built(pattern, Context(self.copies), trying=True):
                     yield pattern, built[1](built[0].run())
             except (RuntimeError, ValueError, IndexError) as error:  # a wrong guess may not even fit
                 if out_of_memory(error):
@@ -157,13 +156,3 @@ def unrecognised(graph: Graph, patterns: Iterable[Pattern]) -> Mapping[str, Valu
             if operand.real and (call.dynamic or operand.is_matrix):
                 found |= {name: call for name in sorted(operand.weights) if name not in found}
     return {name: call for name, call in found.items() if graph.weights[name].real}
-
-
-def rope_base(tensors: Mapping[str, Tensor]) -> float | None:
-    """From the frequencies, which nearly every RoPE keeps under this name."""
-    rates = next((value for name, value in tensors.items() if name.endswith("inv_freq")), torch.zeros(0))
-    if rates.ndim != 1 or len(rates) < 2 or not 0 < rates[-1] < 1:
-        return None
-    base = float(f"{float(rates[-1]) ** (len(rates) / (1 - len(rates))):.5g}")
-    geometric = base ** -(torch.arange(len(rates), dtype=torch.float64) / len(rates))
-    return base if torch.allclose(rates.double(), geometric, rtol=1e-5, atol=0) else None

@@ -124,7 +124,8 @@ def _norm(graph: Graph, spread: Value) -> Iterator[Pattern]:
 
         return Pattern(ops.Norm, calls[-1], [_taking(inside, x), *affine], build, [*inside, *calls[:-1]])
 
-    yield from map(pattern, (True, False))
+    centres = any(each.name in ("sub", "var", "var_mean") for each in inside)
+    yield from map(pattern, (centres, not centres))
 
 
 def _scores(value: Value, depth: int = 0) -> tuple[Contraction, list[Value]] | None:
@@ -144,7 +145,7 @@ def _mixing(weights: Value) -> tuple[Contraction, list[Value]] | None:
     for call in weights.readers:
         if (found := contraction(call)) and not found.addend:
             return found if found.left.source is weights else found.swapped, [call]
-        if call.name in VIEWS and (later := _mixing(call)):
+        if call.name in (*VIEWS, "masked_fill") and (later := _mixing(call)):
             return later[0], [call, *later[1]]
     return None
 
@@ -162,9 +163,11 @@ def _attention(graph: Graph, softmax: Value) -> Iterator[Pattern]:
     ]
     masked = scores.addend or any(link.name not in ("mul", "div", *VIEWS) for link in links)
 
-    def bias_of(like: Tensor, addend: Tensor | None, given: Sequence[Tensor]) -> Tensor:
-        """What the calls on the scores make of scores that are all zero."""
-        bias, queue = like.new_zeros(first.shape) + (0 if addend is None else addend), iter(given)
+    def bias_of(like: Tensor, addend: Tensor | None, given: Sequence[Tensor]) -> Tensor | None:
+        """What the calls on the scores make of scores that are all zero, unless that is nothing."""
+        plain = all(link.name in ("mul", "div", "masked_fill") and not link.in_place for link in links)
+        shape = np.broadcast_shapes((1,), *(each.shape for each in given)) if plain else first.shape
+        bias, queue = like.new_zeros(shape) + (0 if addend is None else addend), iter(given)
         for previous, link in steps:
 
             def tensor(value: Value, previous: Value = previous, bias: Tensor = bias) -> Tensor:
@@ -172,14 +175,15 @@ def _attention(graph: Graph, softmax: Value) -> Iterator[Pattern]:
 
             args, kwargs = nested.mapped((link.args, link.kwargs), Value, tensor)
             bias = link.func(*args, **kwargs)
-        return bias
+        return bias.expand(links[-1].shape if links else first.shape) if bias.any() else None
 
     def pattern(tidy: bool) -> Pattern:
         def build(context: Context, q: Tensor, k: Tensor, v: Tensor, addend: Any, *given: Tensor) -> Built:
             q, k, _ = scores.matrices(q, k)
             weights, v, restore = mixing.matrices(q.new_zeros(()).expand(mixing.left.shape), v)
             batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2])
-            bias = bias_of(q, addend, given).reshape(*batch, q.shape[-2], k.shape[-2]) if masked else None
+            if (bias := bias_of(q, addend, given) if masked else None) is not None:
+                bias = bias.reshape(*batch, q.shape[-2], k.shape[-2])
             v = v.mT.expand(*weights.shape[:-2], -1, -1).reshape(*batch, k.shape[-2], -1)
             op, _ = attention(context, (q, k, v), scale, traits, False, bias, tidy)
             return op, restore

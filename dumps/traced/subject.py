@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from dumps.errors import DumpError
-from dumps.reference.parameters import Parameters, Recent
 from dumps.traced import nested
-from dumps.weights import unread
 
 _CONTAINERS = (dict, list, set)
+Caller = Callable[[nn.Module, Mapping[str, Tensor]], Any]
 
 
 def by_name(module: nn.Module, arguments: Mapping[str, Tensor]) -> Any:
@@ -28,10 +27,11 @@ def by_name(module: nn.Module, arguments: Mapping[str, Tensor]) -> Any:
 @dataclass(eq=False)
 class Subject:
     module: nn.Module
-    call: Callable[[nn.Module, Mapping[str, Tensor]], Any] = by_name
+    call: Caller = by_name
     library: str = f"torch {torch.__version__}"
     prefix: str = ""  # of module paths, which a dump may leave out
     missing: frozenset[str] = frozenset()  # weights that the checkpoint lacks, so no pass may read them
+    ours: bool = False  # we built it, so nothing on it need be put back
 
     def __post_init__(self) -> None:
         self.module = getattr(self.module, "_orig_mod", self.module)  # which torch.compile wraps
@@ -82,6 +82,9 @@ class Subject:
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """In eval mode. Whatever a pass or a hook of ours sets on a module is undone afterwards."""
+        if self.ours:
+            yield
+            return
         states = [(vars(module), dict(vars(module))) for module in self.module.modules()]
         values = (value for _, state in states for value in state.values() if isinstance(value, _CONTAINERS))
         held = [(value, copy.copy(value) if value else ()) for value in values]
@@ -94,47 +97,3 @@ class Subject:
                 if now or then:
                     now.clear()
                     (now.extend if isinstance(now, list) else now.update)(then)
-
-
-class Copies(Parameters):
-    """The module's tensors for one pass. They are copies, so that a module that writes to them keeps its own."""
-
-    def __init__(self, subject: Subject, dtype: torch.dtype, recent: Recent) -> None:
-        self.dtype, self._recent, self._own = dtype, recent, subject.tensors
-        self._names = {id(value): name for name, value in reversed(self._own.items())}
-        self._written: dict[str, Tensor] = {}
-        self._lent: dict[int, str] = {}
-
-    def __getitem__(self, name: str) -> Tensor:
-        own = self._own[name]
-        name = self._names[id(own)]
-
-        def read() -> Tensor:
-            if source := unread(own):
-                return source.tensor().to(self.dtype)
-            return own.detach().to(self.type_for(own.dtype), copy=True)
-
-        with torch._C.DisableTorchFunction():
-            value = (
-                self._written[name] if name in self._written else self._recent.kept((name, self.dtype), read)
-            )
-            self._lent[storage_of(value)] = name
-        return value
-
-    def name_of(self, tensor: Tensor) -> str | None:
-        return self._names.get(id(tensor))
-
-    def type_for(self, dtype: torch.dtype) -> torch.dtype:
-        return (
-            self.dtype if dtype.is_floating_point else self.dtype.to_complex() if dtype.is_complex else dtype
-        )
-
-    def will_write(self, tensor: Tensor) -> None:
-        """If it is part of a copy, that copy serves the rest of this pass and no other."""
-        if (name := self._lent.get(storage_of(tensor))) and name not in self._written:
-            self._written[name] = self[name]
-            self._recent.pop((name, self.dtype), None)
-
-
-def storage_of(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)

@@ -32,11 +32,13 @@ class TracedTable(TapTable):
         prefix: str = "",
         results: Mapping[str, Sequence[str]] | None = None,
         exact: Sequence[str] = (),
+        turned: Sequence[str] = (),
     ) -> None:
         """`reads` has every tap in order, with the taps that its step reads. `blocks` gives each block's input."""
         self.reads, self.blocks, self._aliases = dict(reads), dict(blocks or {}), dict(aliases or {})
         constant = set(constants)
         super().__init__(*(Tap(name, constant=name in constant) for name in reads))
+        self.turned = turned
         self.exact, self._prefix, self.lists_results = exact, prefix, results is not None
         read = [name for each in self.reads.values() for name in each if name not in constant]
         self.passes_around = len(set(read)) < len(read)
@@ -85,6 +87,7 @@ class TracedTable(TapTable):
             "aliases": self._aliases,
             **({"results": self.results} if self.lists_results else {"same_as_output": self.results[OUTPUT]}),
             "exact": self.exact,
+            "turned": self.turned,
             "prefix": self._prefix,
         }
 

@@ -20,8 +20,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dumps.format import Array
+from dumps.reference.parameters import Parameters
 from dumps.traced import arrays, nested
-from dumps.traced.subject import Copies, Subject
+from dumps.traced.subject import Caller, Subject
 from dumps.weights import unread
 
 Scope = tuple[str, int]  # a module's path, and which of its calls
@@ -65,7 +66,7 @@ class Call:
 class Watch(TorchFunctionMode):
     """It runs the module unchanged but for its float type. Subclasses observe and interfere."""
 
-    def __init__(self, subject: Subject, copies: Copies) -> None:
+    def __init__(self, subject: Subject, copies: Parameters) -> None:
         super().__init__()
         self.subject, self.copies = subject, copies
         self.scopes = [ROOT]  # after a failure, these are where it happened
@@ -74,18 +75,31 @@ class Watch(TorchFunctionMode):
         self._busy = False
         self._retyped: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def run(self, source: Array, seed: int = 0) -> Any:
+    def run(self, given: Mapping[str, Tensor], seed: int = 0, call: Caller | None = None) -> Any:
         subject, dtype = self.subject, self.copies.dtype
-        given = {name: torch.from_numpy(value) for name, value in arrays.arguments(source).items()}
-        given = {name: value.to(self.copies.type_for(value.dtype)) for name, value in given.items()}
-        with subject.borrowed(), _computing_in(dtype, seed):
-            for path, module in subject.modules.items():
-                if path:
-                    vars(module)["forward"] = self._hooked(path, module.forward)
+        given = {
+            name: value.to(self.copies.type_for(value.dtype), copy=True) for name, value in given.items()
+        }
+        with subject.borrowed(), self._hooking(), _computing_in(dtype, seed):
             given = self.passed((ROOT, INPUT, 0), given)
             with self:
-                result = _as_tensors(subject.call(subject.module, given))
+                result = _as_tensors((call or subject.call)(subject.module, given))
             return self.passed((ROOT, RETURN, 0), nested.mapped(result, Tensor, self._real))
+
+    @contextlib.contextmanager
+    def _hooking(self) -> Iterator[None]:
+        """What a module returns is what its own hooks have made of that."""
+        everywhere, before = nn.modules.module._global_forward_hooks, []
+        for path, module in self.subject.modules.items():
+            if path:
+                method = "_call_impl" if module._forward_hooks or everywhere else "forward"
+                before.append((state := vars(module), method, state.get(method)))
+                state[method] = self._hooked(path, getattr(module, method))
+        try:
+            yield
+        finally:
+            for state, method, own in before:
+                state.update({method: own}) if own else state.pop(method, None)
 
     def called(self, call: Call) -> Any:
         return call()
@@ -135,7 +149,9 @@ class Watch(TorchFunctionMode):
             spelled = getattr(func.__self__, "__name__", "")
             if spelled not in _TENSOR_ATTRIBUTES:
                 # A model may branch on a tensor's type, and the truth must take the way of float32.
-                return _in_float32(func(*args)) if spelled == "dtype" else func(*args)
+                if spelled == "dtype":
+                    return _in_float32(func(*args))
+                return torch.device("cpu") if spelled == "device" else func(*args)  # also with shapes alone
         name = "item" if spelled == "__float__" else spelled.strip("_")
         if name in _READ_NO_VALUES:
             return func(*args, **kwargs)
@@ -188,6 +204,10 @@ class Watch(TorchFunctionMode):
         if id(tensor) not in self._retyped:  # it was made outside torch, or before this pass
             self._retyped[id(tensor)] = tensor, tensor.detach().to(dtype)
         return self._retyped[id(tensor)][1]
+
+
+def tensors_of(source: Array) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(value) for name, value in arrays.arguments(source).items()}
 
 
 def _as_tensors(result: Any) -> dict[str, Tensor]:

@@ -51,7 +51,7 @@ def name_causes(
                 row.cause = _cause(trial, search.before, row.name)
             else:
                 in_vain += 1
-                row.no_cause = "none found; no fault in the catalogue reproduces this error"
+                row.no_cause = "none found; no fault that was measured or tried reproduces this error"
                 row.description = "; ".join([row.description or "", *step.remarks()])
         except BudgetSpent:
             left = [fault.name for fault in search.untried]

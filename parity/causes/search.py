@@ -9,9 +9,10 @@ from itertools import combinations, groupby
 
 import numpy as np
 
-from dumps.reference.ops import Activation, Result
+from dumps.reference.ops import Activation, Attention, FrontEnd, Input, Result
+from parity.causes.front_end import Solver
 from parity.causes.step import Step, finite_part
-from parity.faults.catalogue import CATALOGUE
+from parity.faults.catalogue import SOUGHT
 from parity.faults.fault import Change, Clues, Fault, Hypothesis
 from parity.verdict.limits import FLOAT32_ROUNDING, Distance, distance, limit_of
 
@@ -59,10 +60,21 @@ class Search:
         singles = self._improvements(self.before, advance)
         if confirmed := self._first_confirmed(singles):
             return self._with_equals(confirmed)
+        if solved := self._front_end():
+            return solved
         for lead in sorted(singles, key=lambda trial: trial.error.tensor)[:_LEADS]:
             pairs = [self._refitted(pair) for pair in self._improvements(lead)[:1]]
             if confirmed := self._first_confirmed(pairs):
                 return confirmed
+        return None
+
+    def _front_end(self) -> Trial | None:
+        op = next((each for each in self._step.ops.values() if isinstance(each, FrontEnd)), None)
+        if op and len(self._step.span) == 1 and np.isfinite(self._step.actual).all():
+            with _overlooking_errors():
+                return self._first_confirmed(
+                    [self._trial(Solver(op, self._step.actual, self._step.budget).solve())]
+                )
         return None
 
     def _common_together(self, likely: Sequence[Fault]) -> Trial | None:
@@ -114,7 +126,11 @@ class Search:
         blank = next(
             (each for each in fault.places(self._step.ops) if each.where == (hypothesis.role, tap)), None
         )
-        return replace(blank, value=hypothesis.value) if blank and not fault.guess else None
+        return (
+            replace(blank, value=hypothesis.value)
+            if blank and (fault.on is Attention or not fault.guess)
+            else None
+        )
 
     def _trial(self, hypotheses: Sequence[Hypothesis]) -> Trial:
         actual, output = self._step.actual, self._step.output(hypotheses)
@@ -189,13 +205,16 @@ class Search:
                 advance()
 
     def _faults(self, start: Trial) -> list[Fault]:
-        faults = [fault for fault in CATALOGUE if fault.provable]
+        faults = SOUGHT
         if self._step.actual.shape != self._step.output(start.hypotheses).shape:
             return [fault for fault in faults if fault.reshapes]
         if start.share == math.inf:
             return [fault for fault in faults if fault.rounds]
         small, costly = start.error.tensor < _SMALL_ERROR, len(self._step.span) > 2
-        return sorted(faults, key=lambda fault: (costly and not fault.common, fault.subtle != small))
+        return sorted(
+            faults,
+            key=lambda fault: (fault.on is not Input, costly and not fault.common, fault.subtle != small),
+        )
 
     def _trials(self, blank: Hypothesis, start: Trial) -> Iterator[Trial]:
         """The trial of a fault's best value in one place, if it could be there."""
@@ -206,13 +225,13 @@ class Search:
             values = (
                 fault.guess(blank.op, self._clues(known, blank)) if fault.guess else fault.usual(blank.op)
             )
-            tried = [[*known, replace(blank, value=value)] for value in values]
+            tried = [[*known, replace(blank, value=value).plainest] for value in values]
             best = None
             for hypotheses in tried:
                 if self._promising(hypotheses, start):
                     trial = self._trial(hypotheses)
                     best = trial if best is None or _better(trial, best) else best
-            if best and fault.neutral and best.share > _AT_THE_FLOOR / 2:
+            if best and best.hypotheses[-1].fault.neutral and best.share > _AT_THE_FLOOR / 2:
                 best = self._fitted(best, len(known))
             if best:
                 yield best
@@ -237,7 +256,12 @@ class Search:
             )
             return self._step.output([*known, hypothesis])
 
-        return Clues(self._step.actual, self._step.output(known), probe)
+        def output(value: object) -> np.ndarray:
+            return self._step.output([*known, replace(blank, value=value)])
+
+        return Clues(
+            self._step.actual, self._step.output(known), probe, output, list(self._step.ops.values())
+        )
 
     def _refitted(self, pair: Trial) -> Trial:
         """Each value was fitted while the other fault was still in the error."""

@@ -53,18 +53,20 @@ def _cost(op: Op) -> float:
 class Step:
     def __init__(self, replay: Replay, tap: str, memo: Memo, budget: Budget | None = None) -> None:
         self.tap = tap
-        self.actual = replay.engine.tensors[tap]
-        self.expected = replay.expected[tap]
-        self._replay, self._memo, self._model, self._budget = replay, memo, replay.model, budget or Budget()
+        self._turned = tap in replay.table.turned
+        self.actual, self.expected = map(
+            self._channels_last, (replay.engine.tensors[tap], replay.expected[tap])
+        )
+        self._replay, self._memo, self._model, self.budget = replay, memo, replay.model, budget or Budget()
         self._request = replace(replay.request, only=tap)
-        self.floor = replay.floors[tap]
+        self.floor = replay.floors[tap].turned if self._turned else replay.floors[tap]
         self.span = self._model.span(tap, self._request.given)
         # What the step computes with no fault stands for its input.
         self._identity = (tap, tuple(self.span), hashlib.sha256(self.expected.tobytes()).digest())
 
     @cached_property
     def ops(self) -> dict[Place, Op]:
-        self._budget.spend(0)
+        self.budget.spend(0)
         return self._model.operations(self._request)
 
     @cached_property
@@ -77,12 +79,15 @@ class Step:
         return sum(map(_cost, self.ops.values())) + _IDLE_STEP * len(self._model.taps)
 
     def _under(self, edits: Sequence[Edit], share: float = 1.0) -> Pass:
-        self._budget.spend(share * self._cost)
+        self.budget.spend(share * self._cost)
         return replace(self._request, edits=[*edits, *self._request.edits])
 
     def _replayed(self, request: Pass) -> Array:
         # Upstream may not get past an earlier step of the span that an edit has reshaped.
-        return self._model.run(request).get(self.tap, np.zeros(0))
+        return self._channels_last(self._model.run(request).get(self.tap, np.zeros(0)))
+
+    def _channels_last(self, value: Array) -> Array:
+        return value.T if self._turned else value
 
     def _is_outer(self, hypothesis: Hypothesis) -> bool:
         return hypothesis.fault.on is Result and hypothesis.tap == self.tap
@@ -92,7 +97,7 @@ class Step:
         inner = [hypothesis for hypothesis in hypotheses if not self._is_outer(hypothesis)]
         value = self.expected
         if hypotheses:
-            self._budget.spend(_OPERATION + 4 * _VALUE * value.size)  # for measuring it
+            self.budget.spend(_OPERATION + 4 * _VALUE * value.size)  # for measuring it
         if inner:
             key = (self._identity, *(hypothesis.key for hypothesis in inner))
             if key not in self._memo:
@@ -115,7 +120,9 @@ class Step:
         """How far an honest implementation of the faulty step lands from `output`."""
         request = self._under([hypothesis.edit for hypothesis in hypotheses], _IN_FLOAT32)
         honest, output = self._replay.passes.honest(request, self._replay.precision), self.output(hypotheses)
-        found = distance(finite_part(conform(honest[self.tap], output.shape)[0]), finite_part(output))
+        found = distance(
+            finite_part(conform(self._channels_last(honest[self.tap]), output.shape)[0]), finite_part(output)
+        )
         return found.at_least(self.floor)
 
     def remarks(self) -> list[str]:

@@ -119,7 +119,8 @@ def _weigh(replay: GraphReplay, groups: Sequence[Group]) -> None:
 
         def add(op: Result, proceed: Proceed, places: list[tuple[str, Found]] = places) -> Any:
             moves = [replay.moves[each.moves] for tap, each in places if tap == op.name and each.moves]
-            return proceed(op) + sum(torch.from_numpy(each).reshape(op.value.shape) for each in moves)
+            turned = (each.T if op.turned else each for each in moves)
+            return proceed(op) + sum(torch.from_numpy(each).reshape(op.value.shape) for each in turned)
 
         moved = replay.passes.run(
             replace(free, edits=[Edit(Result, add, piecewise=True), *free.edits]), "weighing the departures"

@@ -19,12 +19,11 @@ from dumps.reference import HookedModel, Pass
 from dumps.reference.ops import Choice, Edit, Op, Place, Proceed
 from dumps.taps import conform
 from parity.errors import ParityError
-from parity.faults.catalogue import CATALOGUE
+from parity.faults.catalogue import ALLOWED
 from parity.faults.fault import Fault, Hypothesis, plain_exponents, role_of, slug
 from parity.faults.ids import is_of_a_graph
 from parity.verdict.limits import distance
 
-_FAULTS = {fault.id: fault for fault in CATALOGUE if fault.provable}
 _FROM_A_CAUSE = "Paste the id that a failing run prints beside its cause."
 
 
@@ -70,7 +69,7 @@ def _value(given: str, text: str | None, fault: Fault, op: Op) -> Any:
 
 def rounds(given: str) -> bool:
     """Whether a valid id names a rounding."""
-    return _FAULTS[re.split("[=@]", given)[0]].rounds
+    return ALLOWED[re.split("[=@]", given)[0]].rounds
 
 
 def edit(given: str) -> Edit:
@@ -81,12 +80,12 @@ def edit(given: str) -> Edit:
             f"--allow {given} names a departure in a ggml graph, and no graph is judged here.\n"
             "Only parity run on a ggml engine takes it. In a gate, accept the step instead."
         )
-    if name not in _FAULTS:
-        (nearest,) = difflib.get_close_matches(name, _FAULTS, n=1, cutoff=0)
+    if name not in ALLOWED:
+        (nearest,) = difflib.get_close_matches(name, ALLOWED, n=1, cutoff=0)
         raise ParityError(
             f"--allow {given} is no known departure; the nearest is {nearest}.\n{_FROM_A_CAUSE}"
         )
-    fault = _FAULTS[name]
+    fault = ALLOWED[name]
 
     def where(op: Op, at: Place) -> bool:
         role = slug(role_of(at, op))

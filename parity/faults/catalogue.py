@@ -7,22 +7,27 @@ Where two faults compute the same thing, the one that comes first is reported.
 from parity.faults import (
     formula,
     front_end,
+    given,
+    keys,
     layout,
     length,
     local,
     mask,
+    norms,
     options,
     order,
     positions,
     precision,
+    rotation,
+    table_rows,
 )
 
 KINDS = {
     "front end": front_end.FAULTS,
     "options": options.FAULTS,
     "constant or formula": formula.FAULTS,
-    "positions": positions.FAULTS,
-    "mask": mask.FAULTS,
+    "positions": positions.FAULTS + rotation.FAULTS,
+    "mask": keys.FAULTS + mask.FAULTS,
     "length": length.FAULTS,
     "layout": layout.FAULTS,
     "local": local.FAULTS,
@@ -31,3 +36,7 @@ KINDS = {
 }
 
 CATALOGUE = [fault for faults in KINDS.values() for fault in faults]
+# The forms that a measured difference is put in. The input comes first, as all else reads it.
+MEASURED = [fault for each in (table_rows, keys, rotation, norms, front_end) for fault in each.MEASURED]
+SOUGHT = [fault for fault in (*given.MEASURED, *CATALOGUE, *MEASURED) if fault.provable and fault.sought]
+ALLOWED = {fault.id: fault for fault in (*given.MEASURED, *CATALOGUE, *MEASURED) if fault.provable}

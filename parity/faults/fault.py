@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import numpy as np
 
 from dumps.format import Array
 from dumps.reference.ops import Activation, Attention, Edit, Op, Place, Proceed, Result
+from parity.verdict.limits import slice_errors
 
+_WRONG, _FAR_OVER = 1e-3, 8  # a row's error, beside the worst one's and beside the first one's
 Change = Callable[[Any, Any, Proceed], Any]  # the operation, the fault's value, how to compute a changed one
 
 
@@ -18,6 +22,19 @@ class Clues:
     actual: Array
     expected: Array
     probe: Callable[[Change], Array]  # the step's result with this change in place of the fault's own
+    output: Callable[[Any], Array]  # the same with the fault itself, at this value
+    ops: Sequence[Op]  # of the step
+
+    def row_errors(self, output: Array) -> Array:
+        return slice_errors(self.actual, output)[1]
+
+    @property
+    def first_wrong_row(self) -> int:
+        errors = self.row_errors(self.expected)
+        return int(np.argmax(errors > max(_WRONG * errors.max(), _FAR_OVER * errors[0])))
+
+    def nearest(self, values: Sequence[Any]) -> Any:
+        return min(values, key=lambda value: float(np.square(self.actual - self.output(value)).sum()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +55,10 @@ class Fault:
     reshapes: bool = False
     inner: bool = False  # a fault of a step's result that is sought inside a span too, not only at its end
     provable: bool = True  # random faults can be planted, and never replayed
+    sought: bool = True  # else it only names one result of a measurement
+    forms: Callable[[Any, Any], Iterator[tuple["Fault", Any]]] | None = (
+        None  # of a measured one: plainer names
+    )
 
     @property
     def id(self) -> str:
@@ -109,6 +130,11 @@ class Hypothesis:
     @property
     def key(self) -> tuple[Any, ...]:
         return self.fault.name, self.value, *self.where
+
+    @property
+    def plainest(self) -> "Hypothesis":
+        forms = self.fault.forms(self.op, self.value) if self.fault.forms else ()
+        return next((replace(self, fault=fault, value=value) for fault, value in forms), self)
 
     @property
     def edit(self) -> Edit:

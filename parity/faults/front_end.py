@@ -340,3 +340,21 @@ FAULTS = [
     ),
     _field("dither", "dither", lambda r: [r.gain / 32768], "dither is on", provable=False),
 ]
+
+MEASURED = [
+    _field(
+        "hop length",
+        "hop",
+        _either(80, 128, 200, 256, 320),
+        "frames are {v} samples apart, not {op.spec.hop}",
+        reshapes=True,
+    ),
+    Fault(
+        "frame length",
+        FrontEnd,
+        "the window and the FFT have {v} points, where upstream's have {op.spec.frame} and {op.spec.fft}",
+        lambda op, size, run: run(replace(op, spec=replace(op.spec, frame=size, fft=size))),
+        values=(512, 320, 1024),
+        reshapes=True,
+    ),
+]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+import gguf
 import numpy as np
 
 from convert.checkpoint import Checkpoint
@@ -43,7 +44,7 @@ class Processor(Protocol):
 class Arguments(Inputs):
     flag, others = INPUT, (Recordings.flag, Texts.flag)
     from_checkpoint, typical = True, ""
-    placeholders = ("input", "tokens", "text", "audio")
+    placeholders = ("input", "input_gguf", "tokens", "text", "audio")
 
     def __init__(self, architecture: Architecture, processor: Processor, folder: Path) -> None:
         super().__init__(architecture, lambda: processor.checkpoint, folder)
@@ -84,6 +85,8 @@ class Arguments(Inputs):
                     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                         np.save(member, value)
             found["input"] = str(path)
+        if "input_gguf" in used:
+            found["input_gguf"] = str(_as_gguf(arrays.arguments(source), folder / "input.gguf"))
         return found
 
     def _expanded(self, given: Sequence[Any]) -> Sequence[Any]:
@@ -127,6 +130,22 @@ class Arguments(Inputs):
 
     def _made(self, **what: Any) -> Array:
         return arrays.packed(self._processor.arguments(**what))
+
+
+def _as_gguf(given: Mapping[str, Array], path: Path) -> Path:
+    """As ggml takes them: float32, or int32 for ids and masks."""
+    writer = gguf.GGUFWriter(path, "input")
+    for name, value in given.items():
+        if value.dtype.kind == "c" or value.ndim > 4:
+            raise ParityError(f"{name} is complex or has over 4 axes, which no GGUF holds.\nUse {{input}}.")
+        writer.add_tensor(
+            name, np.atleast_1d(value).astype(np.float32 if value.dtype.kind == "f" else np.int32)
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def _written(path: Path, data: bytes) -> Path:

@@ -19,7 +19,16 @@ from parity.faults import allowances
 from parity.progress import waiting
 from parity.verdict import blocks
 from parity.verdict.describe import unusable
-from parity.verdict.limits import FLOAT32_ROUNDING, Floor, distance, floors_of, limit_of, no_wider
+from parity.verdict.limits import (
+    FLOAT32_ROUNDING,
+    Floor,
+    as_rows,
+    distance,
+    floors_of,
+    limit_of,
+    no_wider,
+    slice_errors,
+)
 from parity.verdict.precision import Precision
 
 # Upstream's front end may be this many float32 floors from ours before ours counts as wrong.
@@ -175,6 +184,21 @@ class Passes:
             places = np.flatnonzero((other != usual) & np.isfinite(other))
             found.update(zip(places.tolist(), other[places].tolist(), strict=True))
         return np.array(sorted(found), np.float64).reshape(-1, 2)
+
+    def rerouted(self, request: Pass, name: str, actual: Array, expected: Array, floor: Floor) -> Array:
+        """`expected`, where each frame has made the choice that the engine made, if that was a near tie."""
+        limit, nearest = limit_of(floor), as_rows(expected).copy()
+        for seed in range(_TIE_TRIALS):
+            errors = slice_errors(as_rows(actual), nearest)[1]
+            if (
+                floor.measure(actual, nearest.reshape(actual.shape)).within(limit)
+                or np.median(errors) > limit.tensor
+            ):
+                break
+            other = self.model.run(replace(request, only=name, jitter=(seed, limit.tensor), choices={}))[name]
+            nearer = slice_errors(actual, other)[1] < errors / 2
+            nearest[nearer] = as_rows(other)[nearer]
+        return nearest.reshape(expected.shape)
 
     def skip_effects(
         self, request: Pass, expected: Mapping[str, Array], inputs: Mapping[str, str], tap: str, needed: float

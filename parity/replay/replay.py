@@ -52,7 +52,8 @@ class Replay(Expected):
         given = engine.tensors
         if flawed := [name for name, value in given.items() if unusable(value, self.shapes[name])]:
             given = Spool((name, given[name]) for name in given if name not in flawed)
-        self.request = replace(self.passes.request, given=given)
+        self.request = replace(self.passes.request, given=given, choices=self.expected.choices)
+        self._rerouted: dict[str, Array] = {}
         # An engine that keeps its taps in 16 bits shows that in their values. An absent tap may be like any other.
         wide = {name for name, value in given.items() if not in_16_bits(value)}
         wide = set(self.taps) if wide >= given.keys() - self.table.constants - set(self.table.exact) else wide
@@ -73,7 +74,7 @@ class Replay(Expected):
         return engine
 
     def _honest_runs(self, precision: Precision, passes: Passes) -> list[Recorded]:
-        request = replace(passes.request, given=self.request.given)
+        request = replace(passes.request, given=self.request.given, choices=self.request.choices)
         if {*request.given, *self.table.constants} >= set(self.taps) and not passes.has_few_values:
             return [passes.honest(request, precision)]
         # Error accumulates over the steps between a sparse dump's taps.
@@ -86,7 +87,11 @@ class Replay(Expected):
             if row.status == "fail" and row.error:
                 return identical(name, actual, expected, self.passes.ties(inputs, name, self.floors.values()))
             return row
-        row = measured(name, actual, expected, self.floors[name])
+        floor, turned = self.floors[name], name in self.table.turned
+        row = measured(name, actual, expected, floor, turned=turned)
+        if row.status != "pass" and row.error and self.model.chooses(name, given):
+            self._rerouted[name] = self.passes.rerouted(self.request, name, actual, expected, floor)
+            row = measured(name, actual, self._rerouted[name], floor, turned=turned)
         row.peak = float(np.abs(expected).max())
         if not np.isfinite(row.peak):
             _ = self.passes.truth  # this refuses a checkpoint on which upstream fails by itself
@@ -101,7 +106,7 @@ class Replay(Expected):
         before = self.blocks[block]
         start = {before: self.request.given[before]}
         truth, *runs = (ChainMap(start, taps) for taps in (self.expected, *self._honest))
-        error = WorkError.between(actual, work(truth, block, start[before]))
+        error = WorkError.between(actual, work(truth.new_child(self._rerouted), block, start[before]))
         return error, work_floor(runs, truth, block, before)
 
     def skip_effects(

@@ -176,7 +176,7 @@ class AgainstReplay:
             with waiting("seeking faults under the rounding noise"):
                 case.notes.append(seek(replay))
         if self.draws and not minor:
-            attach_tensors(case, replay.engine.tensors, replay.expected, replay.floors)
+            attach_tensors(case, replay.engine.tensors, replay.expected, replay.floors, replay.table.turned)
         if self.wants_details(replay, minor):
             replay.add_accumulated()
             if not case.failed and (finer := replay.finest_precision()):

@@ -177,7 +177,7 @@ class Reference:
             file = None
         if file not in self._hooked:
             log(f"loading the {self.architecture.name} reference")
-            from dumps.reference import HookedModel
+            from dumps.traced.named import NamedModel
 
-            self._hooked[file] = HookedModel(self.architecture, self.weights(file))
+            self._hooked[file] = NamedModel(self.architecture, self.weights(file))
         return self._hooked[file]

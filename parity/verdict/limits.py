@@ -122,6 +122,18 @@ class Floor(Distance):
         worst = (float(errors.max()) for errors in self.weigh(frames, channels))
         return Distance(self.weigh_whole(whole, frames), *worst)
 
+    @property
+    def turned(self) -> "Floor":
+        """For the tap's transpose."""
+        return replace(
+            self,
+            frame=self.channel,
+            channel=self.frame,
+            frames=self.channels,
+            channels=self.frames,
+            median=0.0,
+        )
+
     def stored(self) -> list[Any]:
         more = [round(self.widened, 2), round(self.withheld, 2), float(f"{self.median:.4g}")]
         count = 3 if self.median else 2 if self.widened * self.withheld > 1 else 0

@@ -1,6 +1,6 @@
 """Turn an engine's tensors and what was expected of them into rows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -47,8 +47,12 @@ def judged(
     return row
 
 
-def measured(name: str, actual: Array, expected: Array, floor: Floor, ceiling: float = CEILING) -> Row:
-    """`judged`, where the expected tensor itself is known."""
+def measured(
+    name: str, actual: Array, expected: Array, floor: Floor, ceiling: float = CEILING, turned: bool = False
+) -> Row:
+    """`judged`, where the expected tensor itself is known. A `turned` tap has its frames along its last axis."""
+    if turned and actual.shape == expected.shape and not floor.median:
+        return replace(measured(name, actual.T, expected.T, floor.turned, ceiling), shape=actual.shape)
     if not unusable(actual, expected.shape) and (flaw := unusable(expected, expected.shape)):
         return Row(
             name, "fail", shape=actual.shape, description=f"the expected tensor cannot judge it: {flaw}"
@@ -99,22 +103,30 @@ def tabulate(taps: Sequence[str], engine: Aligned, table: TapTable, judge: Calla
 
 
 def attach_tensors(
-    case: Case, actual: Mapping[str, Array], expected: Mapping[str, Array], floors: Mapping[str, Floor]
+    case: Case,
+    actual: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    floors: Mapping[str, Floor],
+    turned: Collection[str] = (),
 ) -> None:
     """Keep what a report needs to draw the error."""
-    case.tensors = _Pairs(expected, actual)
+    case.tensors = _Pairs(expected, actual, turned)
     for name in (row.name for row in case.rows if row.error and row.name in floors):
         case.profiles[name] = floors[name].weigh(*slice_errors(actual[name], expected[name])[1:])
+        case.profiles[name] = case.profiles[name][::-1] if name in turned else case.profiles[name]
 
 
 class _Pairs(Mapping[str, tuple[Array, Array]]):
     """Each tap's two tensors, read only when they are drawn."""
 
-    def __init__(self, expected: Mapping[str, Array], actual: Mapping[str, Array]) -> None:
-        self._expected, self._actual = expected, actual
+    def __init__(
+        self, expected: Mapping[str, Array], actual: Mapping[str, Array], turned: Collection[str]
+    ) -> None:
+        self._expected, self._actual, self._turned = expected, actual, turned
 
     def __getitem__(self, name: str) -> tuple[Array, Array]:
-        return self._expected[name], self._actual[name]
+        expected, actual = self._expected[name], self._actual[name]
+        return (expected.T, actual.T) if name in self._turned else (expected, actual)
 
     def __contains__(self, name: object) -> bool:
         return name in self._actual

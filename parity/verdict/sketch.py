@@ -93,6 +93,11 @@ class Estimate:
     channels: Array  # each has the error of its band
     scale: float | None  # the factor that explains nearly all of the error, if one does
 
+    @property
+    def turned(self) -> "Estimate":
+        whole, frame, channel = self.distance.parts
+        return Estimate(Distance(whole, channel, frame), self.channels, self.frames, self.scale)
+
 
 def estimate(actual: Sketch, expected: Sketch, floor: Floor) -> Estimate:
     with np.errstate(all="ignore"):

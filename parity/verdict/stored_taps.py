@@ -98,18 +98,20 @@ class StoredTaps(Expected):
         if name in self.table.exact and not isinstance(value, Sketch):
             return identical(name, actual, value, tap.ties)
         floor = self.floors[name] = self.accumulated_floor(name)
+        turned = name in self.table.turned and not floor.median
         if isinstance(value, Sketch):
 
             def measure(floor: Floor) -> Measurement:
-                found = estimate(sketch(name, actual), value, floor)
+                found = estimate(sketch(name, actual), value, floor.turned if turned else floor)
+                found = found.turned if turned else found
                 self.profiles.setdefault(name, (found.frames, found.channels))
                 return found.distance, partial(describe_estimate, found)
 
-            row = judged(name, actual, value.shape, floor, measure)
+            row = judged(name, actual, value.shape, floor.turned if turned else floor, measure)
         elif self.limit is None:
-            row = measured(name, actual, value, floor)
+            row = measured(name, actual, value, floor, turned=turned)
         else:
-            row = measured(name, actual, value, floor, math.inf)
+            row = measured(name, actual, value, floor, math.inf, turned)
             row.floor, row.limit = None, row.limit and replace(row.limit, tensor=self.limit)
         return replace(row, peak=tap.peak, accumulated=row.error.tensor if row.error else None)
 

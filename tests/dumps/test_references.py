@@ -15,8 +15,9 @@ import convert
 import native
 from dumps import DumpError
 from dumps.architectures import ARCHITECTURES, sanm
-from dumps.reference import HookedModel, Pass
+from dumps.reference import Pass
 from dumps.reference.ops import Edit, FrontEnd
+from dumps.traced.named import NamedModel
 from dumps.upstream import TextInput
 from dumps.weights import read_all
 from parity.inputs import signals
@@ -26,7 +27,7 @@ from parity.verdict.limits import distance
 @pytest.fixture(scope="module")
 def reference(checkpoint):
     return functools.cache(
-        lambda arch, model="seeded": HookedModel(ARCHITECTURES[arch], checkpoint(arch, model))
+        lambda arch, model="seeded": NamedModel(ARCHITECTURES[arch], checkpoint(arch, model))
     )
 
 
@@ -36,7 +37,7 @@ def source(arch, speech):
 
 def test_transformers_and_openai_whisper_agree_on_the_same_weights(reference, checkpoint, speech, tmp_path):
     checkpoint_variants.write_openai_pt(checkpoint("whisper", TINY).files[0].parent, tmp_path / "tiny.pt")
-    openai = HookedModel(ARCHITECTURES["whisper"], convert.open_source("whisper", tmp_path / "tiny.pt"))
+    openai = NamedModel(ARCHITECTURES["whisper"], convert.open_source("whisper", tmp_path / "tiny.pt"))
     assert (openai.upstream.library, reference("whisper", TINY).upstream.library) == (
         "openai-whisper",
         "transformers",
@@ -126,7 +127,7 @@ def test_whatever_converts_has_a_reference(arch, name, speech, tmp_path):
         convert.open_source(arch, variant.clean),
     )
     x = source(arch, speech[:9000])
-    ours, clean = (HookedModel(ARCHITECTURES[arch], each) for each in opened)
+    ours, clean = (NamedModel(ARCHITECTURES[arch], each) for each in opened)
     given = {ours.taps[0]: clean.features(x)[:40]} if arch == "whisper" else {}  # the whole window takes long
     actual, expected = (model.run(Pass(x, given=given)) for model in (ours, clean))
     assert list(actual) == list(expected)
@@ -143,7 +144,7 @@ def test_a_missing_weight_is_never_left_at_its_random_value(checkpoint, arch):
     )
     partial = dataclasses.replace(whole, tensors={k: v for k, v in whole.tensors.items() if k != lost})
     with pytest.raises(DumpError, match=lost.split(".1.")[-1]):
-        HookedModel(ARCHITECTURES[arch], partial)
+        NamedModel(ARCHITECTURES[arch], partial)
 
 
 @pytest.mark.parametrize("arch", ["whisper", "qwen3-asr", "funasr-nano"])
@@ -155,7 +156,7 @@ def test_a_reference_reads_no_decoder_weight(checkpoint, speech, arch):
         return dataclasses.replace(whole.tensors[name], read=lambda: names.add(name) or whole.tensor(name))
 
     watched = dataclasses.replace(whole, tensors={name: noted(name) for name in whole.names})
-    model = HookedModel(ARCHITECTURES[arch], watched)
+    model = NamedModel(ARCHITECTURES[arch], watched)
     assert all(len(whole.shape(name)) < 2 for name in names)  # a matrix is read when it is used
     model.run(Pass(speech[:8000]))
     assert len(names) == len(model.upstream.model.state_dict()) < len(whole.names)
@@ -165,7 +166,7 @@ def test_a_reference_reads_no_decoder_weight(checkpoint, speech, arch):
 def test_a_missing_reference_package_is_named_with_its_install_command(checkpoint):
     absent = mock.patch.dict(sys.modules, {"funasr.models.sense_voice.model": None})
     with absent, pytest.raises(DumpError, match=r"pip install 'funasr\[knf\]'"):
-        HookedModel(ARCHITECTURES["sensevoice"], checkpoint("sensevoice"))
+        NamedModel(ARCHITECTURES["sensevoice"], checkpoint("sensevoice"))
 
 
 @pytest.mark.parametrize("low_frame_rate", [True, False])

@@ -15,7 +15,8 @@ from port import Port
 
 from dumps import spool
 from dumps.architectures import ARCHITECTURES
-from dumps.reference import HookedModel, Pass, parameters, pieces
+from dumps.reference import Pass
+from dumps.traced.named import NamedModel, parameters, pieces
 from parity import progress
 from parity.causes import search, step
 from parity.inputs import signals
@@ -59,7 +60,7 @@ def test_no_failure_inside_the_search_changes_the_verdict(unexplained, monkeypat
 def test_a_spent_budget_says_what_was_left_untried_and_is_not_recalled(unexplained):
     assert "cause:" not in seeded(*unexplained, "--cause-budget", 0).out
     assert "within --cause-budget; left untried were" in seeded(*unexplained, "--cause-budget", 0.05).out
-    assert "no fault in the catalogue" in seeded(*unexplained).out
+    assert "no fault that was measured or tried" in seeded(*unexplained).out
     assert "within --cause-budget; left untried were" in seeded(*unexplained, "--cause-budget", 0.05).out
 
 
@@ -99,15 +100,15 @@ def test_an_engine_that_runs_out_of_memory_is_no_failure_of_parity(end):
 def test_working_in_pieces_and_on_disk_changes_no_result(checkpoint, monkeypatch, arch, length):
     request = Pass(signals.make(f"speech:{length}", None))
     with monkeypatch.context() as patched:
-        patched.setattr("dumps.reference.calls._LONG_BATCH", 1000)
-        whole = dict(HookedModel(ARCHITECTURES[arch], checkpoint(arch)).run(request))
+        patched.setattr("dumps.traced.chains._LONG_BATCH", 1000)
+        whole = dict(NamedModel(ARCHITECTURES[arch], checkpoint(arch)).run(request))
     for module, name, value in (
         (pieces, "PIECE_BYTES", 10000),
         (spool, "IN_MEMORY", 0),
         (parameters, "KEPT_BYTES", 0),
     ):
         monkeypatch.setattr(module, name, value)
-    for name, value in HookedModel(ARCHITECTURES[arch], checkpoint(arch)).run(request).items():
+    for name, value in NamedModel(ARCHITECTURES[arch], checkpoint(arch)).run(request).items():
         np.testing.assert_allclose(value, whole[name], rtol=0, atol=1e-11 * np.abs(value).max())
 
 

@@ -1,0 +1,133 @@
+"""Judge a small seeded instance of each speech architecture in transformers against its own float32 run.
+
+python scripts/speech_architectures.py [MODEL_TYPE...]
+
+The table in docs/results/any-model.md is this script's output. Only the making of small instances is by model.
+"""
+
+import inspect
+import sys
+import tempfile
+import warnings
+
+import numpy as np
+import torch
+import transformers
+from transformers.models.auto import feature_extraction_auto, modeling_auto
+
+import parity
+from parity.inputs import audio
+
+KINDS = ("CTC", "SPEECH_SEQ_2_SEQ", "AUDIO_CLASSIFICATION", "TDT", "RNNT")
+WIDTH, VOCABULARY = 64, 96
+SMALL = {
+    WIDTH: "hidden_size d_model output_hidden_size encoder_hidden_size output_dim decoder_hidden_size projection_dim",
+    2 * WIDTH: "intermediate_size encoder_ffn_dim decoder_ffn_dim ffn_dim speech_encoder_intermediate_size",
+    2: """num_hidden_layers encoder_layers decoder_layers num_layers speech_encoder_layers num_attention_heads num_heads
+        encoder_num_hidden_layers decoder_num_hidden_layers encoder_attention_heads decoder_attention_heads
+        num_key_value_heads encoder_num_attention_heads decoder_num_attention_heads encoder_num_key_value_heads
+        decoder_num_key_value_heads speech_encoder_attention_heads num_conv_pos_embedding_groups""",
+    WIDTH // 2: "head_dim dim_head",
+    16: "subsampling_conv_channels num_conv_pos_embeddings downsample_hidden_size",
+    VOCABULARY: "vocab_size",
+}
+SIZES = {key: size for size, keys in SMALL.items() for key in keys.split()}
+
+
+def shrunk(settings):
+    small = {}
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            value = shrunk(value)
+        elif type(value) is int and key in SIZES:
+            value = min(value, SIZES[key])
+        elif key.endswith(("_token_id", "_token_index")) and type(value) is int:
+            value = value if value < VOCABULARY else VOCABULARY - 1 - ("audio" in key)
+        elif key == "conv_dim":
+            value = [32] * len(value)
+        elif key in ("layer_types", "mlp_layer_types") and value:
+            value = value[:2]
+        small[key] = None if key.endswith("suppress_tokens") else value
+    return small
+
+
+def classes():
+    found = {}
+    for kind in KINDS:
+        for model_type, name in getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES", {}).items():
+            found.setdefault(model_type, getattr(transformers, name))
+    return dict(sorted(found.items()))
+
+
+def made(model_type, kind):
+    """The model, and its arguments."""
+    torch.manual_seed(0)
+    if model_type == "speech-encoder-decoder":
+        parts = (
+            type(each).from_dict(shrunk(each.to_dict()))
+            for each in (transformers.Wav2Vec2Config(), transformers.BertConfig())
+        )
+        config = kind.config_class.from_encoder_decoder_configs(*parts)
+    else:
+        config = kind.config_class.from_dict(shrunk(kind.config_class().to_dict()))
+    with torch.device("meta"):
+        if (size := kind(config).num_parameters()) > 3e8:
+            raise MemoryError(f"{size:,} parameters")
+    model, takes = kind(config).eval(), inspect.signature(kind.forward).parameters
+    name = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES.get(model_type, "Wav2Vec2FeatureExtractor")
+    extractor, samples = getattr(transformers, name)(), audio.decode(audio.SPEECH)[16_000:40_000]
+    features = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="pt")
+    given = {key: value for key, value in features.items() if key in takes and torch.is_tensor(value)}
+    ids = torch.randint(4, 30, (1, 6))
+    given |= {"decoder_input_ids": ids} if "decoder_input_ids" in takes else {}
+    return model, given | (
+        {"input_ids": ids} if "input_ids" in takes and "decoder_input_ids" not in takes else {}
+    )
+
+
+def own_run(model, given):
+    """Its results, and what each numbered module returns the first time."""
+    taps = {}
+
+    def keep(name, result):
+        first = result[0] if isinstance(result, tuple | dict) and len(result) else result
+        if torch.is_tensor(first):
+            taps.setdefault(name, first.clone())
+
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2].isdigit() and "parametrizations" not in name:
+            module.register_forward_hook(lambda _, __, result, name=name: keep(name, result))
+    with torch.no_grad():
+        result = model(
+            **given,
+            **({"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}),
+        )
+    return taps | {"output": result}
+
+
+def outcome(model_type, kind):
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            model, given = made(model_type, kind)
+            model.save_pretrained(folder)
+            dump = own_run(model, given)
+        except Exception as error:
+            return f"not made: {type(error).__name__}: {' '.join(str(error).split()):.200}"
+        arguments = {name: np.asarray(value) for name, value in given.items()}
+        try:
+            report = parity.run(
+                arch="transformers", model=folder, input=arguments, dump=dump, cause_budget=0, details=False
+            )
+        except parity.ParityError as error:
+            return f"refused: {str(error).splitlines()[0].replace(folder, 'the model'):.300}"
+        return "pass" if report.passed else str(report).splitlines()[-1]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    print("| model type | class | outcome |\n| --- | --- | --- |")
+    for model_type, kind in classes().items():
+        if model_type in (sys.argv[1:] or [model_type]):
+            print(f"| {model_type} | {kind.__name__} | {outcome(model_type, kind)} |", flush=True)
