@@ -5,7 +5,9 @@ python scripts/speech_architectures.py [MODEL_TYPE...]
 The table in docs/results/any-model.md is this script's output. Only the making of small instances is by model.
 """
 
+import functools
 import inspect
+import re
 import sys
 import tempfile
 import warnings
@@ -16,6 +18,7 @@ import transformers
 from transformers.models.auto import feature_extraction_auto, modeling_auto
 
 import parity
+from dumps.traced.nested import named_arrays
 from parity.inputs import audio
 
 KINDS = ("CTC", "SPEECH_SEQ_2_SEQ", "AUDIO_CLASSIFICATION", "TDT", "RNNT")
@@ -33,6 +36,40 @@ SMALL = {
 }
 SIZES = {key: size for size, keys in SMALL.items() for key in keys.split()}
 
+# What a model's own checks ask of such sizes.
+NEEDED = {
+    "cohere_asr_v2": {"alignment_head_config.word_timestamp_layer": 1},
+    "fun_asr_nano": {"adaptor_config.intermediate_size": 16},
+    "kyutai_speech_to_text": {"codec_config.upsample_groups": WIDTH, "codec_config.num_filters": 4},
+    "moonshine_streaming": {"num_key_value_heads": 2},
+    "granite_speech_plus": {"encoder_config.cat_hidden_layers": None},
+    **{
+        name: {f"{part}_tokenizer_encoder_config.num_filters": 2 for part in ("acoustic", "semantic")}
+        for name in ("vibevoice_asr",)
+    },
+    "vibevoice": {"audio_config.num_filters": 2, "semantic_model_config.num_filters": 2},
+}
+RANDOM = {
+    **dict.fromkeys(
+        ("granite_speech", "granite_speech_plus"),
+        lambda config: {"input_features": torch.randn(1, 80, config.encoder_config.input_dim)},
+    ),
+    "granite_speech5_ctc": lambda config: {
+        "input_features": torch.randn(1, 80, 4 * config.encoder_config.num_mel_bins)
+    },
+    "pop2piano": lambda config: {"input_features": torch.randn(1, 40, config.d_model)},
+    "dia": lambda config: {
+        "input_ids": torch.randint(30, (1, 9)),
+        "decoder_input_ids": torch.randint(30, (1, 6, 9)),
+    },
+    "kyutai_speech_to_text": lambda config: {
+        "input_ids": torch.randint(30, (1, 9, 1 + config.num_codebooks))
+    },
+    "voxtral_realtime": lambda config: {
+        "input_features": torch.randn(1, config.audio_config.num_mel_bins, 48)
+    },
+}
+
 
 def shrunk(settings):
     small = {}
@@ -41,13 +78,13 @@ def shrunk(settings):
             value = shrunk(value)
         elif type(value) is int and key in SIZES:
             value = min(value, SIZES[key])
-        elif key.endswith(("_token_id", "_token_index")) and type(value) is int:
+        elif str(key).endswith(("_token_id", "_token_index")) and type(value) is int:
             value = value if value < VOCABULARY else VOCABULARY - 1 - ("audio" in key)
         elif key == "conv_dim":
             value = [32] * len(value)
         elif key in ("layer_types", "mlp_layer_types") and value:
             value = value[:2]
-        small[key] = None if key.endswith("suppress_tokens") else value
+        small[key] = None if str(key).endswith("suppress_tokens") else value
     return small
 
 
@@ -59,30 +96,55 @@ def classes():
     return dict(sorted(found.items()))
 
 
+def configured(model_type, kind):
+    if model_type == "speech-encoder-decoder":
+        parts = (transformers.Wav2Vec2Config(), transformers.BertConfig())
+        return kind.config_class.from_encoder_decoder_configs(
+            *(each.from_dict(shrunk(each.to_dict())) for each in parts)
+        )
+    settings = shrunk(kind.config_class().to_dict())
+    settings |= {"vocab_size": VOCABULARY} if settings.get("vocab_size", 1) is None else {}
+    for path, value in NEEDED.get(model_type, {}).items():
+        *within, key = path.split(".")
+        functools.reduce(dict.get, within, settings)[key] = value
+    return kind.config_class.from_dict(settings)
+
+
+def features(model_type, config):
+    """From its own processor, or random where that needs a package that is not installed."""
+    if model_type in RANDOM:
+        return RANDOM[model_type](config)
+    name = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES.get(model_type, "Wav2Vec2FeatureExtractor")
+    mels = getattr(
+        getattr(config, "audio_config", getattr(config, "encoder_config", None)), "num_mel_bins", None
+    )
+    extractor = getattr(transformers, name)(**({"feature_size": mels} if mels else {}))
+    samples, how = audio.decode(audio.SPEECH)[16_000:41_600], {"return_tensors": "pt"}
+    how |= {"return_attention_mask": True, "padding": True} if "qwen3" in model_type else {}
+    return dict(extractor(samples, sampling_rate=extractor.sampling_rate, **how))
+
+
 def made(model_type, kind):
     """The model, and its arguments."""
     torch.manual_seed(0)
-    if model_type == "speech-encoder-decoder":
-        parts = (
-            type(each).from_dict(shrunk(each.to_dict()))
-            for each in (transformers.Wav2Vec2Config(), transformers.BertConfig())
-        )
-        config = kind.config_class.from_encoder_decoder_configs(*parts)
-    else:
-        config = kind.config_class.from_dict(shrunk(kind.config_class().to_dict()))
+    config, takes = configured(model_type, kind), inspect.signature(kind.forward).parameters
     with torch.device("meta"):
         if (size := kind(config).num_parameters()) > 3e8:
             raise MemoryError(f"{size:,} parameters")
-    model, takes = kind(config).eval(), inspect.signature(kind.forward).parameters
-    name = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES.get(model_type, "Wav2Vec2FeatureExtractor")
-    extractor, samples = getattr(transformers, name)(), audio.decode(audio.SPEECH)[16_000:40_000]
-    features = extractor(samples, sampling_rate=extractor.sampling_rate, return_tensors="pt")
-    given = {key: value for key, value in features.items() if key in takes and torch.is_tensor(value)}
-    ids = torch.randint(4, 30, (1, 6))
-    given |= {"decoder_input_ids": ids} if "decoder_input_ids" in takes else {}
-    return model, given | (
-        {"input_ids": ids} if "input_ids" in takes and "decoder_input_ids" not in takes else {}
-    )
+    model, found, ids = kind(config).eval(), features(model_type, config), torch.randint(4, 30, (1, 6))
+    if "input_features_mask" in takes and "attention_mask" in found:
+        found["input_features_mask"] = found.pop("attention_mask")
+    given = {key: value for key, value in found.items() if key in takes and torch.is_tensor(value)}
+    if name := next((each for each in ("decoder_input_ids", "input_ids") if each in takes), None):
+        given = {name: ids} | given
+    if name == "input_ids" and (place := getattr(config, "audio_token_id", None)) is not None:
+        given.pop("attention_mask", None)
+        try:
+            model(**given)
+        except (ValueError, RuntimeError) as error:  # which says how many places the audio needs
+            rows = int(re.search(r"features: (\d+)", str(error))[1])
+            given["input_ids"] = torch.cat([ids, torch.full((1, rows), place), ids], 1)
+    return model, given
 
 
 def own_run(model, given):
@@ -102,7 +164,7 @@ def own_run(model, given):
             **given,
             **({"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}),
         )
-    return taps | {"output": result}
+    return taps | dict(named_arrays({"output": result}))
 
 
 def outcome(model_type, kind):

@@ -72,7 +72,7 @@ class Solver:
         return [Hypothesis(fault, self._op, found[id]) for id, fault in _FAULTS.items() if id in found]
 
     def _values(self, id: str) -> list[Any]:
-        more = [float(f"{self._actual.flat[-1]:.7g}")] if id == "features-padded" else _MORE.get(id, [])
+        more: Any = [float(f"{self._actual.flat[-1]:.7g}")] if id == "features-padded" else _MORE.get(id, [])
         return [_UNSET, *_FAULTS[id].usual(self._op), *more] if id in self._open else [_UNSET]
 
     def _with(self, settings: Settings, changes: Settings) -> Settings:

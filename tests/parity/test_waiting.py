@@ -15,8 +15,8 @@ from port import Port
 
 from dumps import spool
 from dumps.architectures import ARCHITECTURES
-from dumps.reference import Pass
-from dumps.traced.named import NamedModel, parameters, pieces
+from dumps.reference import Pass, parameters, pieces
+from dumps.traced.named import NamedModel
 from parity import progress
 from parity.causes import search, step
 from parity.inputs import signals
