@@ -38,11 +38,19 @@ SIZES = {key: size for size, keys in SMALL.items() for key in keys.split()}
 
 # What a model's own checks ask of such sizes.
 NEEDED = {
-    "cohere_asr_v2": {"alignment_head_config.word_timestamp_layer": 1},
+    "cohere_asr_v2": {f"alignment_head_config.word_{each}_layer": 1 for each in ("timestamp", "boundary")},
+    "dia": {"decoder_config.cross_hidden_size": WIDTH},
+    "voxtral": {"audio_token_id": VOCABULARY - 2, "audio_config.intermediate_size": 4 * WIDTH},
+    "voxtral_realtime": {"text_config.sliding_window": 4},
     "fun_asr_nano": {"adaptor_config.intermediate_size": 16},
-    "kyutai_speech_to_text": {"codec_config.upsample_groups": WIDTH, "codec_config.num_filters": 4},
+    "kyutai_speech_to_text": {
+        "codec_config.upsample_groups": WIDTH,
+        "codec_config.num_filters": 4,
+        "sliding_window": 4,
+    },
     "moonshine_streaming": {"num_key_value_heads": 2},
-    "granite_speech_plus": {"encoder_config.cat_hidden_layers": None},
+    "granite_speech": {"encoder_config.hidden_dim": WIDTH},
+    "granite_speech_plus": {"encoder_config.hidden_dim": WIDTH, "encoder_config.cat_hidden_layers": None},
     **{
         name: {f"{part}_tokenizer_encoder_config.num_filters": 2 for part in ("acoustic", "semantic")}
         for name in ("vibevoice_asr",)
@@ -50,6 +58,10 @@ NEEDED = {
     "vibevoice": {"audio_config.num_filters": 2, "semantic_model_config.num_filters": 2},
 }
 RANDOM = {
+    "fun_asr_nano": lambda config: {
+        "input_features": torch.randn(1, 20, 560),
+        "input_features_mask": torch.ones(1, 20, dtype=torch.long),
+    },
     **dict.fromkeys(
         ("granite_speech", "granite_speech_plus"),
         lambda config: {"input_features": torch.randn(1, 80, config.encoder_config.input_dim)},
@@ -115,6 +127,7 @@ def features(model_type, config):
     if model_type in RANDOM:
         return RANDOM[model_type](config)
     name = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES.get(model_type, "Wav2Vec2FeatureExtractor")
+    name = "SeamlessM4TFeatureExtractor" if model_type == "wav2vec2-bert" else name
     mels = getattr(
         getattr(config, "audio_config", getattr(config, "encoder_config", None)), "num_mel_bins", None
     )
@@ -122,6 +135,16 @@ def features(model_type, config):
     samples, how = audio.decode(audio.SPEECH)[16_000:41_600], {"return_tensors": "pt"}
     how |= {"return_attention_mask": True, "padding": True} if "qwen3" in model_type else {}
     return dict(extractor(samples, sampling_rate=extractor.sampling_rate, **how))
+
+
+def audio_rows(model, given):
+    if "granite" in model.config.model_type:
+        return model.get_audio_features(given["input_features"]).pooler_output.shape[1]
+    try:
+        model(**given)
+    except (ValueError, RuntimeError) as error:  # which says how many places the audio needs
+        return int(re.search(r"features: (\d+)", str(error))[1])
+    return 0
 
 
 def made(model_type, kind):
@@ -139,11 +162,7 @@ def made(model_type, kind):
         given = {name: ids} | given
     if name == "input_ids" and (place := getattr(config, "audio_token_id", None)) is not None:
         given.pop("attention_mask", None)
-        try:
-            model(**given)
-        except (ValueError, RuntimeError) as error:  # which says how many places the audio needs
-            rows = int(re.search(r"features: (\d+)", str(error))[1])
-            given["input_ids"] = torch.cat([ids, torch.full((1, rows), place), ids], 1)
+        given["input_ids"] = torch.cat([ids, torch.full((1, audio_rows(model, given)), place), ids], 1)
     return model, given
 
 

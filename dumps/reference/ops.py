@@ -175,7 +175,7 @@ class Activation(Op):
             return functional.gelu(self.x, approximate="tanh")
         if self.name == "gelu_quick":
             return self.x * torch.sigmoid(1.702 * self.x)
-        return getattr(functional, self.name)(self.x)
+        return getattr(functional, "tanh" if self.name == "soft_cap" else self.name)(self.x)
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,4 +83,5 @@ class Parameters(Mapping[str, Tensor]):
 
 
 def storage_of(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout is torch.strided else id(tensor)
+    has_one = tensor.layout is torch.strided and torch._C._has_storage(tensor)  # not under vmap
+    return int(tensor.untyped_storage()._cdata) if has_one else id(tensor)

@@ -81,14 +81,24 @@ def called(graph: Graph, value: Value) -> Iterator[Pattern]:
     elif value.name in ("group_norm", "instance_norm", "batch_norm"):
         yield _channel_norm(graph, value)
     elif value.name in _ACTIVATIONS:
-        tanh = value.kwargs.get("approximate") == "tanh"
-        yield activation("gelu_tanh" if tanh else value.name, value, (value, value.operands[0]))
+        yield activation(_curve_name(value), value, (value, value.operands[0]))
     elif value.name == "scaled_dot_product_attention":
         yield from (_fused_attention(graph, value, tidy) for tidy in (True, False))
     elif value.name in ("embedding", "getitem") and len(value.operands) == 2:
         yield from _lookup(graph, value)
     elif found := contraction(value):
         yield from _product(graph, value, found)
+
+
+def _curve_name(value: Value) -> str:
+    if value.kwargs.get("approximate") == "tanh":
+        return "gelu_tanh"
+    before = value.operands[0].source
+    if value.name == "tanh" and before.operands and len(value.readers) == 1:
+        down, up = factor_of(before, before.operands[0]), factor_of(value.readers[0], value)
+        if down and up and math.isclose(down * up, 1):
+            return "soft_cap"
+    return value.name
 
 
 def activation(name: str, end: Value, x: Operand, inside: Sequence[Value] = ()) -> Pattern:

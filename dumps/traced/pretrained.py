@@ -121,7 +121,6 @@ class Pretrained:
                 config=self.config,
                 state_dict=dict(state),
                 dtype=torch.float32,
-                attn_implementation="sdpa" if self.kind._supports_sdpa else "eager",
                 experts_implementation="eager",
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,

@@ -41,7 +41,10 @@ class Subject:
                     f"{self.label(path)} is TorchScript, which cannot be hooked.\n"
                     "Pass the module that it was made from."
                 )
+        stored = {id(each) for each in (*self.module.parameters(), *self.module.buffers())}
         for name, tensor in self.tensors.items():
+            if tensor.is_meta and id(tensor) not in stored:
+                continue  # transformers leaves such a plain attribute empty, and a pass that read it would fail
             if nn.parameter.is_lazy(tensor) or tensor.device.type != "cpu":
                 state = (
                     "not initialised" if nn.parameter.is_lazy(tensor) else f"on the device {tensor.device}"

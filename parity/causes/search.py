@@ -303,6 +303,12 @@ class Search:
             last, value = (value, output), _fewest_digits(value + move, 0.1 * left / size)
             candidate = self._trial(at(value))
             best = candidate if _better(candidate, best) else best
+        if (
+            best is not trial
+            and (tidy := _tidied(best.hypotheses[index], 1e-5).value) != best.hypotheses[index].value
+        ):
+            candidate = self._trial(at(tidy))
+            return best if _better(best, candidate) else candidate
         return best
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from dumps.format import Array
-from dumps.reference.ops import Activation, Attention, Edit, Op, Place, Proceed, Result
+from dumps.reference.ops import Activation, Attention, Edit, Op, Place, Proceed, Result, Weighted
 from parity.verdict.limits import slice_errors
 
 _WRONG, _FAR_OVER = 1e-3, 8  # a row's error, beside the worst one's and beside the first one's
@@ -111,7 +111,15 @@ def edit_of(fault: Fault, value: Any, role: str = "", tap: str = "") -> Edit:
     def where(op: Op, place: Place) -> bool:
         return tap in ("", place[0]) and role in ("", slug(role_of(place, op))) and fault.when(op)
 
-    return Edit(fault.on, lambda op, run: fault.change(op, value, run), reshapes=fault.reshapes, where=where)
+    def apply(op: Op, run: Proceed) -> Any:
+        # Another fault may have taken away what this one changes, such as a bias.
+        return (
+            fault.change(op, value, run)
+            if not isinstance(op, Weighted | Attention) or fault.when(op)
+            else run(op)
+        )
+
+    return Edit(fault.on, apply, reshapes=fault.reshapes, where=where)
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,6 +91,14 @@ FAULTS = [
         deep=True,
     ),
     Fault(
+        "erf GELU",
+        Activation,
+        "GELU is the erf form, not the tanh approximation",
+        lambda op, _, run: run(replace(op, name="gelu")),
+        when=lambda op: op.name == "gelu_tanh",
+        subtle=True,
+    ),
+    Fault(
         "quick GELU",
         Activation,
         lambda op, _: f"GELU is the sigmoid approximation, x * sigmoid(1.702 x), not {gelu_form(op)}",

@@ -74,7 +74,7 @@ FAULTS = [
     Fault(
         "activation skipped",
         Activation,
-        "the activation is left out",
+        lambda op, _: "the soft cap is missing" if op.name == "soft_cap" else "the activation is left out",
         lambda op, _, run: op.x.clone(),
         scope="any",
     ),

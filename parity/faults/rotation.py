@@ -19,11 +19,15 @@ def _own(op: Attention) -> Tensor:
     return op.rates
 
 
-def _turned(x: Tensor, rates: Tensor, adjacent: bool, places: Places = lambda rows: rows) -> Tensor:
+def _turned(
+    x: Tensor, rates: Tensor, adjacent: bool, places: Places = lambda rows: rows, held: Any = None
+) -> Tensor:
+    """`held` is the type that the sines and cosines are rounded to."""
     angles = places(torch.arange(x.shape[-2], dtype=x.dtype))[:, None] * rates.to(x.dtype)
     part, rest = x[..., : 2 * len(rates)], x[..., 2 * len(rates) :]
     a, b = (part[..., 0::2], part[..., 1::2]) if adjacent else part.chunk(2, dim=-1)
-    pairs = [a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()]
+    cos, sin = (each.to(held or x.dtype).to(x.dtype) for each in (angles.cos(), angles.sin()))
+    pairs = [a * cos - b * sin, b * cos + a * sin]
     return torch.cat([torch.stack(pairs, -1 if adjacent else -2).flatten(-2), rest], dim=-1)
 
 
@@ -34,12 +38,15 @@ def _redone(
     queries: Places = lambda rows: rows,
     keys: Places | None = None,
     other_pairs: bool = False,
+    held: Any = None,
 ) -> Any:
-    def redo(x: Tensor, places: Places) -> Tensor:
-        x = _turned(x, -_own(op), op.adjacent)
-        return _turned(x, _own(op) if rates is None else rates, op.adjacent != other_pairs, places)
+    rates, adjacent = _own(op) if rates is None else rates, op.adjacent != other_pairs
 
-    return run(replace(op, q=redo(op.q, queries), k=redo(op.k, keys or queries)))
+    def redo(x: Tensor, places: Places) -> Tensor:
+        return _turned(_turned(x, -_own(op), op.adjacent), rates, adjacent, places, held)
+
+    q, k = redo(op.q, queries), redo(op.k, keys or queries)
+    return run(replace(op, q=q, k=k, rates=rates, adjacent=adjacent))
 
 
 def _falling(base: float, pairs: int) -> Tensor:
@@ -93,6 +100,25 @@ def _widths(op: Attention) -> list[int]:
 
 def _slow_pairs_still(op: Attention, channels: int, run: Proceed) -> Any:
     return _redone(op, run, _own(op) * (2 * torch.arange(len(_own(op))) < channels))
+
+
+def _paired_across_head(op: Attention, own_rates: bool, run: Proceed) -> Any:
+    pairs, turned = op.q.shape[-1] // 2, len(_own(op))
+    rates = _own(op) if own_rates else _falling(_base(op), pairs)[:turned]
+    return _redone(op, run, torch.nn.functional.pad(rates, (0, pairs - turned)))
+
+
+def _slowed_by(op: Attention, factor: float, run: Proceed) -> Any:
+    """Llama 3 and YaRN blend each plain frequency with the slowed one."""
+    ratio = _scaling(op)
+    slowed = (1 - ratio) / (1 - ratio.min())
+    return _redone(op, run, _own(op) / ratio * (1 - slowed + slowed / factor))
+
+
+def _slows_some(op: Attention) -> bool:
+    if not _has_rope(op) or not _own(op).all():
+        return False
+    return not math.isclose(*map(float, _scaling(op).aminmax()), rel_tol=1e-3)
 
 
 def _one_side(op: Attention, side: str, run: Proceed) -> Any:
@@ -150,7 +176,7 @@ MEASURED = [
             f"RoPE's frequencies are not scaled; upstream slows them by up to {1 / _scaling(op).min():.4g} times"
         ),
         lambda op, _, run: _redone(op, run, _own(op) / _scaling(op)),
-        when=lambda op: _has_rope(op) and bool((_scaling(op) != 1).any()),
+        when=lambda op: _has_rope(op) and bool(_own(op).all() and (_scaling(op) != 1).any()),
     ),
     _fault(
         "RoPE scaling",
@@ -166,7 +192,43 @@ MEASURED = [
         "RoPE scaling linear",
         "RoPE slows all its frequencies alike, where upstream slows only the low ones",
         lambda op, _, run: _redone(op, run, _own(op) / _scaling(op) * _scaling(op).min()),
-        when=lambda op: _has_rope(op) and not math.isclose(*map(float, _scaling(op).aminmax()), rel_tol=1e-3),
+        when=_slows_some,
+    ),
+    _fault(
+        "RoPE scaling factor",
+        lambda op, factor: (
+            f"RoPE slows its low frequencies {factor:.5g} times, not {1 / _scaling(op).min():.5g}"
+        ),
+        _slowed_by,
+        when=_slows_some,
+        values=(8.0, 2.0, 4.0, 16.0, 32.0),
+        neutral=lambda op: float(f"{1 / _scaling(op).min():.5g}"),
+    ),
+    _fault(
+        "RoPE pairs across the head",
+        lambda op, own_rates: (
+            f"RoPE pairs the halves of the whole head, not of the {2 * len(_own(op))} channels that it turns"
+            + ("" if own_rates else ", and takes its frequencies from the whole head too")
+        ),
+        _paired_across_head,
+        when=lambda op: _has_rope(op) and 2 * len(_own(op)) < op.q.shape[-1],
+        values=(True, False),
+    ),
+    _fault(
+        "RoPE pairs within a part",
+        lambda op, _: (
+            f"RoPE pairs channels within the first {2 * _own(op).count_nonzero()}, not the halves of the whole head"
+        ),
+        lambda op, _, run: _redone(op, run, _own(op)[_own(op) != 0]),
+        when=lambda op: _has_rope(op) and not _own(op).all(),
+    ),
+    _fault(
+        "RoPE tables rounded",
+        "RoPE's sines and cosines are rounded to {v}",
+        lambda op, name, run: _redone(op, run, held={"f16": torch.float16, "bf16": torch.bfloat16}[name]),
+        values=("f16", "bf16"),
+        subtle=True,
+        rounds=True,
     ),
     _fault(
         "RoPE width",

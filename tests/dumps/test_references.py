@@ -16,7 +16,7 @@ import native
 from dumps import DumpError
 from dumps.architectures import ARCHITECTURES, sanm
 from dumps.reference import Pass
-from dumps.reference.ops import Edit, FrontEnd
+from dumps.reference.ops import Activation, Attention, Edit, FrontEnd, Linear, Norm, Residual, Weighted
 from dumps.traced.named import NamedModel
 from dumps.upstream import TextInput
 from dumps.weights import read_all
@@ -59,6 +59,20 @@ def test_hooks_leave_upstreams_result_as_it_is(reference, checkpoint, speech, ar
         ).numpy()
     output = hooked.run(Pass(x, float64=False))[hooked.taps[-1]]
     assert np.array_equal(output, expected.reshape(output.shape))
+
+
+@pytest.mark.parametrize("arch", NAMES)
+def test_each_operation_that_is_guessed_from_shapes_computes_what_upstream_does(reference, speech, arch):
+    model, request, kinds = reference(arch), Pass(source(arch, speech)), set()
+
+    def our_own(op, _):
+        kinds.add(type(op))
+        return op.run()
+
+    edits = [Edit(kind, our_own) for kind in (Weighted, Attention, Activation, Residual)]
+    truth, ours = model.run(request), model.run(dataclasses.replace(request, edits=edits))
+    assert kinds >= {Linear, Norm, Attention, Activation, Residual}
+    assert max(distance(ours[name], truth[name]).tensor for name in truth) < 1e-12
 
 
 @pytest.mark.parametrize("arch", NAMES)

@@ -103,7 +103,7 @@ def test_honest_engines_pass_and_a_changed_weight_is_located(name, tmp_path):
 @pytest.mark.parametrize(
     ("type", "precision", "factor"), [("f16", "f16", 1), ("q8_0", "q8", 1), ("f16", "f16", 1.05)]
 )
-def test_llama_cpp_is_judged_by_capture_down_to_the_operation(tmp_path, type, precision, factor):
+def test_llama_cpp_is_judged_by_capture_down_to_the_weight(tmp_path, type, precision, factor):
     model = transformers.AutoModelForCausalLM.from_pretrained(GPT2).requires_grad_(False)
     model.transformer.h[5].mlp.c_fc.weight *= factor
     file = gpt2_for_llama_cpp(
@@ -118,5 +118,4 @@ def test_llama_cpp_is_judged_by_capture_down_to_the_operation(tmp_path, type, pr
     )
     assert report.first_bad == (None if factor == 1 else "transformer.h.5") and report.passed == (factor == 1)
     if factor != 1:
-        assert "the first wrong operation is mlp.c_fc" in str(report)
-        assert "the weight of mlp.c_fc is scaled by 1.0" in report.cause
+        assert "blk.5.ffn_up.weight" in str(report)
