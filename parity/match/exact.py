@@ -87,17 +87,21 @@ class ExactMatcher(Matcher):
             start, own = self._last_before(tap), self.found.get(tap)
             if not (start and self.targets.table.ends_block(tap)) or (own and own.distance <= _EXACT):
                 continue
-            wanted = set(self.targets.modules(tap))
+            wanted, most = set(self.targets.modules(tap)), 0
             for each in (
                 self.candidates[self.candidates.index(start) + 1 :][:_MOST_AHEAD]
                 if start in self.candidates and wanted
                 else ()
             ):
                 leaves = (value for value in ancestry(each.of, start.of) if isinstance(value, Leaf))
-                used = {name.rpartition(".")[0] for leaf in leaves for name in self.targets.names_of(leaf)}
-                if wanted <= used and (match := next(self._however_far(each, tap), None)):
-                    self._take(tap, match)
+                names = {name for leaf in leaves for name in self.targets.names_of(leaf)}
+                own_names = [name for name in names if name.rpartition(".")[0] in wanted]
+                if most and len(own_names) == most:  # else it has added a bias that was still to come
                     break
+                whole = wanted <= {name.rpartition(".")[0] for name in names}
+                if whole and (match := next(self._however_far(each, tap), None)):
+                    self._take(tap, match)
+                    most = len(own_names)
 
     def _take_last_form(self, tap: str, then: str) -> None:
         """The program may have done something more to a right value, before the next step reads it."""
