@@ -1,11 +1,13 @@
 """The `convert` command."""
 
 import argparse
+import contextlib
 import sys
 from collections import Counter
 from collections.abc import Sequence
 
 from convert import ARCHITECTURES, TYPES, ConvertError, convert
+from convert.calibration import shown_progress
 from convert.formats import registry
 from convert.formats.weight_types import ALL_TYPES
 from convert.system.console import run_command
@@ -44,13 +46,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--recipe", metavar="FILE", help="a type and its exceptions, from `parity quant`")
     parser.add_argument(
+        "--calibrate",
+        metavar="PATH",
+        nargs="+",
+        action="extend",
+        default=[],
+        help="choose the rounding by how the model is used on these recordings, or text files for a text encoder",
+    )
+    parser.add_argument(
         "--base", metavar="SOURCE", help="the model that supplies what a fine-tune or adapter lacks"
     )
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        choices = {name: getattr(args, name) for name in ("type", "keep", "base", "recipe", "format")}
+        choices = {
+            name: getattr(args, name) for name in ("type", "keep", "base", "recipe", "format", "calibrate")
+        }
         done = convert(args.arch, args.source, args.out, **choices)
     except ConvertError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -69,4 +81,10 @@ def run(args: argparse.Namespace) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="convert", description=DESCRIPTION)
     add_arguments(parser)
-    return run_command(lambda: run(parser.parse_args(argv)))
+
+    def parsed_and_run() -> int:
+        arguments = parser.parse_args(argv)
+        with shown_progress() if arguments.calibrate else contextlib.nullcontext():
+            return run(arguments)
+
+    return run_command(parsed_and_run)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from convert.calibration import Calibrated, calibrated
 from convert.checkpoint import Checkpoint
 from convert.errors import ConvertError
 from convert.formats import registry, weight_types
@@ -35,10 +36,12 @@ def convert(
     base: Source | None = None,
     recipe: Recipe | str | os.PathLike[str] | None = None,
     format: str | None = None,
+    calibrate: Sequence[str | os.PathLike[str]] | Calibrated = (),
 ) -> Conversion:
     """Write `source` to `out`. `type` and `keep` override `recipe`.
 
-    With no `format`, that is ONNX if `out` ends in .onnx, and else GGUF.
+    With no `format`, that is ONNX if `out` ends in .onnx, and else GGUF. `calibrate` has recordings, or text files for a
+    text encoder, or folders of them.
     """
     out, rules = Path(out), keep_rules(keep)
     type = None if type is None else weight_types.known_type(type)
@@ -58,6 +61,11 @@ def convert(
             raise ConvertError(
                 f"the recipe is for {recipe.arch}, but {source.label} is {planned.arch}. Use its own."
             )
+        if recipe.calibrated and not calibrate:
+            raise ConvertError(
+                "the recipe was searched with calibrated rounding, and loses more without it. "
+                "Add --calibrate, with the audio of that search."
+            )
         type, rules = type or recipe.type, [*keep_rules(recipe.keep), *rules]
 
     if unfit := {type, *(kept for _, kept in rules)} - {None, *chosen.writes}:
@@ -66,8 +74,13 @@ def convert(
         )
     types, files = chosen.types(planned, type, rules), chosen.outputs(planned, out)
     refuse_overwrite(files, [*source.files, *inputs])
+    said = []
+    if calibrate:
+        paths = [calibrate] if isinstance(calibrate, str | os.PathLike) else calibrate
+        found = paths if isinstance(paths, Calibrated) else calibrated(planned, types, paths, files)
+        planned, said = found.applied_to(planned), [found.note]
     chosen.save(planned, types, files)
-    notes = (*source.notes, *_fallback_notes(planned, type, rules, types))
+    notes = (*source.notes, *_fallback_notes(planned, type, rules, types), *said)
     return Conversion(planned.arch, tuple(files), types, notes)
 
 

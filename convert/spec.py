@@ -49,6 +49,8 @@ class PlannedTensor:
     given: Array | None = field(default=None, compare=False, repr=False)  # values from elsewhere
     computed: bool = False  # `given` comes from a formula, so other converters may round it otherwise
     optional: bool = False
+    # From a source and a type to the bytes that were chosen for it, if any.
+    calibrated: Callable[[str, str], Array | None] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

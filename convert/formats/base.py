@@ -38,6 +38,7 @@ class Format:
     suffix: str
     chosen_by_suffix = False  # an output with this suffix needs no --format
     default_type: str | None = None  # where its runtime cannot be trusted with the usual default
+    mixes_types = True
     writes: tuple[str, ...] = weight_types.TYPES  # what --type may be
 
     def holds(self, arch: str) -> bool:

@@ -54,6 +54,9 @@ def encoded_chunks(plan: Plan, tensor: PlannedTensor, type: str) -> Iterator[Arr
     """The tensor's stored bytes, in order."""
     for source, values in plan.parts(tensor):
         where = f"{plan.checkpoint.label}: {source}"
+        if tensor.calibrated and (chosen := tensor.calibrated(source, type)) is not None:
+            yield chosen.reshape(-1)
+            continue
         for rows in row_chunks(values):
             encoded = weight_types.encode_checked(rows, type, source=where, name=tensor.name)
             yield encoded.reshape(-1).view(np.uint8)

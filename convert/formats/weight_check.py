@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from convert.checkpoint.containers import Array
-from convert.formats import weight_types
+from convert.formats import seal, weight_types
 from convert.spec import row_chunks
 
 # Another build of ggml may break ties otherwise, so its bytes need not be ours. Its error may exceed ours by:
@@ -17,6 +17,7 @@ TENSOR_SLACK, BLOCK_SLACK = 1.1, 2.0
 TYPICAL_SLACK, TYPICAL_LINE_SLACK, TYPICAL_GROUP_SLACK = 1.2, 1.7, 16.0
 WEIGHTED_LOSS = 0.95  # no block may lose more than this share of itself
 SIGMAS = 6.0
+CALIBRATED_SLACK = 2.0  # error feedback moves error to where the inputs are small, and adds to it
 _SHARING_A_SCALE = {"q2_k": 16, "q3_k": 16, "q6_k": 16}  # values; 32 in the other types
 # How far another tool's copy of a weight may be from ours, by the checkpoint's type. Many work in float16.
 _PLAY = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
@@ -38,6 +39,41 @@ def compare_stored(values: Array, data: Array, type: str) -> Finding:
     """What is wrong with `data`, stored bytes as [rows, n], if anything."""
     if type not in weight_types.ALL_TYPES:
         return Finding(_by_its_bits(values, data, type), True)
+    if not (seals := list(seal.seals_in(data, type))):
+        return _as_rounded(values, data, type)
+    unsealed = np.ones(len(data), bool)
+    for each in (each for each in seals if each.whole):
+        if fault := _as_calibrated(values[each.rows], data[each.rows], type, each):
+            return Finding(fault, True)
+        unsealed[each.rows] = False
+    fault = _as_rounded(values[unsealed], data[unsealed], type).fault if unsealed.any() else None
+    if fault and not all(each.whole for each in seals):
+        fault = "has changed since it was calibrated: its bytes do not give its checksum"
+    return Finding(fault, True)
+
+
+def strays(values: Array, data: Array, type: str) -> float:
+    """How many times further the stored values are from their source than plain rounding would be."""
+    first, errors = 0, np.zeros(2)
+    for rows in row_chunks(values):
+        forms = data[first : (first := first + len(rows))], weight_types.encode(rows, type)
+        errors += [
+            np.square(weight_types.decode(each, type) - rows.astype(np.float64)).sum() for each in forms
+        ]
+    return math.sqrt(errors[0] / errors[1]) if errors[1] else math.inf if errors[0] else 1.0
+
+
+def _as_calibrated(values: Array, data: Array, type: str, found: seal.Seal) -> str | None:
+    if not weight_types.is_finite(values):
+        return "holds NaN or Inf in the checkpoint itself"
+    if not found.is_of(values, data, type, _PLAY.get(values.dtype.name, _PLAY["float16"]) / 2):
+        return "was calibrated from other weights"
+    if not (ratio := strays(values, data, type)) <= CALIBRATED_SLACK:
+        return f"is {ratio:.2g} times as far from the checkpoint as plain {type}, which calibration does not explain"
+    return None
+
+
+def _as_rounded(values: Array, data: Array, type: str) -> Finding:
     tally = _Floats() if type in weight_types.FLOATS else _Blocks(type, values.dtype.name)
     changed, first = False, 0
     for rows in row_chunks(values):

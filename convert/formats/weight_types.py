@@ -96,8 +96,11 @@ def is_finite(values: Array) -> bool:
 
 
 @quietly
-def encode(rows: Array, type: str) -> Array:
-    """Finite [rows, n] values in their stored form. What the type cannot hold becomes Inf or NaN."""
+def encode(rows: Array, type: str, importance: Array | None = None) -> Array:
+    """Finite [rows, n] values in their stored form. What the type cannot hold becomes Inf or NaN.
+
+    With the `importance` of each column, ggml searches for each block's scale.
+    """
     if type in FLOATS and rows.dtype.name == FLOATS[type]:
         return np.ascontiguousarray(rows)
     rows = np.require(rows, np.float32, ["C", "A"])
@@ -108,7 +111,9 @@ def encode(rows: Array, type: str) -> Array:
 
     out = np.empty((len(rows), stored_size(rows.shape[1:], type)), np.uint8)
     source: Any = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-    ggml.ggml_quantize_chunk(int(ggml_type(type)), source, out.ctypes.data, 0, len(rows), rows.shape[1], None)
+    importance = None if importance is None else np.require(importance, np.float32, ["C", "A"])
+    weights: Any = None if importance is None else importance.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+    ggml.ggml_quantize_chunk(int(ggml_type(type)), source, out.ctypes.data, 0, *rows.shape, weights)
     return out
 
 

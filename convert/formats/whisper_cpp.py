@@ -51,7 +51,7 @@ _INSTEAD = "Write a GGUF, with no --format."
 
 class WhisperCpp(Format):
     name, kind, suffix = "whisper-cpp", "whisper.cpp's format", ".bin"
-    writes = tuple(FILE_TYPES)
+    writes, mixes_types = tuple(FILE_TYPES), False
     default_type: str = "f16"  # whisper.cpp 1.8 loads an f32 file, and aborts on its convolutions
 
     def holds(self, arch: str) -> bool:

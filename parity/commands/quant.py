@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from convert import TYPES
+from convert.formats import registry
 from dumps.decoders import DECODERS
 from parity import flags
 from parity.cache import Cache
@@ -41,6 +42,8 @@ _OWN = by_name(
             listed=True,
         ),
         _MAX_KL,
+        Flag("calibrate", "calibrate each type and recipe on --audio, as convert --calibrate does", bool),
+        Flag("format", "whose files (default: the usual GGUF)", choices=("transcribe-cpp", "whisper-cpp")),
         Flag("max_error", "search the encoder for the smallest recipe under E", float, metavar="E"),
         Flag(
             "check_audio",
@@ -85,6 +88,11 @@ def _check(job: Job, settings: Mapping[str, Any]) -> None:
         raise ParityError(
             "--type does not apply to --max-kl, which chooses the decoder's types too.\nLeave it out."
         )
+    if settings.get("format") == "whisper-cpp":
+        if job["arch"] != "whisper":
+            raise ParityError(f"whisper.cpp's format does not hold {job['arch']}.\nLeave --format out.")
+        if job["type"]:
+            raise ParityError("whisper.cpp's format has one type for all matrices.\nLeave --type out.")
     if "references" in settings and not (searches or "check_audio" in settings):
         raise ParityError("--references is for the unseen audio, and there is none.\nAdd --check-audio.")
     if (plot := settings.get("plot")) and plot.suffix.lower() not in _PLOTS:
@@ -141,6 +149,7 @@ def run(arguments: argparse.Namespace) -> int:
     types = [*settings.get("types", (yardstick or _BESIDE_A_KL_SEARCH) if by_kl else TYPES), *yardstick]
     recipe = settings.get("recipe", Path("recipe.json")) if searching else None
     table = settings.get("references")
+    format = registry.for_output(job["arch"], Path("model"), settings.get("format"))
     reference = job.reference()
     seen, unseen, told = _split(job, reference, list(settings.get("check_audio", ())), searching)
     inputs = [*job.input_files(), *filter(None, [table, *(clip.file for clip in (*seen, *unseen))])]
@@ -152,10 +161,17 @@ def run(arguments: argparse.Namespace) -> int:
     true = references.of_whole_clips(table, unseen) if table else {}
 
     from parity.studies.quant import report, study
-    from parity.studies.quant.sensitivity import Measure
+    from parity.studies.quant.trials import Measure
 
     measure: Measure | None = "kl" if by_kl else "error" if searching else None
-    search = measure, limit, job["type"] or "q8_0", settings.get("max_wer")
+    search = (
+        measure,
+        limit,
+        job["type"] or "q8_0",
+        settings.get("max_wer"),
+        bool(settings.get("calibrate")),
+        format,
+    )
     request = study.Request(list(dict.fromkeys(types)), seen, unseen, true, *search)
     asked = asked_in(settings)
     with Cache() as store:
@@ -178,5 +194,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(report.as_text(found), end="")
     if recipe and found.found and found.found.recipe and found.holds:
         found.found.recipe.write(recipe)
-        print(f"wrote {recipe}, for convert --recipe")
+        more = (
+            f" --format {format.name}" * ("format" in settings)
+            + " and --calibrate on the same --audio" * request.calibrate
+        )
+        print(f"wrote {recipe}, for convert --recipe{more}")
     return 1 if searching and not found.holds else 0

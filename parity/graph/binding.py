@@ -23,9 +23,9 @@ _NOTICEABLE = 1e-3  # of a tensor's usual value
 
 @dataclass(frozen=True)
 class Bound:
-    """What stands in for a leaf."""
+    """What stands in for a leaf. It serves later runs too, so it holds no leaf, whose values end with their run."""
 
-    read: Callable[[], Array]
+    read: Callable[[Leaf], Array]
     names: tuple[str, ...] = ()  # upstream's; with none, the leaf is used as it is
     how: str = ""  # how it differs from a plain copy of one
     type: str = "f32"  # what it was rounded to
@@ -40,7 +40,7 @@ class Binder:
 
     def __call__(self, leaf: Leaf) -> Bound:
         if leaf.of_state or leaf.stored.type in INTEGERS:
-            return Bound(leaf.compute)
+            return Bound(Leaf.compute)
         if (key := (leaf.stored, leaf.shape)) not in self._bound:
             # A file's tensor is met again in the program that has loaded it.
             same = (
@@ -60,15 +60,15 @@ class Binder:
     def _bind(self, leaf: Leaf) -> Bound:
         type, rows = leaf.stored.type, leaf.compute().reshape(-1, leaf.shape[-1])
         if type in FLOATS and is_plain(rows):
-            return Bound(leaf.compute)
+            return Bound(Leaf.compute)
         # Float32 is as sharp as the verdict, so such a leaf needs no stand-in, however it was folded.
         sharp, nearest = type in ("f32", "f64"), list[tuple[float, Bound]]()
         for way in self._ways(leaf, rows, sharp):
             values = way.values(self._pool, leaf)
             rounding, fault = _judged(leaf, rows, values)
-            read = partial(_shaped, way, self._pool, leaf)
+            read = partial(_shaped, way, self._pool)
             if not fault:
-                return Bound(leaf.compute if rounding == "f32" else read, way.names, way.how, rounding)
+                return Bound(Leaf.compute if rounding == "f32" else read, way.names, way.how, rounding)
             if not sharp or ((way.parts[0].at is None or leaf in self.tables) and _is_damaged(rows, values)):
                 nearest.append((distance(rows, values), Bound(read, way.names, way.how, type, fault)))
         gap, bound = min(nearest, key=lambda each: each[0], default=(np.inf, None))
@@ -76,7 +76,7 @@ class Binder:
             return bound
         unknown = not sharp and (leaf.tensor.is_weight or type not in FLOATS)
         return Bound(
-            leaf.compute, type=type, fault="is none of the checkpoint's tensors" if unknown else None
+            Leaf.compute, type=type, fault="is none of the checkpoint's tensors" if unknown else None
         )
 
     def _ways(self, leaf: Leaf, rows: Array, sharp: bool) -> Iterator[Arrangement]:
@@ -101,7 +101,7 @@ class AsLoaded(Binder):
         self._foreign = foreign
 
     def __call__(self, leaf: Leaf) -> Bound:
-        return Bound(leaf.compute)
+        return Bound(Leaf.compute)
 
     def recognises(self, leaf: Leaf) -> bool:
         return not (self._foreign and leaf.stored.digest() in self._foreign)

@@ -24,7 +24,7 @@ class Interpreter:
         self._exact: dict[Value, Array] = {}  # what later graphs may read
 
     def compute(self, value: Value, sources: Sequence[Any]) -> Array:
-        return self.binder(value).read() if isinstance(value, Leaf) else exactly(value, sources)
+        return self.binder(value).read(value) if isinstance(value, Leaf) else exactly(value, sources)
 
     def read(self, live: Live) -> list[Candidate]:
         graph = self.meet(live)

@@ -24,6 +24,7 @@ def matching_notes(matcher: Matcher) -> list[str]:
     notes = [
         f"{tap} is in doubt between {' and '.join(source_of(each) for each in rivals[:3])}, so it has no match"
         for tap, rivals in matcher.doubts.items()
+        if tap not in matcher.found
     ]
     missing = [tap for tap in matcher.taps if tap not in matcher.found and tap not in matcher.named]
     if on_the_way := [tap for tap in missing if tap != matcher.output]:

@@ -41,7 +41,7 @@ def test_quant_measures_types_and_writes_a_recipe_that_converts_and_passes(tmp_p
         f16["error"] < q8["error"] < q4["error"] and f16["file_bytes"] > q8["file_bytes"] > q4["file_bytes"]
     )
     assert 1 >= f16["agreement"] > q4["agreement"]
-    damage = list(outcome.report["damage"].values())
+    damage = list(outcome.report["kl_damage"].values())
     assert damage == sorted(damage, reverse=True) and damage[0] > damage[-1] > 0
     chosen = outcome.report["search"]["chosen"]
     assert chosen["error"] != chosen["check_error"] <= 0.05 and chosen["encoder_bytes"] < q8["encoder_bytes"]
@@ -82,14 +82,13 @@ def test_gradients_predict_what_real_files_lose(speech, tmp_path):
     with Cache() as store:
         upstream = UpstreamTexts(Reference(ARCHITECTURES["qwen3-asr"], "seeded"), DecodeOptions(), store)
         trials = Trials(upstream, Native(threads=1), tmp_path, [speech[:48000], speech[48000:96000]], [])
-        kl, error = trials.costs("kl"), trials.costs("error")
+        costs = trials.costs()
     exact = trials.measure("f32", Recipe("qwen3-asr", "f32"))
     assert exact.kl < 1e-9 and exact.unchanged == 1
-    for part, costs, power in (("enc.", error, 2), ("enc.", kl, 1), ("dec.", kl, 1)):
+    for part in ("enc.", "dec."):
         names = [name for name in costs if name.startswith(part)]
         found = trials.measure(part, Recipe("qwen3-asr", "f32", dict.fromkeys(names, "q5_0")))
-        measured = found.error if costs is error else found.kl
-        assert 0.4 < measured**power / np.sum([costs[name]["q5_0"] for name in names]) < 2.5, part
+        assert 0.4 < found.kl / np.sum([costs[name]["q5_0"] for name in names]) < 2.5, part
 
 
 @pytest.mark.parametrize("arch", ["whisper", "funasr-nano"])
@@ -97,7 +96,7 @@ def test_kl_is_nothing_at_f32_and_counts_every_kind_of_matrix(arch, speech, tmp_
     with Cache() as store:
         upstream = UpstreamTexts(Reference(ARCHITECTURES[arch], "seeded"), DecodeOptions(), store)
         trials = Trials(upstream, Native(threads=1), tmp_path, [speech[:16000]], [])
-        assert set(trials.costs("kl")) == {each.name for each in trials.tensors if each.kind == "matrix"}
+        assert set(trials.costs()) == {each.name for each in trials.tensors if each.kind == "matrix"}
     assert trials.measure("f32", Recipe(arch, "f32")).kl < 1e-9
     for pattern in ("dec.token_embd.*", "dec.*.1.*"):
         assert trials.measure(pattern, Recipe(arch, "f32", {pattern: "q4_0"})).kl > 1e-6, pattern

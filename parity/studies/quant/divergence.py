@@ -65,16 +65,20 @@ class UpstreamScores:
             }
 
     def _follow(self, number: str, encoded: Array) -> Divergence:
-        heard, expected = self._heard[int(number)], torch.from_numpy(self._expected[number])
+        heard = self._heard[int(number)]
         actual = self._model.scores(torch.tensor(encoded), heard.prompt, heard.tokens)
-        total = 0.0
-        for pair in zip(torch.split(actual, _ROWS), torch.split(expected, _ROWS), strict=True):
-            ours, theirs = (each.double().log_softmax(-1) for each in pair)
-            total += float(functional.kl_div(ours, theirs, reduction="sum", log_target=True))
-        same = float((actual.argmax(-1) == expected.argmax(-1)).float().mean())
-        return Divergence(
-            max(total, 0) / len(expected) if math.isfinite(total) else math.inf, same, len(expected)
-        )
+        return divergence(actual, torch.from_numpy(self._expected[number]))
+
+
+def divergence(actual: Tensor, expected: Tensor) -> Divergence:
+    total = 0.0
+    for pair in zip(torch.split(actual, _ROWS), torch.split(expected, _ROWS), strict=True):
+        ours, theirs = (each.double().log_softmax(-1) for each in pair)
+        total += float(functional.kl_div(ours, theirs, reduction="sum", log_target=True))
+    same = float((actual.argmax(-1) == expected.argmax(-1)).float().mean())
+    return Divergence(
+        max(total, 0) / len(expected) if math.isfinite(total) else math.inf, same, len(expected)
+    )
 
 
 def pooled(pieces: Sequence[Divergence]) -> Divergence:

@@ -14,7 +14,7 @@ from parity.studies.quant.study import Study
 from parity.studies.quant.trials import Point
 from parity.transcripts.report import rates_of, spelled
 
-VERSION = 1
+VERSION = 2
 _RANKED = 12
 _NAMES = {"kl": "KL", "error": "error"}
 
@@ -72,6 +72,7 @@ def _outcome(study: Study) -> Iterator[str]:
         yield f"no recipe stays under {limit}"
         return
     mix = ", ".join(f"{count} {name}" for name, count in Counter(found.recipe.keep.values()).most_common())
+    mix = (mix or f"{found.recipe.type} throughout") + ", calibrated" * found.recipe.calibrated
     yield f"{point.name}: {mix}" + (
         f"; {point.file_bytes / other.file_bytes:.1%} of {other.name}'s size" if other else ""
     )
@@ -85,14 +86,9 @@ def _outcome(study: Study) -> Iterator[str]:
 def as_text(study: Study) -> str:
     points = [*study.uniform, *([study.found.point] if study.found and study.found.point else [])]
     blocks = [_table(_COLUMNS, points), [*_table(_UNSEEN, points), *_of_transcripts(study, points)]]
-    for measure, damage in study.damage.items():
-        header = (
-            f"the most damaging of {len(damage)} tensors",
-            f"predicted {_NAMES[measure]} if it alone is {PROBE}",
-        )
-        blocks.append(
-            table([header, *((name, number(each)) for name, each in list(damage.items())[:_RANKED])], "<>")
-        )
+    header = f"the most damaging of {len(study.damage)} tensors", f"predicted KL if it alone is {PROBE}"
+    ranked = [(name, number(each)) for name, each in list(study.damage.items())[:_RANKED]]
+    blocks.append(table([header, *ranked], "<>") if ranked else [])
     blocks = [
         heading(study.facts, study.notes),
         *(list(map(printable, each)) for each in [*blocks, _outcome(study)]),
@@ -114,8 +110,7 @@ def as_json(study: Study) -> str:
         "notes": study.notes,
         "types": [record(point) for point in study.uniform],
         "upstream": study.upstream and rates_of(study.upstream, "reference"),
-        "damage": study.damage.get("error", {}),
-        "kl_damage": study.damage.get("kl", {}),
+        "kl_damage": study.damage,
         "search": found
         and {
             **{f"max_{each}": study.limit() if each == measure else None for each in _NAMES},

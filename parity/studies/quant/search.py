@@ -1,6 +1,6 @@
 """The smallest mixed recipe under a limit.
 
-The costs of separate matrices add up. That orders recipes from small to exact; real runs then pick among them.
+The costs of separate matrices add up, in KL. That orders recipes from small to exact; real runs then pick among them.
 """
 
 import math
@@ -13,8 +13,8 @@ from convert.formats import weight_types
 from convert.formats.recipe import Recipe
 from convert.spec import PlannedTensor
 from parity.progress import log
-from parity.studies.quant.sensitivity import Costs, Measure
-from parity.studies.quant.trials import Point, Trials
+from parity.studies.quant.sensitivity import Costs
+from parity.studies.quant.trials import Measure, Point, Trials
 
 PROBE = "q4_0"  # the type in which each matrix's damage is shown
 MARGIN = 0.9  # the search aims this far under a limit, to leave room for audio that it has not heard
@@ -37,26 +37,30 @@ class Found:
     point: Point | None
 
 
-def damage(trials: Trials, costs: Costs, measure: Measure) -> dict[str, float]:
+def damage(trials: Trials, costs: Costs) -> dict[str, float]:
     """What each matrix's weights alone would do in the probe's type, worst first."""
     found = {
-        tensor.name: costs[tensor.name][weight_types.type_for(tensor, PROBE)][0] ** (1 / _POWER[measure])
+        tensor.name: costs[tensor.name][weight_types.type_for(tensor, PROBE)][0]
         for tensor in trials.tensors
         if tensor.name in costs
     }
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
-def _groups(tensors: Sequence[PlannedTensor], costs: Costs) -> dict[str, list[PlannedTensor]]:
+def _groups(tensors: Sequence[PlannedTensor], mixes: bool) -> dict[str, list[PlannedTensor]]:
     """Matrices that must have one type: transcribe.cpp joins a block's gate and up."""
     groups = defaultdict(list)
-    for tensor in (tensor for tensor in tensors if tensor.name in costs):
-        groups[re.sub(r"\.ffn\.up\.", ".ffn.gate.", tensor.name)].append(tensor)
+    for tensor in tensors:
+        groups[re.sub(r"\.ffn\.up\.", ".ffn.gate.", tensor.name) if mixes else "all"].append(tensor)
     return groups
 
 
 def _choices(group: Sequence[PlannedTensor], costs: Costs) -> list[Choice]:
-    types = [name for name in costs[group[0].name] if name != "bf16"]
+    types = [
+        name
+        for name in costs[group[0].name]
+        if name != "bf16" and all(name in costs[each.name] for each in group)
+    ]
     sizes = {name: sum(weight_types.stored_size(each.shape, name) for each in group) for name in types}
     return [Choice(name, sizes[name], sum(sum(costs[each.name][name]) for each in group)) for name in types]
 
@@ -98,21 +102,28 @@ def frontier(options: Mapping[str, list[Choice]]) -> list[tuple[int, float, dict
     return found
 
 
-def search(trials: Trials, costs: Costs, measure: Measure, limit: float, rest: str) -> Found:
-    """`rest` is the type of the matrices that have no cost in this measure."""
-    groups = _groups(trials.tensors, costs)
+def search(
+    trials: Trials, costs: Costs, measure: Measure, limit: float, rest: str, calibrated: bool
+) -> Found:
+    """Under a limit on the encoder's error, the other matrices have the type `rest`."""
+    free = [each for each in trials.tensors if each.name in costs and (each.encoder or measure == "kl")]
+    groups = _groups(free, trials.format.mixes_types)
     options = {name: _choices(group, costs) for name, group in groups.items()}
     sizes, harms, rungs = zip(*frontier(options), strict=True)
 
     def recipe(rung: Mapping[str, str]) -> Recipe:
+        if not trials.format.mixes_types:
+            return Recipe(trials.arch, rung["all"], calibrated=calibrated)
         keep = {tensor.name: type for name, type in rung.items() for tensor in groups[name]}
         # Beside rounded matrices, this costs next to nothing.
         if measure == "kl" and "f32" not in keep.values():
             keep |= {tensor.name: "f16" for tensor in trials.tensors if tensor.kind == "conv"}
-        return Recipe(trials.arch, rest, keep)
+        return Recipe(trials.arch, rest, keep, calibrated)
 
     goal, correction, tried = (MARGIN * limit) ** _POWER[measure], 1.0, list[Point]()
     best, low, high = Found(tried, None, None), 0, len(rungs)
+    if measure == "error":  # only a trial tells how much error goes with a KL
+        correction = goal / (harms[len(rungs) // 2] or 1)
     while low < high:
         at = next((n for n in range(low, high) if harms[n] * correction <= goal), high - 1)
         if best.point and (len(tried) >= _GUIDED or sizes[at] > (1 - _CLOSE) * sizes[high]):
@@ -122,10 +133,10 @@ def search(trials: Trials, costs: Costs, measure: Measure, limit: float, rest: s
             at = next((n for n in range(at, high) if harms[n] * correction <= aim), high - 1)
             at = max(at, (low + high) // 2) if len(tried) >= _GUIDED else at
         point = trials.measure(f"recipe {at}", recipe(rungs[at]), unseen=measure == "error")
-        predicted, harm = harms[at] ** (1 / _POWER[measure]), point.on(measure) ** _POWER[measure]
+        harm = point.on(measure) ** _POWER[measure]
         log(
             f"{point.name} of {len(rungs)}: {point.file_bytes / 1e6:.1f} MB, "
-            f"{measure.replace('kl', 'KL')} {point.on(measure):.2g} (predicted {predicted:.2g})"
+            f"{measure.replace('kl', 'KL')} {point.on(measure):.2g}"
         )
         tried.append(point)
         correction = harm / harms[at] if harms[at] and math.isfinite(harm) else 10 * correction

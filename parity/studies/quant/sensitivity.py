@@ -1,8 +1,8 @@
 """What each matrix would cost in each type, from one backward pass for all of them.
 
-Small changes d of the weights cost a quadratic form: half of d'Fd in KL, where F is the Fisher information, or d'J'Jd in
-the squared error of the output. A random probe of the output has a gradient g whose covariance is that very matrix. Rounding
-errors are close to independent, so a matrix costs the sum of g² d² over its values. Likewise its rounded activations.
+Small changes d of the weights cost half of d'Fd in KL, where F is the Fisher information. A random probe of the output
+has a gradient g whose covariance is that very matrix. Rounding errors are close to independent, so a matrix costs the sum
+of g² d² over its values. Likewise its rounded activations.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +24,6 @@ from parity.progress import counted
 from parity.studies.quant import rounding
 from parity.transcripts.upstream import UpstreamTexts
 
-Measure = Literal["kl", "error"]
 # A checkpoint's name -> type -> the cost of its rounded weights, and that of its rounded activations.
 Costs = dict[str, dict[str, tuple[float, float]]]
 
@@ -123,10 +122,8 @@ def _block_by_block(*models: nn.Module) -> Iterator[None]:
             del block.forward
 
 
-def costs(
-    upstream: UpstreamTexts, pieces: Sequence[Array], measure: Measure, types: Callable[[str], Sequence[str]]
-) -> Costs:
-    """In KL for each token, or in the output's squared relative error. `types` are those that a matrix may have."""
+def costs(upstream: UpstreamTexts, pieces: Sequence[Array], types: Callable[[str], Sequence[str]]) -> Costs:
+    """In KL for each token. `types` are those that a matrix may have."""
     model, gradients, scale = upstream.model, _Gradients(), 0.0
     heard, random = list(map(upstream.heard, pieces)), torch.Generator().manual_seed(0)
     with (
@@ -136,14 +133,11 @@ def costs(
     ):
         for number in counted("ranking tensors", range(len(pieces))):
             output = model.encode(model.features(pieces[number]).requires_grad_())
-            if measure == "kl":
-                output = model.scores(output, heard[number].prompt, heard[number].tokens)
-            probe = torch.randint(0, 2, output.shape, generator=random) * 2.0 - 1
-            if measure == "kl":
-                chances = output.detach().softmax(-1)
-                probe *= chances.sqrt()
-                probe -= chances * probe.sum(-1, keepdim=True)
-            scale += 2 * len(output) if measure == "kl" else float(output.detach().square().sum())
+            output = model.scores(output, heard[number].prompt, heard[number].tokens)
+            chances = output.detach().softmax(-1)
+            probe = (torch.randint(0, 2, output.shape, generator=random) * 2.0 - 1) * chances.sqrt()
+            probe -= chances * probe.sum(-1, keepdim=True)
+            scale += 2 * len(output)
             output.backward(probe)  # type: ignore[no-untyped-call]
     found: Mapping[str, dict[str, Array]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
     for (name, _), use in gradients.uses.items():

@@ -2,28 +2,31 @@
 
 import importlib.util
 import math
+import shutil
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from convert.formats import registry
+from convert.formats.base import Format
 from convert.formats.recipe import Recipe
 from convert.formats.weight_types import FLOATS
 from parity.engines.ggml import Native
+from parity.engines.presets import WhisperCpp
 from parity.engines.transcribe import TranscribeCpp
 from parity.errors import ParityError
 from parity.inputs.clip import Clip
 from parity.progress import log
+from parity.studies.quant.calibration import split
 from parity.studies.quant.search import Found, damage, search
-from parity.studies.quant.sensitivity import Measure
-from parity.studies.quant.trials import Point, Trials
+from parity.studies.quant.trials import Measure, Point, Trials
 from parity.transcripts.pieces import pieces_of
 from parity.transcripts.result import TranscriptSet
 from parity.transcripts.study import TranscriptStudy
 from parity.transcripts.upstream import UpstreamTexts
 
-_NO_RUNTIME = "transcribe-cpp is not installed (pip install transcribe-cpp)"
 _FEW_TOKENS = 200  # about a minute of speech
 
 
@@ -37,6 +40,8 @@ class Request:
     limit: float | str = math.inf  # or the type whose own figure is the limit
     rest: str = "q8_0"
     max_wer: float | None = None
+    calibrate: bool = False
+    format: Format | None = None
 
 
 @dataclass
@@ -45,7 +50,7 @@ class Study:
     facts: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     uniform: list[Point] = field(default_factory=list)
-    damage: dict[Measure, dict[str, float]] = field(default_factory=dict)
+    damage: dict[str, float] = field(default_factory=dict)
     found: Found | None = None
     upstream: TranscriptSet | None = None
 
@@ -104,14 +109,19 @@ def _aim(study: Study) -> float:
 
 def run(upstream: UpstreamTexts, engine: Native, request: Request) -> Study:
     reference, study, texts = upstream.reference, Study(request), None
-    has_runtime = importlib.util.find_spec("transcribe_cpp") is not None
+    format = request.format or registry.holding(reference.architecture.name)[0]
+    kind: type[WhisperCpp | TranscribeCpp] = (
+        WhisperCpp if format.name in WhisperCpp.formats else TranscribeCpp
+    )
+    has_runtime = (
+        shutil.which(WhisperCpp.program) if kind is WhisperCpp else importlib.util.find_spec("transcribe_cpp")
+    )
+    missing = f"{kind.name} is not installed"
     if request.max_wer is not None and not has_runtime:
-        raise ParityError(
-            f"--max-wer needs a runtime, and {_NO_RUNTIME}.\nInstall it, or leave --max-wer out."
-        )
+        raise ParityError(f"--max-wer needs a runtime, and {missing}.\nInstall it, or leave --max-wer out.")
 
     def spoken(point: Point) -> Point:
-        runtime = TranscribeCpp(threads=engine.settings["threads"])
+        runtime = kind(threads=engine.settings["threads"])
         if not texts:
             return point
         said = texts.run(trials.file(point.name), runtime)
@@ -123,7 +133,10 @@ def run(upstream: UpstreamTexts, engine: Native, request: Request) -> Study:
             [piece for clip in clips for piece in pieces_of(clip, reference)]
             for clips in (request.seen, request.unseen)
         )
-        trials = Trials(upstream, engine, Path(folder), seen, unseen)
+        heard, seen = split(seen, reference.architecture.input.shortest) if request.calibrate else ([], seen)
+        trials = Trials(upstream, engine, Path(folder), seen, unseen, heard, format)
+        if isinstance(request.limit, str) and not trials.holds(request.limit):
+            raise ParityError(f"{format.kind} cannot hold this model in {request.limit}.\nName another type.")
         on_seen, on_unseen = trials.tokens
         study.facts["tokens"] = f"{on_seen}; unseen: {on_unseen}" if unseen else f"{on_seen}"
         if request.measure != "error" and (fewest := min(on_seen, on_unseen or on_seen)) < _FEW_TOKENS:
@@ -136,16 +149,29 @@ def run(upstream: UpstreamTexts, engine: Native, request: Request) -> Study:
                 texts.add(clip, upstream.pieces(clip), request.true.get(clip.name))
             study.upstream, study.facts["unseen"] = texts.upstream, texts.facts["audio"]
         elif unseen:
-            study.notes.append(f"no transcripts were made, as {_NO_RUNTIME}")
-        for name in request.types:
+            study.notes.append(f"no transcripts were made, as {missing}")
+        types = list(filter(trials.holds, request.types))
+        if unfit := [name for name in request.types if name not in types]:
+            study.notes.append(f"{format.kind} cannot hold this model in {', '.join(unfit)}")
+        recipes = {name: Recipe(trials.arch, name) for name in types}
+        if heard:
+            study.facts["calibration"] = (
+                f"{len(heard)} pieces of the input; its figures are of the other {len(seen)}"
+            )
+            more = {
+                f"{name} calibrated": Recipe(trials.arch, name, calibrated=True)
+                for name in types
+                if name not in FLOATS
+            }
+            trials.calibrate(list(more.values()))
+            recipes |= more
+        for name, recipe in recipes.items():
             log(f"measuring {name}")
-            study.uniform.append(spoken(trials.measure(name, Recipe(trials.arch, name), timed=True)))
+            study.uniform.append(spoken(trials.measure(name, recipe, timed=True)))
 
-        measures: Sequence[Measure] = [request.measure] if request.measure else ["kl", "error"]
-        costs = {measure: trials.costs(measure) for measure in measures}
-        study.damage = {measure: damage(trials, costs[measure], measure) for measure in measures}
+        study.damage = damage(trials, costs := trials.costs())
         if request.measure:
-            found = search(trials, costs[request.measure], request.measure, _aim(study), request.rest)
+            found = search(trials, costs, request.measure, _aim(study), request.rest, request.calibrate)
             if found.recipe and found.point:
                 log(f"checking {found.point.name} on the unseen audio")
                 found = replace(

@@ -4,26 +4,32 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 import convert
+from convert.calibration import Calibrated, by_source
 from convert.formats import registry, weight_types
-from convert.formats.gguf_reader import GgufFile
-from convert.formats.recipe import Recipe
+from convert.formats.base import Format
+from convert.formats.recipe import Recipe, keep_rules
 from dumps.format import Array
 from dumps.spool import Spool
 from parity.engines.ggml import Native
 from parity.progress import counted, waiting
 from parity.runs.run import task_of
 from parity.studies.quant import sensitivity
+from parity.studies.quant.calibration import Calibration
 from parity.studies.quant.divergence import UpstreamScores, pooled
-from parity.studies.quant.sensitivity import Costs, Measure
+from parity.studies.quant.listeners import Speech
+from parity.studies.quant.sensitivity import Costs
 from parity.subjects.file import ModelFile
 from parity.transcripts.result import TranscriptSet
 from parity.transcripts.upstream import UpstreamTexts, digest
+
+Measure = Literal["kl", "error"]
 
 _RANKING_PIECES = 8
 _TIMED_SECONDS = 2.0  # a shorter run is repeated, and the best of three counts
@@ -53,23 +59,56 @@ class Point:
 
 class Trials:
     def __init__(
-        self, upstream: UpstreamTexts, engine: Native, folder: Path, search: list[Array], check: list[Array]
+        self,
+        upstream: UpstreamTexts,
+        engine: Native,
+        folder: Path,
+        search: list[Array],
+        check: list[Array],
+        heard: Sequence[Array] = (),
+        format: Format | None = None,
     ) -> None:
+        """Recipes are tried on `search`. The calibrated ones have `heard` other pieces."""
         self._upstream, self._reference, self._engine = upstream, upstream.reference, engine
         self.arch, self._pieces = self._reference.architecture.name, search + check
-        self._scratch = folder / "trial.gguf"
+        self.format, checkpoint = format or registry.holding(self.arch)[0], self._reference.checkpoint
+        self._heard, self._scratch = heard, folder / "exact.gguf"
         numbers = [str(number) for number in range(len(self._pieces))]
         self._search, self._check = numbers[: len(search)], numbers[len(search) :]
-        self.tensors = convert.plan(self.arch, self._reference.checkpoint).tensors
+        self._plan = self.format.plan(self.arch, checkpoint)
+        self.tensors = self._plan.tensors
         self._by_source = {source: tensor for tensor in self.tensors for source in tensor.sources}
         self._teacher = UpstreamScores(
             upstream, self._pieces, {name: each.name for name, each in self._by_source.items()}
         )
         self._written: Recipe | None = None
         # The decoder is not run from this file, so it may be of any type.
-        exact = {tensor.name: "f32" for tensor in self.tensors if tensor.encoder}
-        convert.convert(self.arch, self._reference.checkpoint, self._scratch, keep=exact)
+        exact = {
+            tensor.name: "f32" for tensor in convert.plan(self.arch, checkpoint).tensors if tensor.encoder
+        }
+        convert.convert(self.arch, checkpoint, self._scratch, keep=exact)
         self._baseline = self._encode(numbers)[0]
+        self._scratch = self._scratch.rename(folder / f"trial{self.format.suffix}")
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        return Calibration(Speech(self._upstream, self._heard), self._reference.checkpoint, len(self._heard))
+
+    def calibrate(self, recipes: Sequence[Recipe]) -> Calibrated:
+        types = (self.format.types(self._plan, each.type, keep_rules(each.keep)) for each in recipes)
+        self._calibration.round({pair for each in types for pair in by_source(self._plan, each).items()})
+        return Calibrated(self._calibration.stored)
+
+    def holds(self, type: str) -> bool:
+        """Whether the format has a use for this type."""
+        if self.format.mixes_types:
+            return True
+        matrices = (each for each in self.tensors if each.kind == "matrix")
+        return (
+            type in self.format.writes
+            and type != "f32"
+            and all(weight_types.type_for(each, type) == type for each in matrices)
+        )
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -93,11 +132,19 @@ class Trials:
 
     def measure(self, name: str, recipe: Recipe, unseen: bool = True, timed: bool = False) -> Point:
         if recipe != self._written:
+            how: dict[str, Any] = {"calibrate": self.calibrate([recipe])} if recipe.calibrated else {}
             with waiting("converting"):
-                convert.convert(self.arch, self._reference.checkpoint, self._scratch, recipe=recipe)
+                convert.convert(
+                    self.arch,
+                    self._reference.checkpoint,
+                    self._scratch,
+                    recipe=recipe,
+                    format=self.format.name,
+                    **how,
+                )
             self._written = recipe
         outputs, seconds = self._encode(self._search + self._check * unseen, timed)
-        file, figures = GgufFile(self._scratch), dict[str, Any]()
+        file, figures = self.format.open(self._scratch), dict[str, Any]()
         followed = self._teacher.follow(file, outputs)
         for prefix, numbers in (("", self._search), ("check_", self._check * unseen)):
             if numbers:
@@ -119,9 +166,9 @@ class Trials:
         )
         return error if math.isfinite(error) else math.inf
 
-    def costs(self, measure: Measure) -> Costs:
-        """Of each matrix that `measure` depends on, by its name in the file."""
-        seen = self._pieces[: len(self._search)]
+    def costs(self) -> Costs:
+        """Of each matrix, by its name in the file. If there is a calibration, they are what it leaves."""
+        seen = [*self._heard, *self._pieces[: len(self._search)]]
         pieces = seen[:: math.ceil(len(seen) / _RANKING_PIECES)]
 
         def types(source: str) -> list[str]:
@@ -130,15 +177,20 @@ class Trials:
             )
 
         found = self._upstream.recalled(
-            ["costs", measure, list(map(digest, pieces))],
-            lambda: sensitivity.costs(self._upstream, pieces, measure, types),
+            ["costs", list(map(digest, pieces))],
+            lambda: sensitivity.costs(self._upstream, pieces, types),
             also="parity",
         )
         costs: Costs = {}
+        if self._heard and not self._calibration.gains:
+            self.calibrate([Recipe(self.arch, "q5_0")])
         for source, own in found.items():  # one tensor of the file may join several
             if (tensor := self._by_source[source]).kind == "matrix":
                 earlier = costs.get(tensor.name, dict.fromkeys(own, (0.0, 0.0)))
+                gain = self._calibration.gains.get(source, 1) if self._heard else 1
                 costs[tensor.name] = {
-                    type: (a + own[type][0], b + own[type][1]) for type, (a, b) in earlier.items()
+                    type: (a + gain * own[type][0], b + own[type][1])
+                    for type, (a, b) in earlier.items()
+                    if self.holds(type)
                 }
         return costs
