@@ -12,7 +12,7 @@ class _Bits(NamedTuple):
     """Some bits of each code. Runs of `run` codes fill as many bytes from their low end up, and then the next bytes."""
 
     at: int  # the first byte
-    count: int
+    width: int
     run: int
 
 
@@ -65,7 +65,7 @@ def with_codes(data: Array, codes: Array, type: str) -> Array:
 
 
 def grid_of(data: Array, type: str) -> Grid:
-    top = 2 ** sum(each.count for each in _LAYOUTS[type].bits) - 1
+    top = 2 ** sum(each.width for each in _LAYOUTS[type].bits) - 1
     size = len(_blocks(data, type)) * weight_types.block_size(type)
     first, last = (
         weight_types.decode(with_codes(data, np.full(size, code, np.uint8), type), type) for code in (0, top)

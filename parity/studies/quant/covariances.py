@@ -46,8 +46,8 @@ class _Pass:
         if matrix.name in self._wanted:
             inputs = self.found.get(matrix.name) or self._added(x, matrix)
             if inputs.matrices[0] == matrix.name:
-                rows = x.reshape(-1, x.shape[-1])
-                inputs.sums.addmm_(rows.T, rows)
+                rows = x.reshape(-1, x.shape[-1]).numpy()
+                inputs.sums += torch.from_numpy(rows.T @ rows)  # NumPy computes only one half of it
                 inputs.rows += len(rows)
         return streamed.plain(x, matrix)
 
