@@ -283,6 +283,11 @@ def _of_anything_else(tensor: Tensor, sources: Sequence[Any], y: Array, rounding
         return np.asarray(noise + finite(np.maximum(*errors)))
     if op in _NORMS:
         return _of_a_norm(tensor, sources[0], y, rounding.on_gpu)
+    if op == "NORM_AFFINE":
+        x, weight, bias = sources[:3]
+        plain = _exactly(tensor, x, np.ones_like(weight), np.zeros_like(bias))
+        scaled = np.abs(weight) * (_of_a_norm(tensor, x, plain, rounding.on_gpu) + 2 * F32 * np.abs(plain))
+        return np.asarray(scaled + 2 * F32 * np.abs(y))
     if op in _SUMS:
         return _of_row_sums(tensor, sources[0], y)
     if op == "SOFT_MAX":

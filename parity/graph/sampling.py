@@ -16,7 +16,7 @@ from parity.graph.values import Node, Value, View, evaluate
 _WORST, _AT_RANDOM = 6, 8  # rows: by each of two measures, and by chance
 _FEW = 2 + 2 * _WORST + _AT_RANDOM
 _PROBES = 8
-_BY_ROW = ELEMENTWISE | {"NORM", "RMS_NORM", "L2_NORM", "SUM_ROWS", "MEAN", "CUMSUM"}
+_BY_ROW = ELEMENTWISE | {"NORM", "NORM_AFFINE", "RMS_NORM", "L2_NORM", "SUM_ROWS", "MEAN", "CUMSUM"}
 # An axis of the result, and the axis of each source that runs along it.
 _ALONG: dict[str, tuple[int, tuple[int | None, ...]]] = {
     "MUL_MAT": (2, (None, 2)),

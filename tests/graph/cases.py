@@ -8,9 +8,10 @@ from graph.real_ggml import call, has, number_of
 CASES = {}
 UNARY = """ABS SGN NEG STEP TANH ELU RELU SIGMOID GELU GELU_ERF GELU_QUICK SILU HARDSWISH HARDSIGMOID EXP EXPM1
 SOFTPLUS FLOOR CEIL ROUND TRUNC SQR SIN COS SUM SUM_ROWS MEAN CUMSUM DUP"""
-# Each is in only one of the two versions.
+# Each is in only one of the two versions, or in CrispASR's alone.
 NEEDS = {
-    name: name.lower() for name in ("ADD1", "DIAG_MASK_INF", "DIAG_MASK_ZERO", "SWIGLU_CLAMP", "COL2IM_1D")
+    name: name.lower()
+    for name in ("ADD1", "DIAG_MASK_INF", "DIAG_MASK_ZERO", "SWIGLU_CLAMP", "COL2IM_1D", "NORM_AFFINE")
 }
 
 
@@ -141,6 +142,12 @@ def _(g, op):
 @case("NORM", "RMS_NORM", "L2_NORM")
 def _(g, op):
     return op(turned(g, *g.sizes(3), g.size(70, 3)), g.pick(1e-12, 1e-5, 0.3, 6.0))
+
+
+@case("NORM_AFFINE")
+def _(g, op):
+    width = g.size(70, 3)
+    return op(g.normal(*g.sizes(3), width), g.normal(width), g.normal(width), g.pick(1e-12, 1e-5, 0.3, 6.0))
 
 
 @case("GROUP_NORM")

@@ -4,6 +4,7 @@ import numpy as np
 
 from dumps.format import Array
 from parity.graph.operations.table import Result, choice, integer, operation, real
+from parity.graph.tensor import Tensor
 
 
 def _squares(x: Array) -> Array:
@@ -20,6 +21,15 @@ def _standardized(x: Array, eps: float) -> Array:
 @operation("NORM", eps=real(0))
 def norm(out: Result, x: Array, *, eps: float) -> Array:
     return _standardized(out.copy(x), eps)
+
+
+def _takes_single_rows(tensor: Tensor) -> bool:
+    return all(each and each.shape == (1, 1, 1, tensor.shape[3]) for each in tensor.sources[1:3])
+
+
+@operation("NORM_AFFINE", eps=real(0), accepts=_takes_single_rows)  # of CrispASR's ggml alone
+def norm_affine(out: Result, x: Array, weight: Array, bias: Array, *, eps: float) -> Array:
+    return np.asarray(_standardized(out.copy(x), eps) * weight + bias)
 
 
 @operation("RMS_NORM", eps=real(0))
