@@ -38,6 +38,7 @@ class FrontEndSpec:
     window: str = "hann"
     periodic: bool = True
     fft: int = 400
+    fft_angles_rounded: bool = False  # to float32, in a transform that halves its size as far as it can
     power: float = 2.0
     mel_scale: str = "slaney"
     triangles: str = "Hz"
@@ -63,7 +64,7 @@ class FrontEndSpec:
 
     def __call__(self, samples: Array, dtype: type[np.floating[Any]] = np.float64) -> Array:
         frames = self._frames(samples.astype(dtype))
-        spectrum = np.abs(np.fft.rfft(frames * self._window().astype(dtype), self.fft)) ** self.power
+        spectrum = np.abs(self._transform(frames * self._window().astype(dtype))) ** self.power
         features = self._logarithm(spectrum @ self._filters().astype(dtype))
         if self.fill is not None:
             missing = max(self.at_least // self.hop - len(features), 0)
@@ -72,6 +73,12 @@ class FrontEndSpec:
         for _ in range(self.cmvn_times if self.cmvn is not None else 0):
             features = _CMVN[self.cmvn_form](features, *self.cmvn.astype(dtype))
         return features
+
+    def _transform(self, frames: Array) -> Array:
+        if not self.fft_angles_rounded:
+            return np.fft.rfft(frames, self.fft)
+        matrix = _with_rounded_angles(self.fft)[: frames.shape[1], : self.fft // 2 + 1]
+        return np.asarray(frames[:, : self.fft] @ matrix.astype(np.result_type(frames, np.complex64)))
 
     def _logarithm(self, energy: Array) -> Array:
         kept = max(len(energy) + self.extra_frames, 1)
@@ -148,6 +155,17 @@ _CMVN: dict[str, Callable[[Array, Array, Array], Array]] = {
     "own": lambda x, shift, scale: (x - x.mean(axis=0)) / np.maximum(x.std(axis=0), 1e-5),
 }
 _SLANEY_STEP = np.log(6.4) / 27
+
+
+def _with_rounded_angles(size: int) -> Array:
+    """The transform as a [samples, bins] matrix. At an odd size its angles reach many turns, and lose digits."""
+    steps = np.arange(size, dtype=np.float32)
+    turns = np.float32(-2 * np.pi) * steps
+    if size % 2:
+        return np.asarray(np.exp(1j * (turns * steps[:, None] / size).astype(np.float64)))
+    half = _with_rounded_angles(size // 2)
+    odd = half * np.exp(1j * (turns[: size // 2] / size).astype(np.float64))
+    return np.stack([np.hstack([half, half]), np.hstack([odd, -odd])], axis=1).reshape(size, size)
 
 
 def _slaney(hz: Array) -> Array:

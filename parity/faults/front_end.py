@@ -342,6 +342,12 @@ FAULTS = [
 ]
 
 MEASURED = [
+    _setting(
+        "FFT angles rounded",
+        "the FFT's angles are rounded to float32 without being reduced to one turn",
+        lambda r: r.fft & (r.fft - 1),
+        fft_angles_rounded=True,
+    ),
     _field(
         "hop length",
         "hop",
