@@ -81,6 +81,10 @@ def convert(
         planned, said = found.applied_to(planned), [found.note]
     chosen.save(planned, types, files)
     notes = (*source.notes, *_fallback_notes(planned, type, rules, types), *said)
+    if format is None and arch == "whisper" and out.suffix.lower() == ".bin":
+        notes += (
+            f"{out} is a GGUF, which whisper.cpp refuses. For its own format, add --format whisper-cpp",
+        )
     return Conversion(planned.arch, tuple(files), types, notes)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from parity.commands.arguments import add_job_flags, job_from
 from parity.errors import ParityError
 from parity.reports.format import at_most, heading, printable
-from parity.subjects.facts import file_problems, model_facts, model_notes, unverified
+from parity.subjects.facts import file_problems, if_a_fine_tune, model_facts, model_notes, unverified
 
 _MOST_NAMED = 20
 _LEFT_TO_A_RUN = "only parity run judges the order of Q's and K's rows, the pre-tokenizer, and settings of this family alone"
@@ -34,6 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
     lines = at_most(_MOST_NAMED, map(str, problems))
     verdict = "FAIL: {} does not match {}" if problems else "PASS: {} holds the weights and settings of {}"
     lines.append(verdict.format(file.label, reference.checkpoint.label))
+    if problems and (fix := if_a_fine_tune(reference, file)):
+        lines[-1] += f"; {fix}"
     facts, notes = model_facts(reference, file), model_notes(reference, file)
     notes += [_LEFT_TO_A_RUN] if reference.architecture.traced else []
     print("\n".join([*heading(facts, notes), "", *map(printable, lines)]))

@@ -34,11 +34,19 @@ def model_notes(reference: Reference, file: ModelFile | None = None) -> list[str
             notes.append(
                 f"{file.label} was converted from another checkpoint, {origin.source}; name it with --model"
             )
+        elif fix := if_a_fine_tune(reference, file):
+            notes.append(f"{file.label} records no source, so it was held against {checkpoint.label}; {fix}")
     if file and (trusted := reference.verify(file).trusted):
         notes.append(f"taken on trust, since the checkpoint does not settle them: {', '.join(trusted)}")
     if unread := loaders.trusted(checkpoint) + (audit.trusted(checkpoint) if file else []):
         notes.append(f"taken on trust, with no loader of upstream's to check it: {'; '.join(unread)}")
     return notes
+
+
+def if_a_fine_tune(reference: Reference, file: ModelFile) -> str | None:
+    """What to do, where neither the user nor the file has named the checkpoint."""
+    guessed = reference.source is None and not file.format.origin(file.path).source
+    return "if it is a fine-tune, name its checkpoint with --model" if guessed else None
 
 
 def file_problems(reference: Reference, file: ModelFile | None) -> list[Problem]:

@@ -226,3 +226,25 @@ def test_our_engine_runs_or_refuses_mutated_files_of_both_runtimes(whisper_cpp_f
     assert child.returncode == 0, child.stderr
     ran, refused = map(int, child.stdout.split())
     assert ran + refused == 60 and min(ran, refused) > 2
+
+
+def test_a_gguf_that_is_named_like_its_file_gets_a_note(small_whisper, tmp_path):
+    def noted(name, **how):
+        notes = convert.convert("whisper", small_whisper, tmp_path / name, type="f16", **how).notes
+        return any("--format whisper-cpp" in note and name in note for note in notes)
+
+    assert noted("ggml-x.bin") and (tmp_path / "ggml-x.bin").read_bytes().startswith(b"GGUF")
+    assert not noted("x.gguf") and not noted("ggml-y.bin", format="whisper-cpp")
+
+
+def test_a_fine_tune_with_no_model_is_told_to_name_one(
+    small_whisper, whisper_cpp_file, tmp_path, monkeypatch
+):
+    published = convert.open_source("whisper", small_whisper)
+    monkeypatch.setattr("parity.subjects.recorded.open_from", lambda *source: published)
+    tuned = changed(whisper_cpp_file(), tmp_path / "ggml-tuned.bin", FC1, lambda values: values * 1.01)
+    stock, guessed = parity("verify", whisper_cpp_file()), parity("verify", tuned)
+    assert stock.status == 0 and "--model" not in stock.out
+    assert guessed.status == 1 and "--model" in guessed.out.splitlines()[-1]
+    named = parity("verify", tuned, "--model", small_whisper)
+    assert named.status == 1 and "--model" not in named.out
