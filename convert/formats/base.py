@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,11 @@ def relabelled(plan: Plan, rules: Mapping[str, str]) -> Plan:
     return Plan(plan.arch, plan.checkpoint, plan.naming, tensors)
 
 
+def under(plan: Plan, prefix: str) -> dict[str, Any]:
+    """The plan's metadata that starts so, by the rest of each key."""
+    return {key.removeprefix(prefix): value for key, value in plan.metadata.items() if key.startswith(prefix)}
+
+
 class Format:
     name: str  # as --format spells it
     kind: str  # what people call such a file
@@ -40,6 +46,7 @@ class Format:
     default_type: str | None = None  # where its runtime cannot be trusted with the usual default
     mixes_types = True
     writes: tuple[str, ...] = weight_types.TYPES  # what --type may be
+    computed: tuple[str, ...] = COMPUTED  # its names for the tables that come from a formula
 
     def holds(self, arch: str) -> bool:
         return REGISTRY[arch].format == self.name
@@ -119,7 +126,7 @@ class Format:
         file = self.open(path)
 
         def content(name: str) -> bytes | memoryview:
-            if name not in COMPUTED:
+            if name not in self.computed:
                 return file.raw(name)
             values = file.values(name)  # whose last bits depend on the machine that computed them
             with np.errstate(all="ignore"):

@@ -9,6 +9,7 @@ from convert.errors import ConvertError
 from convert.formats import weight_types
 from convert.formats.base import Format
 from convert.formats.comparison import compare
+from convert.formats.crispasr_reader import held_in
 from convert.formats.gguf_reader import GgufFile
 from convert.formats.gguf_writer import write_gguf
 from convert.formats.identity import refuse_another_model
@@ -27,7 +28,7 @@ class Gguf(Format):
     kind, suffix = "GGUF", ".gguf"
 
     def recognises(self, path: Path) -> bool:
-        return head_of(path).startswith(b"GGUF") and not part_of(path)
+        return head_of(path).startswith(b"GGUF") and not part_of(path) and not held_in(path)
 
     def write(self, plan: Plan, types: Mapping[str, str], path: Path) -> None:
         write_gguf(plan, types, path, REGISTRY[plan.arch].gguf_name)
@@ -51,8 +52,7 @@ class Gguf(Format):
     def verify(self, arch: str, checkpoint: Checkpoint, path: Path) -> Verification:
         file, plan = self.open(path), self.plan(arch, checkpoint)
         found = file.metadata.get("general.architecture")
-        if found != REGISTRY[plan.arch].gguf_name:
-            known = _architecture_named(found)
+        if (known := held_in(path) or _architecture_named(found)) != plan.arch:
             fix = f"Use --arch {known}, or pass" if known else "Pass"
             raise ConvertError(
                 f"{path} holds a {known or found!r:.60} model, not {plan.arch}. {fix} a {plan.arch} file."
@@ -60,11 +60,15 @@ class Gguf(Format):
         if isinstance(self, TranscribeCpp) and not any(key.startswith("stt.") for key in file.metadata):
             raise ConvertError(f"{path} is {self.describe(file)}.")
         refuse_another_model(plan, file, Origin.recorded_in(file.metadata).source)
-        result = compare(plan, file, self.acts_on)
+        result = compare(self.expected_in(file, plan), file, self.acts_on)
         return replace(result, problems=result.problems + wrong_label(file))
 
+    def expected_in(self, file: StoredModel, plan: Plan) -> Plan:
+        """The plan, with the file's own choice wherever converters may differ."""
+        return plan
+
     def architecture(self, path: Path) -> str | None:
-        return _architecture_named(self.open(path).metadata.get("general.architecture"))
+        return held_in(path) or _architecture_named(self.open(path).metadata.get("general.architecture"))
 
     def origin(self, path: Path) -> Origin:
         return Origin.recorded_in(self.open(path).metadata)

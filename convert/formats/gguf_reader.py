@@ -1,5 +1,6 @@
 """Reads a GGUF file: quickly, within stated limits, and with a clear error for each way it can be wrong."""
 
+import contextlib
 import os
 import re
 import struct
@@ -19,6 +20,18 @@ from convert.system.files import refuse_placeholder
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY, _MOST_TYPES = 8, 9, 256
 _LENGTH = struct.Struct("<Q")
+_STATED = re.compile(rb"\AGGUF.*?general\.architecture\x08\0\0\0(.)\0{7}", re.DOTALL)
+
+
+def stated_architecture(path: Path) -> str | None:
+    """general.architecture, from a file's first bytes alone: its vocabulary is slow to read."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(4096)
+            if found := _STATED.match(head):
+                return head[found.end() :][: ord(found[1])].decode(errors="replace")
+    return None
 
 
 def split_parts(path: Path) -> list[Path]:

@@ -9,7 +9,9 @@ from convert.formats.stored import StoredModel
 from convert.spec import Plan
 
 _WIDTH = re.compile(r"\b(d_model|hidden_size|embedding_length|llm_dim|n_audio_state|n_text_state)$")
-_DEPTH = re.compile(r"\b(n_layers|n_blocks|tp_blocks|block_count|n_audio_layer|n_text_layer)$")
+_DEPTH = re.compile(
+    r"\b(n_layers|n_blocks|n_blocks_base|n_blocks_tp|tp_blocks|block_count|n_audio_layer|n_text_layer)$"
+)
 _IN_BLOCK = re.compile(r"(.*?)\.([0-9]{1,6})\.")
 
 

@@ -13,7 +13,7 @@ from convert import planning
 from convert.checkpoint import Checkpoint
 from convert.errors import ConvertError
 from convert.formats import llama_pair_reader as pair
-from convert.formats.base import relabelled
+from convert.formats.base import relabelled, under
 from convert.formats.comparison import compare
 from convert.formats.gguf_formats import Gguf, wrong_label
 from convert.formats.gguf_writer import write_gguf
@@ -25,13 +25,7 @@ from convert.models.qwen3_embedding import KEYS
 from convert.spec import Plan, PlannedTensor
 from convert.system.atomic import atomic_output
 
-_NAMES = {
-    **{rf"^enc\.conv\.{n}": f"a.conv2d.{n + 1}" for n in range(3)},
-    r"^enc\.proj": "mm.a.mlp.",
-    r"^enc\.ln_post": "a.post_ln",
-    r"^(enc.*)norm_attn": r"\1ln1",
-    r"^(enc.*)norm_ffn": r"\1ln2",
-    r"^enc\.": "a.",
+TEXT_NAMES = {  # for a language model, and the parts of any block
     r"^dec\.": "",
     r"blocks\.": "blk.",
     "norm_(attn|ffn)": r"\1_norm",
@@ -39,6 +33,15 @@ _NAMES = {
     "fc1": "up",
     "fc2": "down",
     r"\.(attn|ffn)\.": r".\1_",
+}
+_NAMES = {
+    **{rf"^enc\.conv\.{n}": f"a.conv2d.{n + 1}" for n in range(3)},
+    r"^enc\.proj": "mm.a.mlp.",
+    r"^enc\.ln_post": "a.post_ln",
+    r"^(enc.*)norm_attn": r"\1ln1",
+    r"^(enc.*)norm_ffn": r"\1ln2",
+    r"^enc\.": "a.",
+    **TEXT_NAMES,
 }
 _AUDIO_KEYS = {
     "embedding_length": "d_model",
@@ -50,7 +53,7 @@ _AUDIO_KEYS = {
 }
 _ASSUMED = {"n_window": 50, "n_window_infer": 800}
 _POSITIONS, _CHUNK_ROWS = "a.position_embd.weight", 13
-_HEAD = "output.weight"
+HEAD = "output.weight"
 # The checkpoint's own template writes its audio markers itself, which llama.cpp cannot use. From where this one puts a
 # reply's reasoning, the server learns that all before <asr_text> is not the transcript.
 _CHATML = (
@@ -79,9 +82,9 @@ class LlamaCppPair(Gguf):
             for each in plan.tensors
             if each.sources
         ]
-        _put_audio(plan, _under(usual, "stt.qwen3_asr.encoder."))
-        _put_text(plan, _under(usual, "stt.qwen3_asr.decoder."))
-        _put_tokenizer(plan, _under(usual, "tokenizer.ggml."))
+        _put_audio(plan, under(usual, "stt.qwen3_asr.encoder."))
+        _put_text(plan, under(usual, "stt.qwen3_asr.decoder."))
+        _put_tokenizer(plan, under(usual, "tokenizer.ggml."))
         return plan
 
     def outputs(self, plan: Plan, out: Path) -> list[Path]:
@@ -126,7 +129,7 @@ class LlamaCppPair(Gguf):
             plan = _part(plan, PROJECTOR)
         for each in plan.tensors:  # llama.cpp's converter writes a tied head again
             if each.name == "token_embd.weight":
-                plan.tensors = [replace(each, name=_HEAD, optional=True), *plan.tensors]
+                plan.tensors = [replace(each, name=HEAD, optional=True), *plan.tensors]
         if pair.KIND_KEYS[0] not in file.metadata:
             plan.metadata[pair.KIND_KEYS[1]] = plan.metadata.pop(pair.KIND_KEYS[0])
         refuse_another_model(plan, file, Origin.recorded_in(file.metadata).source)
@@ -144,10 +147,6 @@ class LlamaCppPair(Gguf):
 
 
 _ALONE = "no text model beside {} is plainly its own, so only this projector was checked"
-
-
-def _under(plan: Plan, prefix: str) -> dict[str, Any]:
-    return {key.removeprefix(prefix): value for key, value in plan.metadata.items() if key.startswith(prefix)}
 
 
 def _part(plan: Plan, part: str) -> Plan:

@@ -1,12 +1,11 @@
 """Finds and reads llama.cpp's two files for Qwen3-ASR: the text model, and the projector with the encoder."""
 
 import contextlib
-import re
 from pathlib import Path
 
 from convert.checkpoint.containers import Array
 from convert.errors import ConvertError
-from convert.formats.gguf_reader import GgufFile
+from convert.formats.gguf_reader import GgufFile, stated_architecture
 from convert.formats.stored import StoredModel
 
 # The parts, as a command's placeholders name them, and their general.architecture.
@@ -14,19 +13,14 @@ PROJECTOR, TEXT = "mmproj", "text_model"
 ARCHITECTURES = {PROJECTOR: "clip", TEXT: "qwen3vl"}
 PREFIX = "mmproj-"
 KIND_KEYS = ("clip.audio.projector_type", "clip.projector_type")
-_NAMED = re.compile(rb"\AGGUF.*?general\.architecture\x08\0\0\0.\0{7}(clip|qwen3vl)(?![a-z])", re.DOTALL)
 
 
 def part_of(path: Path) -> str | None:
     """Which part a file is, if any. Only a projector's header is read whole, as it has no vocabulary."""
+    if (stated := stated_architecture(path)) == ARCHITECTURES[TEXT]:
+        return TEXT
     with contextlib.suppress(OSError, ConvertError):
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            match = _NAMED.match(file.read(4096))
-        if match and match[1].decode() == ARCHITECTURES[TEXT]:
-            return TEXT
-        if match and "qwen3a" in map(GgufFile(path).metadata.get, KIND_KEYS):
+        if stated == ARCHITECTURES[PROJECTOR] and "qwen3a" in map(GgufFile(path).metadata.get, KIND_KEYS):
             return PROJECTOR
     return None
 

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from convert.errors import ConvertError
 from convert.formats.base import Format
+from convert.formats.crispasr import CrispAsr
 from convert.formats.gguf_formats import LlamaCpp, TranscribeCpp
 from convert.formats.llama_pair import LlamaCppPair
 from convert.formats.onnx_format import Onnx
 from convert.formats.whisper_cpp import WhisperCpp
 from convert.models import REGISTRY
 
-FORMATS: list[Format] = [TranscribeCpp(), LlamaCpp(), LlamaCppPair(), WhisperCpp(), Onnx()]
+FORMATS: list[Format] = [TranscribeCpp(), LlamaCpp(), LlamaCppPair(), WhisperCpp(), CrispAsr(), Onnx()]
 
 
 def names() -> list[str]:

@@ -193,9 +193,10 @@ ModelFile::ModelFile(const std::filesystem::path& path, size_t part) : name_(pat
         adopt_whisper_cpp(*this);
     } else if (magic == 0x46554747) {  // "GGUF"
         read_gguf(header, size);
-        if (part == 0) join_parts();
-        const Value* architecture = value("general.architecture");
-        if (architecture && *architecture == Value(std::string("clip"))) adopt_llama_cpp_projector(*this);
+        if (part == 0) {
+            join_parts();
+            adopt_gguf(*this);
+        }
     } else {
         fail(name_, " is not a GGUF file, nor one of whisper.cpp. `convert` writes one from a checkpoint.");
     }
@@ -258,6 +259,9 @@ void ModelFile::rename_tensors(const std::function<std::string(std::string)>& ne
         // Both runtimes give a convolution's bias the axes that it is broadcast over.
         const bool bias = name.size() > 5 && name.compare(name.size() - 5, 5, ".bias") == 0;
         while (bias && tensor.shape.size() > 1 && tensor.shape.back() == 1) tensor.shape.pop_back();
+        // CrispASR leaves out the depthwise kernel's axis of inputs.
+        if (name.find(".fsmn.") != std::string::npos && tensor.shape.size() == 2)
+            tensor.shape.insert(tensor.shape.begin() + 1, 1);
         add(new_name(name), tensor);
     }
 }
