@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import importlib.metadata
 import math
 import os
 import pickle
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -52,6 +54,13 @@ def all_cores() -> int:
         if said.stdout.strip().isdigit():
             return int(said.stdout)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def installed_files(pattern: str) -> list[Path]:
+    """Of every package whose name starts with this expression."""
+    packages = (each for each in importlib.metadata.distributions() if re.match(pattern, each.name or ""))
+    files = (Path(str(file.locate())) for each in packages for file in each.files or ())
+    return [file for file in files if file.suffix != ".pyc"]
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,7 @@ class Engine:
     architectures: ClassVar[tuple[str, ...] | None] = None  # if it runs fewer than those formats hold
     traced: ClassVar[bool] = False  # it reads files, and those are of traced models
     one_input: ClassVar[bool] = False  # it cannot be run on an input of our choosing
+    ends_at: ClassVar[Mapping[str, str]] = {}  # by architecture: its last tap, if that is not upstream's last
 
     task: Task
     info: EngineInfo

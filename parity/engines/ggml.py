@@ -57,7 +57,7 @@ class _Host:
 
 class Native(Hosted):
     name, flags = "native", (DEVICE, THREADS, FLASH, KERNELS, TIMEOUT)
-    formats = ("transcribe-cpp", "llama-cpp", "whisper-cpp")
+    formats = ("transcribe-cpp", "llama-cpp", "whisper-cpp", "crispasr")
 
     def open(self) -> EngineInfo:
         assert self.task.file

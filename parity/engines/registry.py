@@ -6,6 +6,7 @@ from parity import plugins
 from parity.engines.base import Engine
 from parity.engines.capture import Capture
 from parity.engines.command import Command
+from parity.engines.crispasr import CrispAsr
 from parity.engines.dump_file import DumpFile
 from parity.engines.ggml import Native
 from parity.engines.llama_text import LlamaText
@@ -16,7 +17,7 @@ from parity.engines.transcribe import TranscribeCpp
 from parity.progress import log
 
 ENGINES: list[type[Engine]] = [Native, TranscribeCpp, OnnxRuntime, DumpFile, Command, Capture]
-ENGINES += [WhisperCpp, LlamaCpp, LlamaText, RecordedProgram]
+ENGINES += [WhisperCpp, LlamaCpp, LlamaText, CrispAsr, RecordedProgram]
 
 
 def engines() -> list[type[Engine]]:

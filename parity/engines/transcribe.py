@@ -5,7 +5,6 @@ import importlib.metadata
 import math
 import os
 import pickle
-import re
 import sys
 import tempfile
 import time
@@ -18,7 +17,16 @@ from dumps.decoders.speech import DecodedText, DecodeOptions
 from dumps.format import Array
 from dumps.upstream import Options
 from parity.capture.program import Captured
-from parity.engines.base import DEVICE, FLASH, THREADS, TIMEOUT, EngineInfo, Transcriber, all_cores
+from parity.engines.base import (
+    DEVICE,
+    FLASH,
+    THREADS,
+    TIMEOUT,
+    EngineInfo,
+    Transcriber,
+    all_cores,
+    installed_files,
+)
 from parity.engines.child import Child
 from parity.engines.command import written_by_engine
 from parity.errors import EngineCrash, ParityError
@@ -139,13 +147,7 @@ class TranscribeCpp(Transcriber):
         return 256 if self.task.architecture.name == "whisper" else None
 
     def made_of(self) -> list[Path]:
-        if os.environ.get("TRANSCRIBE_LIBRARY"):
-            return []
-        packages = (
-            each for each in importlib.metadata.distributions() if re.match("transcribe.cpp", each.name or "")
-        )
-        files = (Path(str(file.locate())) for each in packages for file in each.files or ())
-        return [file for file in files if file.suffix != ".pyc"]
+        return [] if os.environ.get("TRANSCRIBE_LIBRARY") else installed_files("transcribe.cpp")
 
     def captured(self, source: Array) -> Captured:
         return self._once(source, "run", run_options(self.task.options))

@@ -16,7 +16,7 @@ from parity.refusals import as_parity_error
 from parity.transcripts.study import runtimes_for
 
 _EVERYTHING = "*"
-_EXTRA_OF_ENGINE = {"onnxruntime": "onnx", "transcribe-cpp": "transcribe"}
+_EXTRA_OF_ENGINE = {"onnxruntime": "onnx", "transcribe-cpp": "transcribe", "crispasr": "crispasr"}
 
 
 def requirements(file: str, extras: Collection[str] = ()) -> list[str]:
@@ -37,8 +37,8 @@ def _needs(entry: Entry) -> Iterator[str]:
     if entry.opens_checkpoint:
         yield _EVERYTHING
     yield _EXTRA_OF_ENGINE.get(engine, "")
-    if job.has_file and job.format.name in _EXTRA_OF_ENGINE.values():
-        yield job.format.name
+    if job.has_file and job.format.name == "onnx":  # the one format that needs a package to be read
+        yield "onnx"
     if entry.wer:
         runtimes = [each.name for each in runtimes_for(job.format)]
         yield from ("rapidfuzz", "whisper-normalizer", "opencc")

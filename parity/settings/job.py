@@ -172,7 +172,8 @@ class Job:
 
     @property
     def left_out(self) -> tuple[str, ...]:
-        return (*self["leave_out"], *([AFTER + self["until"]] if self["until"] else []))
+        until = self["until"] or self._engine_class.ends_at.get(self["arch"])
+        return (*self["leave_out"], *([AFTER + until] if until else []))
 
     @property
     def path(self) -> Path | None:

@@ -19,7 +19,7 @@ from parity.errors import EngineCrash
 from parity.progress import waiting
 
 _SHARE_OF_MEMORY, _BESIDE_THE_FILE = 0.5, 1 << 30  # what all workers may take, and what one needs to compute
-_ITS_VARIABLES = ("GGML_", "WHISPER_", "LLAMA_", "TRANSCRIBE_", "LD_", "CUDA_", "VK_")
+_ITS_VARIABLES = ("GGML_", "WHISPER_", "LLAMA_", "TRANSCRIBE_", "CRISP", "LD_", "CUDA_", "VK_")
 
 Said = DecodedText | EngineCrash
 
