@@ -7,7 +7,7 @@ from typing import Any
 from convert.errors import ConvertError
 from convert.formats.base import relabelled, under
 from convert.formats.crispasr_reader import ARCHITECTURES
-from convert.formats.llama_pair import HEAD, TEXT_NAMES
+from convert.formats.llama_pair import HEAD, TEXT_NAMES, WINDOWS
 from convert.models import sanm
 from convert.spec import Plan
 
@@ -113,8 +113,8 @@ def _qwen3_asr(usual: Plan) -> Plan:
     _copy(plan, "", _LOG_MEL, under(usual, "stt.frontend."))
     _copy(plan, ".audio", _AUDIO_TOWER, audio)
     plan.put("qwen3asr.audio", head_dim=audio["d_model"] // audio["n_heads"])
-    for key, default in (("n_window", 50), ("n_window_infer", 800)):
-        (plan.implied if audio[key] == default else plan.metadata)[f"qwen3asr.{key}"] = audio[key]
+    _require(plan, audio, "encoder", **WINDOWS)
+    plan.implied |= {f"qwen3asr.{key}": value for key, value in WINDOWS.items()}
     plan.implied["qwen3asr.audio.attn_window_mode"] = 0
     _copy(plan, "", _AUDIO_TOKENS, under(usual, "stt.qwen3_asr."))
     _put_decoder(plan, usual, under(usual, "stt.qwen3_asr.decoder."))

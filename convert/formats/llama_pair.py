@@ -51,7 +51,7 @@ _AUDIO_KEYS = {
     "num_mel_bins": "num_mel_bins",
     "attention.head_count": "n_heads",
 }
-_ASSUMED = {"n_window": 50, "n_window_infer": 800}
+WINDOWS = {"n_window": 50, "n_window_infer": 800}
 _POSITIONS, _CHUNK_ROWS = "a.position_embd.weight", 13
 HEAD = "output.weight"
 # The checkpoint's own template writes its audio markers itself, which llama.cpp cannot use. From where this one puts a
@@ -160,7 +160,7 @@ def _part(plan: Plan, part: str) -> Plan:
 
 
 def _put_audio(plan: Plan, ours: Mapping[str, Any]) -> None:
-    for key, assumed in _ASSUMED.items():
+    for key, assumed in WINDOWS.items():
         if ours[key] != assumed:
             raise ConvertError(
                 f"llama.cpp takes {key} to be {assumed}, and {plan.checkpoint.label} has {ours[key]}. "

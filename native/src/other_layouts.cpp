@@ -91,8 +91,8 @@ void adopt_crispasr_qwen3_asr(ModelFile& file) {
                 {"audio.conv_channels", "downsample_hidden"},
                 {"audio.proj_dim", "output_dim"}});
     file.put(encoder + "n_heads", theirs.divisor("audio.n_heads", theirs.integer("audio.d_model")));
-    for (const auto& [key, usual] : {std::pair{"n_window", 50}, {"n_window_infer", 800}})
-        file.put(encoder + key, theirs.has(key) ? theirs.integer(key) : int64_t{usual});
+    file.put(encoder + "n_window", int64_t{50});
+    file.put(encoder + "n_window_infer", int64_t{800});
     file.put("general.architecture", std::string("qwen3_asr"));
     rename(file,
            {{"audio.conv.1.", "enc.conv.0."},

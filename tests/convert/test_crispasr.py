@@ -113,14 +113,19 @@ def test_only_rows_with_no_text_may_be_spelled_otherwise_or_left_out(file_of, pr
             assert problems("funasr-nano", path) == [TOKENS] * (count < used)
 
 
-def test_a_setting_that_it_has_no_key_for_is_refused(checkpoint, tmp_path):
-    folder = shutil.copytree(checkpoint("sensevoice").weight_files[0].parent, tmp_path / "shifted")
-    config = folder / "config.yaml"
-    config.write_text(config.read_text().replace("sanm_shfit: 0", "sanm_shfit: 2"))
-    with pytest.raises(
-        convert.ConvertError, match=r"CrispASR takes the encoder's sanm_shift to be 0.* has 2"
-    ):
-        convert.convert("sensevoice", folder, tmp_path / "out.gguf", format="crispasr")
+@pytest.mark.parametrize(
+    ("arch", "file", "usual", "other"),
+    [
+        ("sensevoice", "config.yaml", "sanm_shfit: 0", "sanm_shfit: 2"),
+        ("qwen3-asr", "config.json", '"n_window": 50', '"n_window": 40'),
+        ("funasr-nano", "config.yaml", "n_layer: 2", "n_layer: 2\n  attention_heads: 4"),
+    ],
+)
+def test_a_setting_that_it_would_ignore_is_refused(arch, file, usual, other, checkpoint, tmp_path):
+    config = shutil.copytree(checkpoint(arch).weight_files[0].parent, tmp_path / "other") / file
+    config.write_text(config.read_text().replace(usual, other))
+    with pytest.raises(convert.ConvertError, match=rf"CrispASR takes the .* has {other.split()[-1]}\."):
+        convert.convert(arch, config.parent, tmp_path / "out.gguf", format="crispasr")
 
 
 def test_a_gate_needs_the_package_only_to_run_it(file_of, tmp_path, capsys, monkeypatch):
