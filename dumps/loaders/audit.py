@@ -85,6 +85,8 @@ def settings(theirs: Checkpoint, metadata: Mapping[str, Any]) -> Iterator[Disagr
 
 def tokenizer(theirs: Checkpoint, arch: str) -> Tokenizer | None:
     """Upstream's, if the checkpoint has the files of a byte-level one, and it can load them as they are."""
+    if not importlib.util.find_spec("transformers"):  # as in the light install
+        return None
     import transformers
 
     folder = theirs.funasr_name("llm_conf", "init_param_path") or "Qwen3-0.6B"

@@ -196,10 +196,10 @@ def reordered(seed: int) -> tuple[Edit, ...]:
 # Where an activation is looked up in a table, another order of sums picks the next entry for a few values. One run
 # meets too few of them to give a floor, so this moves every input by 1/32 to 1/64 of an f16 step.
 NUDGED = _edit(Activation, lambda op, run: run(replace(op, x=op.x * (1 + 2.0**-16))))
-_PLAIN_NORMS = _edit(Norm, _one_pass_norm)
+PLAIN_NORMS = _edit(Norm, _one_pass_norm)
 # Ways to compute the same thing, the roughest first. An edit of the front end makes it ours, in float32.
 HONEST_WAYS: tuple[tuple[Edit, ...], ...] = (
-    (_PLAIN_NORMS,),
+    (PLAIN_NORMS,),
     (_summed(lambda x: x.flip(-1)), _edit(FrontEnd, lambda op, run: run(op))),
-    (_summed(lambda x: x.roll(x.shape[-1] // 3, -1)), _PLAIN_NORMS),
+    (_summed(lambda x: x.roll(x.shape[-1] // 3, -1)), PLAIN_NORMS),
 )

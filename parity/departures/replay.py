@@ -22,7 +22,7 @@ from parity.replay.passes import Passes
 from parity.replay.replay import Replay
 from parity.verdict.blocks import WorkError
 from parity.verdict.limits import FLOAT32_ROUNDING, Floor, limit_of
-from parity.verdict.precision import Precision
+from parity.verdict.precision import OF_A_GRAPH
 from parity.verdict.result import Row
 from parity.verdict.rows import measured
 
@@ -48,7 +48,7 @@ class GraphReplay(Replay):
         allowed: Sequence[str],
         real_row: Callable[[str], Row],
     ) -> None:
-        super().__init__(passes, Precision())
+        super().__init__(passes, OF_A_GRAPH)
         self.interpreter, self._located, self._allowed, self._real_row = (
             interpreter,
             located,

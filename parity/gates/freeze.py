@@ -33,7 +33,7 @@ from parity.runs.against_replay import AgainstReplay
 from parity.subjects.facts import file_problems, model_facts, model_notes, unverified
 from parity.subjects.file import weight_types
 from parity.verdict.align import some
-from parity.verdict.precision import Precision, coarsest, precision_for, to_store
+from parity.verdict.precision import OF_A_GRAPH, Precision, coarsest, precision_for, to_store
 from parity.verdict.result import Case, unjudged
 from parity.verdict.sketch import sketch
 
@@ -273,7 +273,7 @@ def _with_truth(
             input_key(clip.settings, clip.file) if stored else None,
             clip.source if traced else None,
             traced,
-            windows(clip, unrounded, [Precision()])
+            windows(clip, unrounded, [OF_A_GRAPH])
             if unrounded != allow and not prepared.entry.accept
             else [],
         )

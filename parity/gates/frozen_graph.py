@@ -26,7 +26,7 @@ from parity.progress import waiting
 from parity.runs.real_run import Shipping, judge_real_run, rounds_more_than_asked
 from parity.verdict.account import BLOCKS, LIMITS, RESULTS, WEIGHTS
 from parity.verdict.align import Aligned, TapNames
-from parity.verdict.precision import Precision
+from parity.verdict.precision import OF_A_GRAPH
 from parity.verdict.result import Case
 from parity.verdict.stored_taps import StoredTaps
 
@@ -71,7 +71,7 @@ class AgainstFrozenGraph:
 
     def against(self, clip: Clip, taps: Window) -> AgainstGolden:
         windows = {clip.digest: (self.windows[clip.digest].table, taps)}
-        return AgainstGolden(windows, Precision(), self.leave_out, version=self.golden.version)
+        return AgainstGolden(windows, OF_A_GRAPH, self.leave_out, version=self.golden.version)
 
     def changed(self, clip: Clip, captured: Captured) -> tuple[Case, Matched]:
         frozen = self.windows[clip.digest]
@@ -135,7 +135,7 @@ def _by_taps(why: str) -> Case:
 
 def unchanged(frozen: FrozenWindow, proof: Proof, found: InGraphs) -> Case:
     """The rows are those of the proof, but for what the program computes outside its graph."""
-    expected = StoredTaps(frozen.table, frozen.taps, Precision())
+    expected = StoredTaps(frozen.table, frozen.taps, OF_A_GRAPH)
     engine = expected.meet(
         Aligned({name: each.tensor(held_by(each)) for name, each in found.taps.items()}, set())
     )

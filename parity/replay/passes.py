@@ -143,7 +143,9 @@ class Passes:
     def _honest(
         self, request: Pass, precision: Precision, rounded: Iterable[Edit], way: Iterable[Edit] | None
     ) -> Recorded:
-        edits = (*self._nudges, *request.edits, *rounded, *(rounding.HONEST_WAYS[0] if way is None else way))
+        way = rounding.HONEST_WAYS[0] if way is None else way
+        way = [each for each in way if not (precision.interpreted and each is rounding.PLAIN_NORMS)]
+        edits = (*self._nudges, *request.edits, *rounded, *way)
         request = replace(request, float64=False, edits=edits)
         doing = f"deriving limits for {precision.name}"
         return self.model.run(request) if request.only else self.run(request, doing)

@@ -30,7 +30,7 @@ from parity.subjects.file import weight_types
 from parity.verdict.account import WEIGHTS
 from parity.verdict.align import TapNames, some
 from parity.verdict.judge import Untapped
-from parity.verdict.precision import Precision, coarsest, precision_for
+from parity.verdict.precision import OF_A_GRAPH, Precision, coarsest, precision_for
 from parity.verdict.result import Case, Problem, Row
 from parity.verdict.scope import TOKENS
 
@@ -50,9 +50,7 @@ class AgainstGraph:
 
     def __post_init__(self) -> None:
         self._edits = {each: id for id in self.allow for each in ids.in_a_graph(id)}
-        self.exact = replace(
-            self.real, file=None, precision=Precision(), allow=list(self._edits), unneeded=[]
-        )
+        self.exact = replace(self.real, file=None, precision=OF_A_GRAPH, allow=list(self._edits), unneeded=[])
 
     @property
     def least(self) -> str:

@@ -11,7 +11,7 @@ from parity import cache
 from parity.tokens.stored import vocabulary_faults
 
 _OURS = "; this is a fault in ggml-parity's converter"
-_TOKENIZER = "taken on trust: the tokenizer, as the checkpoint has no files of one that transformers can load"
+_TOKENIZER = "taken on trust: the tokenizer, as transformers is not installed or cannot load the checkpoint's"
 
 
 def converter_faults(

@@ -21,6 +21,7 @@ class Precision:
     stored: bool = False
     least: str | None = None  # a step whose own weights call for less than `name` gets no less than this
     unrounded: frozenset[str] = frozenset()  # the taps that `stored` does not apply to
+    interpreted: bool = False  # the taps are a graph's in float64, so no norm has lost digits in its sums
 
     @property
     def key(self) -> str:
@@ -48,6 +49,9 @@ class Precision:
         first = max(1, PRECISIONS.index(self.inputs) + self.stored)
         names = (name + SUMS * self.f16_sums for name in PRECISIONS[first:])
         return [replace(self, name=name, stored=True, least=None) for name in names if name in NAMES]
+
+
+OF_A_GRAPH = Precision(interpreted=True)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import functools
 import pytest
 from ggml_port import PLACE_OF, Bench, arch_of_edit
 
+import parity
 from parity import ParityError
 from parity.cache import Cache
 
@@ -36,6 +37,11 @@ def test_the_honest_port_passes_at_float32s_sharpness(bench, arch):
     report = bench(arch).judged(details=False)
     assert report, str(report)
     assert report.to_dict()["smallest_fault"]["block_work"] < 1e-4
+
+
+def test_quiet_frames_widen_no_limit_of_a_graph():
+    report = parity.run(arch="funasr-nano", model="seeded", type="q4_0", details=False)
+    assert report and report.to_dict()["smallest_fault"]["tap"] < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ def test_what_is_no_model_of_ours_is_refused(tmp_path):
     assert parity("run", "--file", tmp_path / "absent").refused("absent")
 
 
-def test_verify_imports_no_torch(gguf_of):
+def test_verify_imports_no_torch_once_upstream_has_read_the_tokenizer(gguf_of):
+    assert parity("verify", gguf_of("whisper", "q8_0")).status == 0
     done = subprocess.run(
         [sys.executable, "-m", "parity", "verify", gguf_of("whisper", "q8_0")],
         capture_output=True,
