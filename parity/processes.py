@@ -17,9 +17,10 @@ from parity.errors import LESS_MEMORY, EngineCrash, ParityError
 
 _GRACE = 2.0  # seconds between SIGTERM and SIGKILL
 _KEPT = 1 << 18  # bytes at each end of a program's output
-# Its input ends when we close it, or die with no chance to. It then kills the group, and whatever has the mark.
-_KEEPER = """read line; kill -s KILL -- -$1
-for file in $(grep -ls "$2" /proc/[0-9]*/environ); do file=${file#/proc/}; kill -s KILL "${file%/*}"; done"""
+# Its input ends when we close it, or die with no chance to. It then kills the group that it was told, and whatever has
+# the mark. It starts before the program, since we may die at any moment.
+_KEEPER = """read group && { read line; kill -s KILL -- -$group; }
+for file in $(grep -ls "$1" /proc/[0-9]*/environ); do file=${file#/proc/}; kill -s KILL "${file%/*}"; done"""
 _TAIL = 4096  # bytes of output that a message draws on
 _NO_MEMORY = re.compile(
     rb"MemoryError|bad_alloc|[Oo]ut of memory|(Cannot|can't|failed to) allocate|insufficient memory"
@@ -45,6 +46,13 @@ class Process:
         # All that it starts inherits this mark, also what leaves its process group.
         mark, self._log = f"GGML_PARITY_STARTED_{uuid.uuid4().hex}", bytearray()
         with contextlib.ExitStack() as stack:
+            quiet = subprocess.DEVNULL
+            keeper = ["/bin/sh", "-c", _KEEPER, "sh", mark]
+            self._keeper = stack.enter_context(
+                subprocess.Popen(
+                    keeper, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+                )
+            )
             log, into_log = os.pipe()
             self._reader = threading.Thread(target=self._read, args=[log], daemon=True)
             self._reader.start()
@@ -63,12 +71,9 @@ class Process:
             finally:
                 os.close(into_log)
             stack.callback(self._release)
-            keeper = ["/bin/sh", "-c", _KEEPER, "sh", str(self._popen.pid), mark]
-            quiet = subprocess.DEVNULL
-            self._keeper = subprocess.Popen(
-                keeper, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
-            )
             stack.callback(self.stop)
+            assert self._keeper.stdin
+            self._keeper.stdin.write(b"%d\n" % self._popen.pid)
             self._resources = stack.pop_all()
 
     def _read(self, log: int) -> None:
