@@ -34,7 +34,7 @@ setup: .venv/.project
 
 test: lint
 	scripts/sanitize
-	$(PYTEST) --numprocesses auto --maxprocesses 4 -m 'not slow and not published'
+	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not slow and not published'
 
 lint: setup
 	.venv/bin/ruff check .

@@ -38,5 +38,6 @@ KINDS = {
 CATALOGUE = [fault for faults in KINDS.values() for fault in faults]
 # The forms that a measured difference is put in. The input comes first, as all else reads it.
 MEASURED = [fault for each in (table_rows, keys, rotation, norms, front_end) for fault in each.MEASURED]
+MEASURED += formula.OF_OTHER_MODELS
 SOUGHT = [fault for fault in (*given.MEASURED, *CATALOGUE, *MEASURED) if fault.provable and fault.sought]
 ALLOWED = {fault.id: fault for fault in (*given.MEASURED, *CATALOGUE, *MEASURED) if fault.provable}

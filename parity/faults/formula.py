@@ -91,14 +91,6 @@ FAULTS = [
         deep=True,
     ),
     Fault(
-        "erf GELU",
-        Activation,
-        "GELU is the erf form, not the tanh approximation",
-        lambda op, _, run: run(replace(op, name="gelu")),
-        when=lambda op: op.name == "gelu_tanh",
-        subtle=True,
-    ),
-    Fault(
         "quick GELU",
         Activation,
         lambda op, _: f"GELU is the sigmoid approximation, x * sigmoid(1.702 x), not {gelu_form(op)}",
@@ -215,5 +207,17 @@ FAULTS = [
         "the FSMN convolution is missing",
         lambda op, _, run: run(replace(op, weight=torch.zeros_like(op.weight))),
         when=is_fsmn,
+    ),
+]
+
+# No model of ours has the tanh form, so only other models can have this.
+OF_OTHER_MODELS = [
+    Fault(
+        "erf GELU",
+        Activation,
+        "GELU is the erf form, not the tanh approximation",
+        lambda op, _, run: run(replace(op, name="gelu")),
+        when=lambda op: op.name == "gelu_tanh",
+        subtle=True,
     ),
 ]

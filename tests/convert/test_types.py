@@ -101,7 +101,7 @@ def test_a_recipe_is_read_as_it_was_written_and_flags_override_it(tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"type": "q2_k"}, "names the type"),
         ({"keeps": {}}, "not a recipe"),
         ({"keep": []}, "not a recipe"),

@@ -73,6 +73,7 @@ def bench(tmp_path_factory):
     return Bench("sensevoice", "q8", tmp_path_factory.mktemp("deep"))
 
 
+@pytest.mark.slow
 def test_a_skipped_block_of_a_deep_model_is_never_green_at_q8(bench):
     never_green(bench)
 

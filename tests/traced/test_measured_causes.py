@@ -19,7 +19,10 @@ UNNAMED = (
 )
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault[1])
+@pytest.mark.parametrize(
+    "fault",
+    [pytest.param(each, id=each[1], marks=[pytest.mark.slow] * (each[1] in UNNAMED)) for each in FAULTS],
+)
 def test_a_fault_from_a_public_report_is_caught_and_never_wrongly_named(fault):
     found, said = outcome(*fault[2:])
     assert found == ("not named" if fault[1] in UNNAMED else "named"), said
