@@ -231,6 +231,10 @@ class ShowsDecoder(Engine):
 class Transcriber(ShowsDecoder):
     """A runtime that gives text."""
 
+    @classmethod
+    def is_installed(cls) -> bool:
+        raise NotImplementedError
+
     def transcribe(self, samples: Array, asked: DecodeOptions) -> DecodedText:
         """Greedily, with no fallback."""
         raise NotImplementedError

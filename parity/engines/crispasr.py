@@ -59,8 +59,12 @@ class CrispAsr(Transcriber):
             {} if self.settings["flash"] else {"CRISPASR_SENSEVOICE_NO_FA": "1", "CRISPASR_FUNASR_NO_FA": "1"}
         )
 
+    @classmethod
+    def is_installed(cls) -> bool:
+        return bool(importlib.util.find_spec("crispasr"))
+
     def open(self) -> EngineInfo:
-        if not importlib.util.find_spec("crispasr"):
+        if not self.is_installed():
             raise ParityError("crispasr is not installed.\nInstall it with: pip install crispasr")
         threads = self.settings["threads"] or all_cores()
         self._loading = self.task.path.absolute(), threads, self.settings["flash"]

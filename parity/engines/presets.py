@@ -68,6 +68,10 @@ class Preset(Capture, Transcriber):
                 "Put a build with that backend first on PATH, or pass --device auto."
             )
 
+    @classmethod
+    def is_installed(cls) -> bool:
+        return bool(shutil.which(cls.program))
+
     def open(self) -> EngineInfo:
         if not (found := shutil.which(self.program)):
             own = f"name your build with --capture {shlex.quote(f'PATH/TO/{self.template.text}')}"

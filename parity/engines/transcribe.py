@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import importlib.util
 import math
 import os
 import pickle
@@ -99,6 +100,10 @@ def run_options(options: Options) -> dict[str, Any]:
 
 class TranscribeCpp(Transcriber):
     name, flags, formats = "transcribe-cpp", (DEVICE, THREADS, FLASH, TIMEOUT), ("transcribe-cpp",)
+
+    @classmethod
+    def is_installed(cls) -> bool:
+        return bool(importlib.util.find_spec("transcribe_cpp"))
 
     @property
     def _environment(self) -> dict[str, str]:

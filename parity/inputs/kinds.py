@@ -22,6 +22,19 @@ _SUFFIXES = (*WITHOUT_FFMPEG, ".m4a", ".aac", ".webm", ".mp4")
 SIGNAL = Flag("signal", "one of the sweep's made-up inputs; repeatable", metavar="KIND:LENGTH", many=True)
 
 
+def files_in(folder: Path, suffixes: Sequence[str], kind: str, root: Path = Path()) -> list[Path]:
+    """At any depth, by name. Hidden files, such as those that macOS leaves, are left out."""
+    home = root / folder
+    files = (path for path in home.rglob("*") if path.suffix.lower() in suffixes and not path.is_dir())
+    found = (path.relative_to(home) for path in files)
+    names = sorted(path for path in found if not any(part.startswith(".") for part in path.parts))
+    if not names:
+        raise ParityError(
+            f"{folder} holds no {kind}.\nPass files, or a folder with some that end in {', '.join(suffixes)}."
+        )
+    return [folder / name for name in names]
+
+
 @dataclass(frozen=True)
 class Named:
     """An input that has not been read yet."""
@@ -160,16 +173,7 @@ class Recordings(Inputs):
         return isinstance(value, Path) and (self._folder / value).is_dir()
 
     def _inside(self, folder: Path) -> list[Path]:
-        """Its recordings at any depth, by name. Hidden files, such as those that macOS leaves, are none."""
-        home = self._folder / folder
-        files = (path for path in home.rglob("*") if path.suffix.lower() in _SUFFIXES and not path.is_dir())
-        found = (path.relative_to(home) for path in files)
-        names = sorted(path for path in found if not any(part.startswith(".") for part in path.parts))
-        if not names:
-            raise ParityError(
-                f"{folder} holds no recordings.\nPass files, or a folder with some that end in {', '.join(_SUFFIXES)}."
-            )
-        return [folder / name for name in names]
+        return files_in(folder, _SUFFIXES, "recordings", self._folder)
 
     def _signal(self, name: str) -> Array:
         return signals.make(name, None)

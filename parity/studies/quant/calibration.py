@@ -3,12 +3,12 @@
 import functools
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from convert.calibration import Calibrated, Rounding
 from convert.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ from dumps.spool import Spool
 from dumps.weights import Unread
 from parity.cache import Cache
 from parity.errors import ParityError
+from parity.inputs.kinds import files_in
 from parity.progress import counted, log, waiting
 from parity.studies.quant import rounding
 from parity.studies.quant.covariances import covariances
@@ -85,19 +86,17 @@ class Calibration:
                         feedback(1).costs.mean() / inputs.covariance().diagonal().mean()
                     )
                     for type in types[source]:
-                        tries = (feedback(caution).rounded(values, type) for caution in _CAUTIONS)
-                        whole = (
-                            seal.sealed(values, data, type, self._checkpoint.base is not None)
-                            for data in tries
-                        )
-                        near = (
-                            data
-                            for data in whole
-                            if weight_check.strays(values, data, type) < 0.95 * weight_check.CALIBRATED_SLACK
-                        )
-                        if (data := next(near, None)) is not None:
+                        if (data := self._sealed(values, type, feedback)) is not None:
                             self._bytes[f"{source} {type}"] = data
                     advance()
+
+    def _sealed(self, values: Array, type: str, feedback: Callable[[float], Feedback]) -> Array | None:
+        for caution in _CAUTIONS:
+            data = feedback(caution).rounded(values, type)
+            data = seal.sealed(values, data, type, self._checkpoint.base is not None)
+            if weight_check.strays(values, data, type) < 0.95 * weight_check.CALIBRATED_SLACK:
+                return data
+        return None
 
     @torch.no_grad()
     def losses(
@@ -114,38 +113,19 @@ class Calibration:
                 plain[source] = np.concatenate([weight_types.encode(rows, types[source]) for rows in chunks])
             return plain[source]
 
-        def values(matrix: Unread, rows: object = slice(None)) -> Tensor:
-            parts = [weight_types.decode(data(name)[rows], types[name]) for name in matrix.names]  # type: ignore[call-overload]
-            return torch.from_numpy(np.concatenate(parts))
+        def values(matrix: Unread, rows: Any) -> Array:
+            return np.concatenate(
+                [weight_types.decode(data(name)[rows], types[name]) for name in matrix.names]
+            )
 
-        def product(x: Tensor, matrix: Unread) -> Tensor:
-            return rounding.activations(x, rounding.kind_for(types[matrix.name])) @ values(matrix).T
-
-        def rows(ids: Tensor, table: Unread) -> Tensor:
-            return values(table, ids.reshape(-1).numpy()).reshape(*ids.shape, -1)
-
+        layers = rounding.as_in_ggml(lambda matrix: types[matrix.name], values)
         return [
-            self._listener.loss(number, product, rows)
-            for number in counted("trying what was held back", numbers)
+            self._listener.loss(number, *layers) for number in counted("trying what was held back", numbers)
         ]
 
 
 def mean(losses: Sequence[tuple[float, float]]) -> float:
     return sum(total for total, _ in losses) / (sum(count for _, count in losses) or 1)
-
-
-def _texts(paths: Sequence[Path]) -> Iterator[Path]:
-    for path in paths:
-        inside = sorted(
-            each
-            for each in path.rglob("*")
-            if each.suffix.lower() in _TEXTS and not each.name.startswith(".")
-        )
-        if path.is_dir() and not inside:
-            raise ParityError(
-                f"{path} holds no texts.\nPass files, or a folder with some that end in {' or '.join(_TEXTS)}."
-            )
-        yield from inside or [path]
 
 
 def _pieces(reference: Reference, paths: Sequence[Path]) -> tuple[list[Array], list[Path]]:
@@ -154,7 +134,9 @@ def _pieces(reference: Reference, paths: Sequence[Path]) -> tuple[list[Array], l
         return [piece for clip in clips for piece in pieces_of(clip, reference)], [
             clip.file for clip in clips if clip.file
         ]
-    files = list(_texts(paths))
+    files = [
+        each for path in paths for each in (files_in(path, _TEXTS, "texts") if path.is_dir() else [path])
+    ]
     texts = list(filter(None, (read_text(path).strip() for path in files)))
     clips = reference.inputs.clips(texts) if texts else []
     return [
@@ -176,7 +158,7 @@ def calibrate(
     refuse_overwrite(outputs, files)
     heard, held = split(pieces, reference.architecture.input.shortest)
     log(f"calibrating on {len(heard)} of {len(heard + held)} pieces")
-    with Cache() as store, torch.no_grad():
+    with Cache() as store:
         listener = (
             Speech(UpstreamTexts(reference, DecodeOptions(), store), heard + held)
             if arch in DECODERS

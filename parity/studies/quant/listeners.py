@@ -12,7 +12,7 @@ from dumps.decoders.streamed import Product, Rows, Streamed
 from dumps.format import Array
 from dumps.spool import Spool
 from parity.progress import counted
-from parity.studies.quant.divergence import divergence
+from parity.studies.quant.divergence import Divergence, divergence
 from parity.subjects.reference import Reference
 from parity.transcripts.upstream import UpstreamTexts
 
@@ -47,8 +47,10 @@ class Speech(Listener):
 
     measure = "KL"
 
+    @torch.no_grad()
     def __init__(self, upstream: UpstreamTexts, pieces: Sequence[Array]) -> None:
-        self._model, self._pieces, self._encoded, self._heard = upstream.model, pieces, Spool(), []
+        self._model, self._pieces, self._heard = upstream.model, pieces, []
+        self._encoded, self._expected = Spool(), Spool()
         for number in counted("transcribing with upstream", range(len(pieces))):
             self._encoded[str(number)] = (encoded := self._encode(number)).numpy()
             self._heard.append(upstream.heard(pieces[number], encoded))
@@ -68,10 +70,23 @@ class Speech(Listener):
         )
         return self._model.scores(encoded, heard.prompt, heard.tokens)
 
-    def loss(self, number: int, product: Product, rows: Rows) -> tuple[float, float]:
+    def _upstreams(self, number: int) -> Tensor:
+        if str(number) not in self._expected:
+            self._expected[str(number)] = self._scores(number).numpy()
+        return torch.from_numpy(self._expected[str(number)])
+
+    def tokens(self, number: int) -> int:
+        return len(self._upstreams(number))
+
+    @torch.no_grad()
+    def follow(self, number: int, product: Product, rows: Rows, encoded: Array | None = None) -> Divergence:
+        """With other weights in the decoder, and in the encoder too unless its output is given."""
         with self.using(product, rows):
-            actual = self._scores(number, self._encode(number))
-        found = divergence(actual, self._scores(number))
+            actual = self._scores(number, self._encode(number) if encoded is None else torch.tensor(encoded))
+        return divergence(actual, self._upstreams(number))
+
+    def loss(self, number: int, product: Product, rows: Rows) -> tuple[float, float]:
+        found = self.follow(number, product, rows)
         return found.kl * found.tokens, found.tokens
 
 

@@ -1,8 +1,6 @@
 """What each type loses, which tensors matter, and the search with its check."""
 
-import importlib.util
 import math
-import shutil
 import statistics
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -14,8 +12,6 @@ from convert.formats.base import Format
 from convert.formats.recipe import Recipe
 from convert.formats.weight_types import FLOATS
 from parity.engines.ggml import Native
-from parity.engines.presets import WhisperCpp
-from parity.engines.transcribe import TranscribeCpp
 from parity.errors import ParityError
 from parity.inputs.clip import Clip
 from parity.progress import log
@@ -24,7 +20,7 @@ from parity.studies.quant.search import Found, damage, search
 from parity.studies.quant.trials import Measure, Point, Trials
 from parity.transcripts.pieces import pieces_of
 from parity.transcripts.result import TranscriptSet
-from parity.transcripts.study import TranscriptStudy
+from parity.transcripts.study import TranscriptStudy, runtimes_for
 from parity.transcripts.upstream import UpstreamTexts
 
 _FEW_TOKENS = 200  # about a minute of speech
@@ -110,12 +106,8 @@ def _aim(study: Study) -> float:
 def run(upstream: UpstreamTexts, engine: Native, request: Request) -> Study:
     reference, study, texts = upstream.reference, Study(request), None
     format = request.format or registry.holding(reference.architecture.name)[0]
-    kind: type[WhisperCpp | TranscribeCpp] = (
-        WhisperCpp if format.name in WhisperCpp.formats else TranscribeCpp
-    )
-    has_runtime = (
-        shutil.which(WhisperCpp.program) if kind is WhisperCpp else importlib.util.find_spec("transcribe_cpp")
-    )
+    kind = runtimes_for(format)[0]
+    has_runtime = kind.is_installed()
     missing = f"{kind.name} is not installed"
     if request.max_wer is not None and not has_runtime:
         raise ParityError(f"--max-wer needs a runtime, and {missing}.\nInstall it, or leave --max-wer out.")

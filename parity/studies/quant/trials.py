@@ -15,14 +15,16 @@ from convert.calibration import Calibrated, by_source
 from convert.formats import registry, weight_types
 from convert.formats.base import Format
 from convert.formats.recipe import Recipe, keep_rules
+from convert.formats.stored import StoredModel
 from dumps.format import Array
 from dumps.spool import Spool
+from dumps.weights import Unread
 from parity.engines.ggml import Native
 from parity.progress import counted, waiting
 from parity.runs.run import task_of
-from parity.studies.quant import sensitivity
+from parity.studies.quant import rounding, sensitivity
 from parity.studies.quant.calibration import Calibration
-from parity.studies.quant.divergence import UpstreamScores, pooled
+from parity.studies.quant.divergence import Divergence, pooled
 from parity.studies.quant.listeners import Speech
 from parity.studies.quant.sensitivity import Costs
 from parity.subjects.file import ModelFile
@@ -50,6 +52,7 @@ class Point:
     check_kl: float | None = None
     check_unchanged: float | None = None
     agreement: float | None = None  # the share of frames with the same greedy CTC token as the f32 file
+    pieces: Sequence[Divergence] = field(default=(), compare=False)  # the search's, and then the unseen
     spoken: TranscriptSet | None = field(default=None, compare=False)  # in its runtime, on that audio too
 
     def on(self, measure: Measure, unseen: bool = False) -> float:
@@ -78,9 +81,7 @@ class Trials:
         self._plan = self.format.plan(self.arch, checkpoint)
         self.tensors = self._plan.tensors
         self._by_source = {source: tensor for tensor in self.tensors for source in tensor.sources}
-        self._teacher = UpstreamScores(
-            upstream, self._pieces, {name: each.name for name, each in self._by_source.items()}
-        )
+        self._teacher = Speech(upstream, self._pieces)
         self._written: Recipe | None = None
         # The decoder is not run from this file, so it may be of any type.
         exact = {
@@ -113,7 +114,9 @@ class Trials:
     @property
     def tokens(self) -> tuple[int, int]:
         """How many places a KL is the mean of: in the search's audio, and in the unseen."""
-        seen, unseen = (sum(map(self._teacher.tokens, each)) for each in (self._search, self._check))
+        seen, unseen = (
+            sum(self._teacher.tokens(int(n)) for n in each) for each in (self._search, self._check)
+        )
         return seen, unseen
 
     def file(self, name: str | None = None) -> ModelFile:
@@ -145,7 +148,7 @@ class Trials:
             self._written = recipe
         outputs, seconds = self._encode(self._search + self._check * unseen, timed)
         file, figures = self.format.open(self._scratch), dict[str, Any]()
-        followed = self._teacher.follow(file, outputs)
+        followed = self._follow(file, outputs)
         for prefix, numbers in (("", self._search), ("check_", self._check * unseen)):
             if numbers:
                 whole = pooled([followed[number] for number in numbers])
@@ -155,7 +158,21 @@ class Trials:
             same = [outputs[each].argmax(axis=1) == self._baseline[each].argmax(axis=1) for each in outputs]
             figures["agreement"] = float(np.concatenate(same).mean())
         encoder = sum(file.tensors[tensor.name].nbytes for tensor in self.tensors if tensor.encoder)
-        return Point(name, self._scratch.stat().st_size, encoder, seconds, **figures)
+        return Point(
+            name, self._scratch.stat().st_size, encoder, seconds, pieces=list(followed.values()), **figures
+        )
+
+    def _follow(self, file: StoredModel, outputs: Mapping[str, Array]) -> dict[str, Divergence]:
+        def type_of(matrix: Unread) -> str:
+            return file.tensors[self._by_source[matrix.name].name].type
+
+        def values(matrix: Unread, rows: Any) -> Array:
+            return weight_types.decode(file.rows(self._by_source[matrix.name].name)[rows], type_of(matrix))
+
+        layers = rounding.as_in_ggml(type_of, values)
+        return {
+            n: self._teacher.follow(int(n), *layers, outputs[n]) for n in counted("decoding", list(outputs))
+        }
 
     def _error(self, outputs: Mapping[str, Array], numbers: Sequence[str]) -> float:
         errors = sum(
