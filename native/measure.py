@@ -4,9 +4,12 @@ from native import _engine
 from native.machine import thread_count
 
 
-def fma_peak(threads: int | None = None) -> float:
-    """The float32 GFLOP/s that `threads` threads reach on multiply-adds alone: no product can be faster."""
-    return _engine.fma_peak(thread_count(threads))
+def fma_peak(threads: int | None = None, precision: str = "f32") -> float:
+    """The GFLOP/s that `threads` threads reach on multiply-adds alone: no product can be faster.
+
+    They use the instruction that the products of an encoder with this `precision` do.
+    """
+    return _engine.fma_peak(thread_count(threads), precision)
 
 
 def instruction_sets() -> list[str]:

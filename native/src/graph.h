@@ -23,10 +23,11 @@ struct Tap {
     int rank;
 };
 
-// What a profile shows for a node that ggml knows only as a custom operation.
+// What a node does that ggml knows only as a custom operation.
 struct Work {
     const char* name;
     double flops;
+    bool may_round = false, rounds = false;  // its input: on some processor, and on this one
 };
 
 struct Graph {

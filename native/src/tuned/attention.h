@@ -19,11 +19,13 @@ struct Queries {
     float q[kWidestHead][kPanel];  // times log2(e) / sqrt(width)
     float sums[kHeadStride][kPanel];
     float largest[kPanel], total[kPanel];
+    float scales[kPanel];  // if q is rounded
 };
 
 struct AttentionScratch {
     float k[kBlockKeys][kHeadStride], v[kBlockKeys][kHeadStride];
     float scores[kBlockKeys][kPanel];
+    float key_scales[kBlockKeys], value_lengths[kBlockKeys], channel_scales[kHeadStride];  // likewise
     Queries panels[kBlockQueries / kPanel];
 };
 static_assert(sizeof(AttentionScratch) <= kScratchBytes && kBlockKeys % kTileRows == 0);
@@ -45,13 +47,47 @@ struct Lookahead {
     }
 };
 
-// These three stand apart so that their loops have the registers to themselves.
-template <int Vecs>
-__attribute__((noinline)) void score_tile(const float* keys, const Queries& panel, int64_t width,
-                                          float* scores, Vec* largest) {
+// A vector of queries' weights in one block: their sum, and their scale if they are rounded.
+struct Weighed {
+    Vec total, scale;
+};
+
+// The arithmetic of attention in float32. short_attention.h has the other.
+struct FloatHeads {
+    using Operation = MultiplyAdd;
+
+    static int64_t words(int64_t values) { return values; }
+    static void prepare_queries(Queries&, int64_t, int64_t) {}
+    static void prepare_keys(AttentionScratch&, int64_t, int64_t) {}
+    static ALWAYS_INLINE Vec score(Vec sum, const float*, const float*) { return sum; }
+    static ALWAYS_INLINE Vec value(Vec sum, const float*, Vec) { return sum; }
+
+    // Turns a vector of queries' scores into weights.
+    static __attribute__((noinline)) Weighed weigh(AttentionScratch& s, int lane, int64_t keys, Vec largest) {
+        Vec total{};
+        for (int64_t key = 0; key < keys; key += kTileRows) {
+            Vec weights[kTileRows];
+            EACH(kTileRows) weights[i] = load(&s.scores[key + i][lane]) - largest;
+            exp2(weights);
+            EACH(kTileRows) store(&s.scores[key + i][lane], weights[i]);
+            EACH(kTileRows / 2) total += weights[2 * i] + weights[2 * i + 1];
+        }
+        return {total, Vec{}};
+    }
+};
+
+// These two stand apart so that their loops have the registers to themselves.
+template <class Heads, int Vecs>
+__attribute__((noinline)) void score_tile(AttentionScratch& s, int64_t key, const Queries& panel,
+                                          int64_t width, Vec* largest) {
     Tile<Vecs> tile{};
-    accumulate(tile, [&](int r, int64_t c) { return keys + r * kHeadStride + c; }, panel.q, width);
-    tile.each([&](int r, int v, Vec score) { store(scores + r * kPanel + v * kLanes, score); });
+    const float* keys = s.k[key];
+    const auto word = [&](int r, int64_t c) { return keys + r * kHeadStride + c; };
+    accumulate<typename Heads::Operation>(tile, word, panel.q, Heads::words(width));
+    tile.each([&](int r, int v, Vec& sum) {
+        sum = Heads::score(sum, &s.key_scales[key + r], &panel.scales[v * kLanes]);
+        store(&s.scores[key + r][v * kLanes], sum);
+    });
     EACH(Vecs) {
         Vec most = largest[i];
         UNROLLED for (int r = 0; r < kTileRows; ++r) most = max(tile.at[r][i], most);
@@ -59,41 +95,30 @@ __attribute__((noinline)) void score_tile(const float* keys, const Queries& pane
     }
 }
 
-// Turns a vector of queries' scores into weights, and gives their sum.
-__attribute__((noinline)) Vec weigh(float* scores, int64_t keys, Vec largest) {
-    Vec total{};
-    for (int64_t key = 0; key < keys; key += kTileRows, scores += kTileRows * kPanel) {
-        Vec weights[kTileRows];
-        EACH(kTileRows) weights[i] = load(scores + i * kPanel) - largest;
-        exp2(weights);
-        EACH(kTileRows) store(scores + i * kPanel, weights[i]);
-        EACH(kTileRows / 2) total += weights[2 * i] + weights[2 * i + 1];
-    }
-    return total;
-}
-
-template <int Vecs, int Channels>
-__attribute__((noinline)) void value_tile(const float* values, const float* weights, int64_t keys,
-                                          const Vec* decay, float* sums) {
+template <class Heads, int Vecs, int Channels>
+__attribute__((noinline)) void value_tile(const AttentionScratch& s, int64_t channel, Queries& panel,
+                                          int64_t keys, const Vec* decay, const Vec* scales) {
     Tile<Vecs, Channels> tile{};
-    accumulate(tile, [&](int r, int64_t key) { return values + key * kHeadStride + r; }, weights, keys);
+    const float* values = &s.v[0][channel];
+    const auto word = [&](int r, int64_t key) { return values + key * kHeadStride + r; };
+    accumulate<typename Heads::Operation>(tile, word, s.scores, Heads::words(keys));
     tile.each([&](int r, int v, Vec sum) {
-        float* to = sums + r * kPanel + v * kLanes;
-        store(to, fma(load(to), decay[v], sum));
+        float* to = &panel.sums[channel + r][v * kLanes];
+        store(to, fma(load(to), decay[v], Heads::value(sum, &s.channel_scales[channel + r], scales[v])));
     });
 }
 
 // Takes in the block of `keys` in scratch. Query i of the panel sees keys 0 to `visible` + i.
-template <int Vecs>
+template <class Heads, int Vecs>
 void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t keys, int64_t visible,
                   Lookahead& ahead) {
-    Vec largest[Vecs], decay[Vecs], unused[Vecs]{};
+    Vec largest[Vecs], decay[Vecs], scales[Vecs], unused[Vecs]{};
     EACH(Vecs) largest[i] = load(&panel.largest[i * kLanes]);
     // The keys before this one come in whole tiles, and every query sees them.
     const int64_t clear = least(keys, visible < 0 ? 0 : visible + 1) / kTileRows * kTileRows;
     for (int64_t key = 0; key < keys; key += kTileRows) {
         ahead();
-        score_tile<Vecs>(s.k[key], panel, width, s.scores[key], key < clear ? largest : unused);
+        score_tile<Heads, Vecs>(s, key, panel, width, key < clear ? largest : unused);
     }
     for (int64_t key = clear; key < ceil_div(keys, kTileRows) * kTileRows; ++key) {
         const int64_t blind = key < keys ? least(key - visible, Vecs * kLanes) : Vecs * kLanes;
@@ -104,7 +129,8 @@ void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t ke
     EACH(Vecs) decay[i] = load(&panel.largest[i * kLanes]) - largest[i];
     exp2(decay);
     EACH(Vecs) {
-        const Vec total = weigh(&s.scores[0][i * kLanes], keys, largest[i]);
+        const auto [total, scale] = Heads::weigh(s, i * kLanes, keys, largest[i]);
+        scales[i] = scale;
         store(&panel.largest[i * kLanes], largest[i]);
         store(&panel.total[i * kLanes], fma(load(&panel.total[i * kLanes]), decay[i], total));
     }
@@ -112,9 +138,8 @@ void attend_block(AttentionScratch& s, Queries& panel, int64_t width, int64_t ke
     // A tile or two of four channels make up the usual widths, 64 and 128, with none to spare.
     int64_t channel = 0;
     for (; channel < width && width - channel != 4 && width - channel != 8; channel += kTileRows)
-        value_tile<Vecs, kTileRows>(&s.v[0][channel], s.scores[0], keys, decay, panel.sums[channel]);
-    for (; channel < width; channel += 4)
-        value_tile<Vecs, 4>(&s.v[0][channel], s.scores[0], keys, decay, panel.sums[channel]);
+        value_tile<Heads, Vecs, kTileRows>(s, channel, panel, keys, decay, scales);
+    for (; channel < width; channel += 4) value_tile<Heads, Vecs, 4>(s, channel, panel, keys, decay, scales);
 }
 
 // A head's part of `count` rows, with zeros wherever a partial tile reads past it: stale subnormals are slow.
@@ -161,21 +186,26 @@ void end_queries(const AttentionTask& t, int64_t first, const Queries& panel) {
     }
 }
 
+template <class Heads>
 void attention(const AttentionTask& t, void* memory) {
     auto& s = *static_cast<AttentionScratch*>(memory);
-    for (int64_t i = 0; i < t.queries; i += kLanes) begin_queries(t, i, s.panels[i / kPanel]);
+    for (int64_t i = 0; i < t.queries; i += kLanes) {
+        begin_queries(t, i, s.panels[i / kPanel]);
+        Heads::prepare_queries(s.panels[i / kPanel], i % kPanel, t.width);
+    }
     const int64_t end = t.causal ? t.first_query + t.queries : t.length;
     for (int64_t first = 0; first < end; first += kBlockKeys) {
         const int64_t keys = least(kBlockKeys, end - first);
         copy_head(s.k, t.k, first, keys, t.width);
         copy_head(s.v, t.v, first, keys, t.width);
+        Heads::prepare_keys(s, keys, t.width);
         Lookahead ahead{t, first + keys, least(first + keys + kBlockKeys, end)};
         for (int64_t i = 0; i < t.queries; i += kPanel) {
             const int64_t visible = t.causal ? t.first_query + i - first : keys;
             if (visible + kPanel <= 0) continue;
             with_vectors(t.queries - i, [&](auto n) {
-                attend_block<n.value>(s, s.panels[i / kPanel], t.width, least(keys, visible + kPanel),
-                                      visible, ahead);
+                attend_block<Heads, n.value>(s, s.panels[i / kPanel], t.width, least(keys, visible + kPanel),
+                                             visible, ahead);
             });
         }
     }

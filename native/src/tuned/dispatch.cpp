@@ -65,14 +65,17 @@ std::vector<ProductTask> product_tasks(const Routines& routines, int64_t rows, i
     return tasks;
 }
 
-double fma_peak(int threads) {
+double fma_peak(int threads, const std::string& precision) {
     const Routines& routines = chosen_routines();
+    const Spin narrow = precision == "q8"     ? routines.spin_whole
+                        : precision == "bf16" ? routines.spin_bf16
+                                              : nullptr;
+    const Spin spin = narrow ? narrow : routines.spin_f32;
     double best = 0;
     for (int attempt = 0; attempt < 12; ++attempt) {
         const auto started = std::chrono::steady_clock::now();
         std::vector<std::future<double>> spinners;
-        for (int i = 0; i < threads; ++i)
-            spinners.push_back(std::async(std::launch::async, routines.spin, 1 << 23));
+        for (int i = 0; i < threads; ++i) spinners.push_back(std::async(std::launch::async, spin, 1 << 23));
         double flops = 0;
         for (auto& spinner : spinners) flops += spinner.get();
         best = std::max(

@@ -1,6 +1,7 @@
 // Which routines this processor runs, and how their work is cut into tasks.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "routines.h"
@@ -14,7 +15,8 @@ const Routines& chosen_routines();
 
 std::vector<ProductTask> product_tasks(const Routines& routines, int64_t rows, int64_t width, int threads);
 
-// The GFLOP/s that `threads` threads reach together on multiply-adds alone.
-double fma_peak(int threads);
+// The GFLOP/s that `threads` threads reach together on multiply-adds alone, by the instruction that
+// products use at this precision.
+double fma_peak(int threads, const std::string& precision);
 
 }  // namespace engine::tuned

@@ -70,6 +70,7 @@ const void* unpack_integers(const Panels& weights, const char* from, int64_t dep
 template <int Group>
 struct Integers {
     typedef int8_t Narrow __attribute__((vector_size(kLanes)));
+    static constexpr bool kRounds = true;
     static constexpr int kWords = Group / kPerWord, kParts = Group / kLanes;
     const Coding coding;
 
@@ -107,41 +108,45 @@ struct Integers {
 
     static constexpr auto prepare_panel = unpack_integers;
 
+    // Half a tile, so that the registers hold its integer sums and its float sums too.
     template <int Vecs>
-    __attribute__((noinline)) void multiply(const Step& step, Sums& sums) const {
+    __attribute__((noinline)) void half(const Step& step, int column, const char* ahead, int64_t pace,
+                                        Sums& sums) const {
         const Unpacked& panel = *static_cast<const Unpacked*>(step.panel);
         const Prepared* x = step.x;
-        constexpr int lines = (kPanel + 31) / 32;  // prefetched for each group
-        const int64_t groups = step.depth / Group, pace = step.pace(lines * groups);
-        Tile<Vecs> tile{};
+        const int64_t groups = step.depth / Group;
+        Tile<Vecs> total{}, whole;
         if (coding.mins)
-            accumulate(tile, [&](int r, int64_t g) { return &x[r].totals[g]; }, panel.mins, groups);
-        tile.each([&](int r, int v, Vec sum) { store(&sums[r][v * kLanes], sum); });
-        const char* ahead = step.ahead;
+            accumulate(
+                total, [&](int r, int64_t g) { return &x[r].totals[g]; }, &panel.mins[0][column], groups);
         for (int64_t g = 0; g < groups; ++g) {
-            asm("" ::: "memory");  // keeps `sums` in memory: the registers hold the integer sums
-            EACH(lines) __builtin_prefetch(ahead, 0, 2), ahead += pace;
-            tile.each([&](int r, int, Vec& sum) {
+            __builtin_prefetch(ahead, 0, 2), ahead += pace;
+            whole.each([&](int r, int, Vec& sum) {
                 sum = Dot::kKeepsZero ? splat(load<float>(&x[r].offsets[g])) : Vec{};
             });
             const auto word = [&](int r, int64_t k) { return &x[r].values[g * kWords + k]; };
-            EACH(kWords) add_step<Dot>(tile, word, panel.values[g * kWords], i);
-            Vec scales[Vecs];
-            EACH(Vecs) scales[i] = load(&panel.scales[g][i * kLanes]);
-            UNROLLED for (int r = 0; r < kTileRows; ++r) {
-                const Vec scale = splat(x[r].scales[g]);
-                EACH(Vecs) {
-                    float* to = &sums[r][i * kLanes];
-                    store(to, fma(as_floats(Ints(tile.at[r][i])) * scales[i], scale, load(to)));
-                }
-            }
+            EACH(kWords) add_step<Dot>(whole, word, &panel.values[g * kWords][column], i);
+            total.each([&](int r, int v, Vec& sum) {
+                const Vec scale = load(&panel.scales[g][column + v * kLanes]) * x[r].scales[g];
+                sum = MultiplyAdd()(as_floats(Ints(whole.at[r][v])), scale, sum);
+            });
         }
+        total.each([&](int r, int v, Vec sum) { store(&sums[r][column + v * kLanes], sum); });
+    }
+
+    template <int Vecs>
+    void multiply(const Step& step, Sums& sums) const {
+        const int64_t groups = step.depth / Group, pace = step.pace(2 * groups);
+        half<(Vecs < 2 ? Vecs : 2)>(step, 0, step.ahead, pace, sums);
+        if constexpr (Vecs > 2) half<Vecs - 2>(step, 2 * kLanes, step.ahead + groups * pace, pace, sums);
     }
 };
 
 #ifdef ROUTINES_AVX512
 // x is rounded to bf16, to nearest even, and multiplied two values at a time.
 struct Bf16 {
+    static constexpr bool kRounds = true;
+
     explicit Bf16(Storage) {}
 
     static void prepare_row(const float* x, int64_t depth, Prepared& to) {

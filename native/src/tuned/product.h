@@ -11,7 +11,7 @@
 namespace engine::tuned {
 namespace {
 
-constexpr int kSlice = (kPanel > 16 ? 2 : 3) * kLongestBlock;
+constexpr int kSlice = 3 * kLongestBlock;
 constexpr int kLongestSum = 512;         // of floats; longer ones are cut in two, to keep rounding small
 constexpr int kBlockRows = 192;          // a block of x and two panels of weights stay in L2
 constexpr int kRowStride = kSlice + 16;  // not a power of two, which would share cache sets
@@ -91,6 +91,8 @@ void decode_panel(const Panels& weights, const char* from, int64_t depth, Unpack
 
 // Products in float32. Narrower weights are widened a slice at a time, so x is never rounded.
 struct Exact {
+    static constexpr bool kRounds = false;
+
     explicit Exact(Storage) {}
 
     static void prepare_row(const float*, int64_t, Prepared&) {}
@@ -168,6 +170,10 @@ void finish(const Product& p, const Sums& sums, int64_t row, int64_t rows, int64
         ROLLED for (int64_t c = 0; c < columns; c += kLanes) put(c, columns - c, rows - 1);
 }
 
+ALWAYS_INLINE void prefetch_floats(const float* first, int64_t count) {
+    for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(first + i, 0, 2);
+}
+
 ALWAYS_INLINE void prefetch_tile(const float* first, int64_t stride, int64_t rows) {
     for (int64_t r = 0; r < rows; ++r)
         UNROLLED for (int c = 0; c < kPanel; c += 16) __builtin_prefetch(first + r * stride + c, 0, 2);
@@ -178,7 +184,8 @@ void product(const Product& p, const ProductTask& task, void* memory) {
     auto& scratch = *static_cast<ProductScratch*>(memory);
     const Panels& w = p.weights;
     const Arithmetic arithmetic(w.type.storage);
-    const int64_t slice = ceil_div(ceil_div(w.depth, ceil_div(w.depth, kSlice)), w.quantum) * w.quantum;
+    constexpr int64_t deepest = kPanel > 16 && !Arithmetic::kRounds ? 2 * kLongestBlock : kSlice;  // for L1
+    const int64_t slice = ceil_div(ceil_div(w.depth, ceil_div(w.depth, deepest)), w.quantum) * w.quantum;
     const int64_t tiles = ceil_div(task.rows, kTileRows), end_panel = task.first_panel + task.panels;
     const auto panel_at = [&](int64_t panel, int64_t k) {
         return w.data + panel * w.panel_bytes + k / w.quantum * w.quantum_bytes;
@@ -188,6 +195,8 @@ void product(const Product& p, const ProductTask& task, void* memory) {
         const int64_t depth = least(slice, w.depth - k);
         const bool first = k == 0, last = k + depth == w.depth;
         for (int64_t r = 0; r < tiles * kTileRows; ++r) {  // a last, short tile repeats its last row
+            if (Arithmetic::kRounds && first && !p.patches && r + 2 < task.rows)
+                prefetch_floats(p.x.data + (task.first_row + r + 2) * p.x.stride, depth);
             scratch.slices[r] =
                 slice_of(p, task.first_row + least(r, task.rows - 1), k, depth, scratch.x[r].values);
             arithmetic.prepare_row(scratch.slices[r], depth, scratch.x[r]);
@@ -205,6 +214,11 @@ void product(const Product& p, const ProductTask& task, void* memory) {
                 if (last && p.residual.data)
                     prefetch_tile(p.residual.data + row * p.residual.stride + column, p.residual.stride,
                                   rows);
+                // The last panels each prefetch a row of this tile's next slice of x.
+                if (const int64_t left = end_panel - 1 - panel;
+                    Arithmetic::kRounds && !last && !p.patches && left < rows)
+                    prefetch_floats(p.x.data + (row + left) * p.x.stride + k + depth,
+                                    least(slice, w.depth - k - depth));
                 alignas(64) Sums sums;
                 const Step step{&scratch.slices[r], &scratch.x[r], weights, depth, next, share};
                 with_vectors(w.width - column,

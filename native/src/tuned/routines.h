@@ -91,6 +91,9 @@ struct FilterRow {
 // The whole numbers that a product rounds to: dot_products.h and short_products.h say how.
 enum class Whole { none, bytes, shorts };
 
+// Runs nothing but a product's own instruction, and returns how many multiplications and additions that was.
+using Spin = double (*)(int64_t rounds);
+
 struct Routines {
     const char* name;
     int64_t panel, tile_rows, block_rows, block_queries;
@@ -100,12 +103,13 @@ struct Routines {
 
     void (*product)(const Product&, const ProductTask&, void* scratch);
     void (*attention)(const AttentionTask&, void* scratch);
+    // Faster, and about as sharp as f16. It is not for causal attention, and may be null.
+    void (*coarse_attention)(const AttentionTask&, void* scratch);
     void (*layer_norm)(const float* x, const float* gain, const float* bias, float epsilon, int64_t width,
                        float* y);
     void (*log_softmax)(const float* x, int64_t width, float* y);
     void (*fsmn)(const FilterRow&);
-    // Runs nothing but multiply-adds, and returns how many floating-point operations that was.
-    double (*spin)(int64_t rounds);
+    Spin spin_f32, spin_whole, spin_bf16;  // null where no product has such an instruction
 };
 
 extern const Routines portable, neon_dot, avx2, avx512, avx512_vnni, avx512_bf16;

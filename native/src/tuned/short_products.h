@@ -2,20 +2,19 @@
 //
 // AVX2's product of bytes saturates, and the steps that avoid that cost what it gains. In 16 bits there is
 // room to do without a scale for each group: a slice of a row of x gets one scale, and so does a slice of a
-// column of weights. The scales bound the lengths of the two as vectors, and so their dot product, which then
-// fits 32 bits. Each side is rounded by about 3e-4 of its typical size, a twentieth of what q8_0 rounds by.
+// column of weights. Each side is rounded by about 3e-4 of its typical size, a twentieth of what q8_0 rounds
+// by.
 #pragma once
 
 #include "product.h"
+#include "shorts.h"
 
 namespace engine::tuned {
 namespace {
 
 typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
 
-// Before rounding, which moves a value of x by up to 0.5 and a weight by up to 1.5.
-constexpr float kLongestRow = 32700, kLongestColumn = 65000;
-static_assert(kSlice <= 32 * 32 && (kLongestRow + 0.5 * 32) * (kLongestColumn + 1.5 * 32) < 0x1p31);
+static_assert(kSlice <= kMostShorts);
 
 // Each lane's nearest integer, in both halves of its word.
 ALWAYS_INLINE Shorts twice_nearest(Vec x) {
@@ -24,6 +23,8 @@ ALWAYS_INLINE Shorts twice_nearest(Vec x) {
 }
 
 struct ShortIntegers {
+    static constexpr bool kRounds = true;
+
     explicit ShortIntegers(Storage) {}
 
     static void prepare_row(const float* x, int64_t depth, Prepared& to) {
@@ -32,9 +33,8 @@ struct ShortIntegers {
                 const Vec value = load(x + k + i * kLanes);
                 squares[i] = fma(value, value, squares[i]);
             }
-        // The small term makes up for squares that underflow. NaN and infinity travel in the scale.
         const double length =
-            __builtin_sqrt(sum_of(squares[0] + squares[1] + squares[2] + squares[3]) + 1e-34);
+            __builtin_sqrt(sum_of(squares[0] + squares[1] + squares[2] + squares[3]) + kLeastSquares);
         to.scales[0] = float(length / kLongestRow);
         const Vec factor = splat(float(kLongestRow / length));
         for (int64_t k = 0; k < depth; k += 2 * kLanes) {
@@ -69,7 +69,7 @@ struct ShortIntegers {
             const Vec bound = magnitude(reach(g)) + magnitude(middle(g));
             squares = fma(bound, bound, squares);
         }
-        const Vec scale = _mm256_sqrt_ps(squares * float(coding.group)) / kLongestColumn;
+        const Vec scale = root(squares * float(coding.group)) / kLongestColumn;
         const Vec factor = scale > 0 ? 1 / scale : Vec{};
         for (int64_t g = 0; g < groups; ++g) {
             const __m256i times = __m256i(twice_nearest(reach(g) * factor));
@@ -82,15 +82,6 @@ struct ShortIntegers {
         store(&to.scales[0][c], scale);
     }
 
-    // Sums may wrap on their way.
-    struct PairDot {
-        ALWAYS_INLINE Vec operator()(Vec x, Vec weights, Vec sum) const {
-            Vec pairs;
-            asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(pairs) : "x"(weights), "x"(x));
-            return sum;
-        }
-    };
-
     template <int Vecs>
     __attribute__((noinline)) static void multiply(const Step& step, Sums& sums) {
         const Unpacked& panel = *static_cast<const Unpacked*>(step.panel);
@@ -98,7 +89,7 @@ struct ShortIntegers {
         const int64_t words = step.depth / 2;
         Tile<Vecs> tile{};
         const auto word = [&](int r, int64_t k) { return &x[r].values[k]; };
-        accumulate<PairDot>(tile, word, panel.values, words, step.ahead, step.pace(words / kStepsAtOnce));
+        accumulate<ShortDot>(tile, word, panel.values, words, step.ahead, step.pace(words / kStepsAtOnce));
         tile.each([&](int r, int v, Vec sum) {
             store(&sums[r][v * kLanes],
                   as_floats(Ints(sum)) * load(&panel.scales[0][v * kLanes]) * x[r].scales[0]);

@@ -77,6 +77,11 @@ tuned::WeightType weight_type(ggml_type type) {
             int64_t(ggml_type_size(type)), ggml_get_type_traits(type)->to_float};
 }
 
+Precision precision_of(const tuned::Routines& routines, const tuned::WeightType& type) {
+    if (tuned::holds_codes(type.storage) && routines.whole != tuned::Whole::none) return Precision::q8;
+    return type.storage == tuned::Storage::bf16 && routines.rounds_bf16 ? Precision::bf16 : Precision::f32;
+}
+
 }  // namespace
 
 TunedKernels::TunedKernels(const Device& device, bool flash, int threads)
@@ -109,8 +114,7 @@ const tuned::PackedMatrix& TunedKernels::packed(Scope m, const Shape& shape) {
     ModelFile& file = m.graph().weights.file();
     const Stored& stored = file.tensor(m.name("weight"), shape);
     const tuned::WeightType type = weight_type(stored.type);
-    if (tuned::holds_codes(type.storage) && routines_.whole != tuned::Whole::none) rounds_to(Precision::q8);
-    if (type.storage == tuned::Storage::bf16 && routines_.rounds_bf16) rounds_to(Precision::bf16);
+    rounds_to(precision_of(routines_, type));
 
     const int64_t width = shape[0],
                   kernel_size = shape.size() == 2   ? 1
@@ -136,9 +140,12 @@ Tensor TunedKernels::product(Scope m, const tuned::PackedMatrix& matrix, Tensor 
                              std::vector<tuned::Patch> patches, const Stock& stock) {
     const tuned::Panels weights = matrix.panels();
     const int64_t rows = patches.empty() ? x->ne[1] : int64_t(patches.size());
+    const tuned::Storage storage = weights.type.storage;
     const auto tasks = tuned::product_tasks(routines_, rows, out.width, threads_);
     const Work work{patches.empty() ? "product" : "convolution",
-                    2.0 * double(rows) * double(out.width * weights.depth)};
+                    2.0 * double(rows) * double(out.width * weights.depth),
+                    tuned::holds_codes(storage) || storage == tuned::Storage::bf16,
+                    precision_of(routines_, weights.type) != Precision::f32};
     Tensor bias = out.bias ? m.floats("bias", {out.width}) : nullptr;
     return operation(m, work, stock, {rows, out.width}, {x, bias, out.residual}, int64_t(tasks.size()),
                      [=, patches = std::move(patches)](float* y, int64_t i, void* scratch) {
@@ -192,17 +199,29 @@ Tensor TunedKernels::attention(Scope m, Tensor q, Tensor k, Tensor v, const Atte
     }
     const int64_t count = int64_t(blocks.size());
     const bool causal = shape.causal;
-    const Stock stock = [&] { return stock_.attention(m, q, k, v, shape); };
-    return operation(
-        m, {"attention", 4 * pairs * double(q->ne[0])}, stock, {q->ne[1], q->ne[0]}, {q, k, v},
-        count * shape.heads, [=](float* y, int64_t i, void* scratch) {
-            const Block& block = blocks[i % count];
-            const int64_t head = i / count, row = block.first_row, key_column = head / group * width;
-            routines_.attention({rows_of(q, row, head * width), rows_of(k, row, key_column),
+    // Queries from a product that rounds are far coarser already than 16 bits make them.
+    const auto source = m.graph().work.find(q->view_src ? q->view_src : q);
+    const Work* product = source == m.graph().work.end() || causal ? nullptr : &source->second;
+    const bool coarse = product && product->rounds && routines_.coarse_attention;
+    const auto attend = coarse ? routines_.coarse_attention : routines_.attention;
+    // What it says is the same on every processor, so a frozen graph is too. Its sums are never in f16.
+    const Stock stock = [&] {
+        if (!product || !product->may_round) return stock_.attention(m, q, k, v, shape);
+        const auto rounded = [&](Tensor x) {
+            return ggml_cast(m, ggml_cast(m, x, GGML_TYPE_F16), GGML_TYPE_F32);
+        };
+        return stock_.attention(m, rounded(q), rounded(k), rounded(v), shape);
+    };
+    return operation(m, {"attention", 4 * pairs * double(q->ne[0])}, stock, {q->ne[1], q->ne[0]}, {q, k, v},
+                     count * shape.heads, [=](float* y, int64_t i, void* scratch) {
+                         const Block& block = blocks[i % count];
+                         const int64_t head = i / count, row = block.first_row,
+                                       key_column = head / group * width;
+                         attend({rows_of(q, row, head * width), rows_of(k, row, key_column),
                                  rows_of(v, row, key_column), y + row * q->ne[0] + head * width, q->ne[0],
                                  width, block.length, block.first_query, block.queries, causal},
                                 scratch);
-        });
+                     });
 }
 
 Tensor TunedKernels::fsmn(Scope m, Tensor v, const Memory& shape, Tensor residual) {

@@ -169,11 +169,13 @@ ALWAYS_INLINE void polynomial(Vec (&x)[N], const float (&highest_first)[Terms]) 
     EACH(N) x[i] = y[i];
 }
 
-// 2^x for x <= 0, within 2 ulp. Below 2^-100 it gives 0, which keeps subnormals out of later products.
-template <int N>
-ALWAYS_INLINE void exp2(Vec (&x)[N]) {
-    // The minimax fit of 2^f on [0, 1] in relative error.
-    constexpr float fit[] = {0.00186700234f, 0.0090173753f, 0.0557995848f, 0.240164578f, 0.693151295f, 1};
+// Minimax fits of 2^f on [0, 1] in relative error: within 2 ulp, and within 9e-5.
+constexpr float kFineFit[] = {0.00186700234f, 0.0090173753f, 0.0557995848f, 0.240164578f, 0.693151295f, 1};
+constexpr float kRoughFit[] = {0.0770670f, 0.2276450f, 0.6951168f, 1};
+
+// 2^x for x <= 0. Below 2^-100 it gives 0, which keeps subnormals out of later products.
+template <int N, int Terms = 6>
+ALWAYS_INLINE void exp2(Vec (&x)[N], const float (&fit)[Terms] = kFineFit) {
     Vec fraction[N];
 #ifdef ROUTINES_AVX512
     EACH(N) fraction[i] = _mm512_reduce_ps(x[i], _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);

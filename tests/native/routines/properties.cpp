@@ -264,35 +264,92 @@ void gelu_is_accurate_from_tail_to_tail(const Routines& routines) {
     }
 }
 
+// Gives a head's result, from every task.
+Floats attended(const Routines& routines, decltype(Routines::attention) attend, const Matrix& q,
+                const Matrix& k, const Matrix& v, int64_t length, int64_t width, bool causal) {
+    Floats y(length * width, NAN);
+    for (int64_t first = 0; first < length; first += routines.block_queries)
+        attend({q.rows(), k.rows(), v.rows(), y.data(), width, width, length, first,
+                std::min(routines.block_queries, length - first), causal},
+               dirty_scratch());
+    return y;
+}
+
 void attention_matches(const Routines& routines) {
     const bool is_long = between(0, 9) == 0, causal = between(0, 1);
+    const bool coarse = routines.coarse_attention && !causal && between(0, 1);
     const int64_t length = is_long ? between(140, 560) : between(1, 70);
     const int64_t width =
         is_long ? between(1, 9) : one_of({between(1, 70), 64, between(kWidestHead - 8, kWidestHead)});
-    const float sharpness = float(one_of({1, 10, 1000}));
-    const Matrix q(length, width, sharpness), k(length, width), v(length, width);
-    Floats y(length * width, NAN);
-    for (int64_t first = 0; first < length; first += routines.block_queries)
-        routines.attention({q.rows(), k.rows(), v.rows(), y.data(), width, width, length, first,
-                            std::min(routines.block_queries, length - first), causal},
-                           dirty_scratch());
+    const Matrix q(length, width, float(one_of({1, 10, 1000})));
+    Matrix k(length, width), v(length, width);
+    // Equal rows make the largest sums that their lengths allow. A small value must not drown beside others.
+    const int64_t alike = one_of({0, 0, 0, length});
+    for (int64_t j = 0; j < length; ++j)
+        for (int64_t c = 0; c < width; ++c) {
+            if (j < alike)
+                k.values[j * k.stride + c] = float(k.at(0, c)),
+                                        v.values[j * v.stride + c] = float(v.at(0, c));
+            if (!alike && j % 3 == 0) v.values[j * v.stride + c] /= 1024;
+        }
+    const Floats y = attended(routines, coarse ? routines.coarse_attention : routines.attention, q, k, v,
+                              length, width, causal);
 
-    const std::string what = text("attention ", length, " x ", width, causal ? ", causal" : "");
+    const std::string what =
+        text("attention ", length, " x ", width, causal ? ", causal" : "", coarse ? ", coarse" : "");
+    const double root = std::sqrt(double(width));
+    const auto length_of = [&](const Matrix& x, int64_t row) {
+        return std::sqrt(
+            std::inner_product(x.rows(row).data, x.rows(row).data + width, x.rows(row).data, 0.0));
+    };
     for (int64_t i = 0; i < length; ++i) {
-        std::vector<double> scores(causal ? i + 1 : length);
-        for (size_t j = 0; j < scores.size(); ++j)
-            for (int64_t c = 0; c < width; ++c)
-                scores[j] += q.at(i, c) * k.at(j, c) / std::sqrt(double(width));
-        const double largest = *std::max_element(scores.begin(), scores.end());
+        std::vector<double> scores(causal ? i + 1 : length), slips(scores.size()), sizes(scores.size());
+        for (size_t j = 0; j < scores.size(); ++j) {
+            // A score is a running sum, which rounds at its own size in each step: the slip grows with the
+            // width.
+            for (int64_t c = 0; c < width; ++c) {
+                const double term = q.at(i, c) * k.at(j, c) / root;
+                scores[j] += term, slips[j] += scores[j] * scores[j] + 2 * term * term;
+            }
+            slips[j] = std::sqrt(slips[j] / 12) * FLT_EPSILON;
+            // Two roundings, each in steps of a length over 2^15.
+            if (coarse) slips[j] += length_of(q, i) * length_of(k, j) / root * 0x1p-15 * std::sqrt(2.0 / 12);
+            sizes[j] = length_of(v, j);
+        }
+        const size_t best = std::max_element(scores.begin(), scores.end()) - scores.begin();
+        const double largest = scores[best];
         double total = 0;
         for (double& score : scores) total += score = std::exp(score - largest);
         for (int64_t c = 0; c < width; ++c) {
-            double sum = 0;
-            for (size_t j = 0; j < scores.size(); ++j) sum += scores[j] * v.at(j, c);
-            expect(what, y[i * width + c], sum / total, 1 + sharpness,
-                   3);  // a score's rounding grows with it
+            double sum = 0, size = 0, moved = 0, reach = 0;
+            for (size_t j = 0; j < scores.size(); ++j) sum += scores[j] / total * v.at(j, c);
+            for (size_t j = 0; j < scores.size(); ++j) {
+                const double share = scores[j] / total;
+                size += share * std::abs(v.at(j, c)), reach += share * sizes[j];
+                moved += share * std::expm1(5 * slips[j]) * std::abs(v.at(j, c) - sum);
+            }
+            moved *= std::exp(5 * slips[best]);
+            // Terms that are alike round alike, so there the errors of a block's sum add up.
+            const double steps = double(std::min<size_t>(scores.size(), 144));
+            const double summing = FLT_EPSILON * size * (3 + (alike ? steps / 4 : std::sqrt(steps) / 2));
+            expect(what, y[i * width + c], sum, moved + summing + (coarse ? 0x1p-11 * reach : 1e-28),
+                   1 / FLT_EPSILON);
         }
     }
+}
+
+void coarse_attention_hides_no_nan(const Routines& routines) {
+    if (!routines.coarse_attention) return;
+    const int64_t length = between(1, 150), width = between(1, 20), row = between(0, length - 1),
+                  which = between(0, 2);
+    Matrix inputs[]{{length, width}, {length, width}, {length, width}};
+    inputs[which].values[row * inputs[which].stride] = NAN;
+    const Floats y =
+        attended(routines, routines.coarse_attention, inputs[0], inputs[1], inputs[2], length, width, false);
+    for (int64_t i = 0; i < length; ++i)
+        if (std::isnan(y[i * width]) != (which != 0 || i == row))
+            fail("coarse attention: row ", i, " has ", y[i * width], " when input ", which,
+                 " has NaN in row ", row);
 }
 
 void layer_norm_matches_at_any_offset(const Routines& routines) {
@@ -336,10 +393,12 @@ void fsmn_matches_up_to_both_ends(const Routines& routines) {
         routines.fsmn({v.rows(t), filter.data(), t % 2 ? residual.data() : nullptr, y.data(), width,
                        kernel_size, left, t, length - t - 1});
         for (int64_t c = 0; c < width; ++c) {
-            double sum = v.at(t, c) + (t % 2 ? residual[c] : 0);
+            double sum = 0, squares = 0;  // a running sum rounds at its own size in each step
+            const auto add = [&](double term) { sum += term, squares += sum * sum + term * term; };
             for (int64_t lag = 0, at = t - left; lag < kernel_size; ++lag, ++at)
-                if (at >= 0 && at < length) sum += filter[lag * width + c] * v.at(at, c);
-            expect(what, y[c], sum, std::max(2.0, std::abs(sum)), 3);
+                if (at >= 0 && at < length) add(filter[lag * width + c] * v.at(at, c));
+            add(v.at(t, c)), add(t % 2 ? residual[c] : 0);
+            expect(what, y[c], sum, std::sqrt(squares / 12), 5);
         }
     }
 }
@@ -354,7 +413,8 @@ int main(int argc, char** argv) {
         products_match_for_any_threads,     a_value_that_is_not_finite_spoils_its_row_alone,
         gelu_is_accurate_from_tail_to_tail, attention_matches,
         layer_norm_matches_at_any_offset,   log_softmax_matches,
-        fsmn_matches_up_to_both_ends,       the_largest_sum_does_not_overflow};
+        fsmn_matches_up_to_both_ends,       the_largest_sum_does_not_overflow,
+        coarse_attention_hides_no_nan};
     for (const Routines* routines : runnable_routines()) {
         dice.seed(0);
         try {
