@@ -20,7 +20,7 @@ setup: .venv/.project
 	@$(PYTHON) -c 'import tomllib' 2>/dev/null || { echo 'error: $(PYTHON) is not Python 3.11 or later. Pass one as PYTHON=...' >&2; exit 2; }
 	$(PYTHON) -m venv $$(.venv/bin/python -c 'import tomllib' 2>/dev/null || echo --clear) .venv
 	$(PIP) torch scikit-build-core nanobind cmake ninja
-	$(PIP) --no-deps openvino  # without its telemetry package
+	$(PIP) --no-deps openvino nncf  # without their telemetry package
 	touch $@
 
 .venv/.ggml-$(BACKEND): .venv/.tools

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from parity.cache import Cache
 from parity.commands.arguments import add_flags, add_job_flags, job_from, value_of
-from parity.engines.base import FILE, TIMEOUT
+from parity.engines.base import FILE
 from parity.engines.ggml import Native
 from parity.errors import ParityError
 from parity.flags import Flag
@@ -20,11 +20,12 @@ REPEATS = Flag("repeats", "interleaved rounds (default: 5)", int, 5, "N", bounds
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags = [FILE, *input_flags(), *option_flags(), *(set(Native.flags) - {TIMEOUT})]
+    flags = [FILE, *input_flags(), *option_flags(), *Native.flags]
     add_job_flags(
         parser,
         ["arch", "model", "base", "type", *(flag.name for flag in flags)],
         arch="default: whisper",
+        timeout="for each thing that a runtime is asked to do (default: as in `parity run`)",
         audio="a recording (default: 30 s of speech, or 512 tokens)",
     )
     add_flags(parser, [BATCH, REPEATS])
@@ -45,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
         clip, *more = job.or_signal(kind_of(job.architecture).full).clips(reference)
         if more:
             raise ParityError("bench times one input, and several were given.\nUse --batch to time a batch.")
-        work = Work.of(reference, file, job.engine().settings, clip, batch)
+        engine = job.engine()
+        work = Work.of(reference, file, engine.settings, clip, batch, engine.timeout([clip.source] * batch))
         able = [name for name, peer in PEERS.items() if peer.runs(job.architecture.name)]
         peers = [PEERS[name] for name in (able if arguments.peers is None else arguments.peers)]
         result = benchmark(reference, file, work, peers, repeats, store)

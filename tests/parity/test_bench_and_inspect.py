@@ -3,6 +3,7 @@ import json
 import os
 import struct
 import sys
+from types import SimpleNamespace
 
 import gguf
 import pytest
@@ -12,7 +13,7 @@ from command_line import parity, reported
 from parity.cache import Cache
 from parity.settings.job import Job
 from parity.studies.bench.peers import PEERS, PyTorch
-from parity.studies.bench.report import as_json
+from parity.studies.bench.report import as_json, as_text
 from parity.studies.bench.timing import Benchmark, Timing
 from parity.studies.bench.work import Work
 from parity.verdict.limits import distance
@@ -44,29 +45,69 @@ def test_bench_runs_every_peer_on_the_same_work(arch, small_whisper):
     if arch == "whisper":  # 4 blocks of width 128 over 1,500 rows, after two convolutions
         blocks = 4 * (2 * 1500 * 12 * 128**2 + 4 * 1500**2 * 128)
         assert outcome.report["flops"] == pytest.approx(blocks + 6 * 128 * (3000 * 80 + 1500 * 128), rel=0.01)
-    assert "FMA peak" in outcome.out and "attention" in outcome.out
+    assert "measured peak" in outcome.out and "attention" in outcome.out
 
 
-def test_whispers_own_runtimes_are_timed_on_quantized_weights_when_ours_is(small_whisper):
-    flags = ("--type", "q8_0", "--repeats", 1, "--threads", 1, "--peers", "ctranslate2", "whisper-cpp")
+@pytest.mark.slow
+def test_peers_are_timed_at_their_own_fast_settings_when_ours_is_quantized(small_whisper):
+    flags = ("--type", "q8_0", "--repeats", 1, "--threads", 1)
     outcome = reported("bench", "--arch", "whisper", "--model", small_whisper, *flags)
-    _, ctranslate2, whisper_cpp = outcome.report["runtimes"]
-    assert ctranslate2["version"].endswith("(int8)") and 1e-3 < ctranslate2["error"] < 0.1
-    assert whisper_cpp["version"].endswith("(q8_0)")
+    errors = {(each["name"], each["setting"]): each["error"] for each in outcome.report["runtimes"]}
+    assert errors.pop(("whisper-cpp", "q8_0")) is None
+    for name in ("onnxruntime", "openvino", "ctranslate2"):
+        assert 1e-3 < errors[name, "int8"] < 0.3, outcome.out
+    # Each error is against the checkpoint, so ours holds the rounding of its weights.
+    assert errors["onnxruntime", "f32"] < 2e-5 < 1e-3 < errors["ggml-parity", "q8_0"]
+    assert errors.keys() & {("openvino", "bf16"), ("openvino", "f32")}
+
+
+@pytest.mark.parametrize(
+    ("types", "wanted"),
+    [
+        (["f32"], ["f32", "f32", "f32", "f16", "f32"]),
+        (["f32", "f16"], ["f32", "f32", "f32", "f16", "f16"]),
+        (["f32", "bf16"], ["f32", "default", "f32", "f16", "bf16"]),
+        (["f32", "f16", "q5_0"], ["f32 int8", "default int8", "int8", "q5_0", "q5_0"]),
+    ],
+)
+def test_peers_get_the_settings_that_go_with_our_type(types, wanted):
+    work = Work(None, SimpleNamespace(encoder_types=types), {"device": "cpu"}, None, None, 1)
+    names = ("onnxruntime", "openvino", "ctranslate2", "whisper-cpp", "transcribe-cpp")
+    assert [" ".join(PEERS[name].settings(work)) for name in names] == wanted
 
 
 def test_a_benchmark_gives_our_best_time_over_each_peers():
-    timings = [Timing("ours", "1", [3.0, 2.0]), Timing("theirs", "2", [8.0, 9.0])]
+    timings = [Timing("ours", "1", "f32", [3.0, 2.0]), Timing("theirs", "2", "f32", [8.0, 9.0])]
     found = json.loads(as_json(Benchmark({}, [], timings, flops=4e9, fma_peak=8)))
     assert [runtime["ratio"] for runtime in found["runtimes"]] == [1, 0.25]
     assert (found["gflops"], found["share_of_peak"]) == (2, 0.25)
+
+
+def test_the_rival_is_the_fastest_peer_of_like_error():
+    rows = [("ours", 2, 0.01), ("rough", 1, 0.04), ("silent", 1, None), ("like", 3, 0.02), ("exact", 4, 0)]
+    timings = [Timing(name, "1", "int8", [seconds], error=error) for name, seconds, error in rows]
+    assert "error is like at int8; ours takes 0.67x its time" in as_text(Benchmark({}, [], timings), False)
+
+
+@pytest.mark.slow
+def test_a_peer_that_hangs_is_ended(tmp_path, monkeypatch):
+    (tmp_path / "slow_peer.py").write_text(
+        FRAIL.format("time").replace('raise RuntimeError("it broke")', "__import__('time').sleep(600)")
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setitem(PEERS, "frail", importlib.import_module("slow_peer").Frail)
+    flags = ("--signal", "speech:8000", "--repeats", 1, "--threads", 1, "--peers", "frail", "--timeout", 20)
+    outcome = reported("bench", "--arch", "qwen3-asr", "--model", "seeded", *flags)
+    assert [each["name"] for each in outcome.report["runtimes"]] == ["ggml-parity"]
+    assert "frail did not run" in outcome.out and "--timeout" in outcome.out
 
 
 def test_bench_says_why_a_peer_did_not_run():
     flags = ("--signal", "speech:20000", "--repeats", 1, "--batch", 2, "--peers", "transcribe-cpp", "pytorch")
     outcome = reported("bench", "--arch", "qwen3-asr", "--model", "seeded", *flags)
     assert [runtime["error"] < 2e-5 for runtime in outcome.report["runtimes"]] == [True, True]
-    assert "transcribe-cpp did not run: it is timed on one recording only" in outcome.out
+    assert "transcribe-cpp did not run at f32: it is timed on one recording only" in outcome.out
 
 
 @pytest.mark.parametrize("method", ["version", "output", "time", "peak_bytes"])

@@ -26,14 +26,14 @@ def exported(work: Work, store: cache.Cache) -> Path:
     return made_once(_Export, "encoder.onnx", work, store)
 
 
-def made_once(maker: Callable[[Work, Path], object], name: str, work: Work, store: cache.Cache) -> Path:
+def made_once(maker: Callable[..., object], name: str, work: Work, store: cache.Cache, *more: object) -> Path:
     """`maker` runs in a child process, so that its memory and its failures stay there."""
     key = cache.key(
-        ("dumps", "parity"), name, work.file.digest, work.start.shape, work.batch, work.reference.options
+        ("dumps", "parity"), name, work.file.digest, work.clip.digest, work.batch, work.reference.options
     )
 
     def fill(folder: Path) -> None:
-        Child(maker, work, folder / name).close()
+        Child(maker, work, folder / name, *more, timeout=work.timeout).close()
 
     return store.folder(key, fill, lambda folder: (folder / name).is_file()) / name
 

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import re
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,17 @@ class Peer:
 
     name: str
     package: str
+    _setting: str | None = None  # if it is not the one that was asked for
     _baseline: int | None = None
 
     @classmethod
     def runs(cls, arch: str) -> bool:
         return True
+
+    @classmethod
+    def settings(cls, work: Work) -> Sequence[str]:
+        """Those that might be its fastest at an error like ours. Each is timed."""
+        return ["f32"]
 
     @classmethod
     def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
@@ -62,6 +69,9 @@ class Peer:
 
     def version(self) -> str:
         return importlib.metadata.version(self.package)
+
+    def setting(self) -> str | None:
+        return self._setting
 
     def count_memory_from_here(self) -> None:
         self._baseline = memory("VmRSS")

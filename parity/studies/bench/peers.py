@@ -1,7 +1,7 @@
 """Our engine, the peers that run any of our models, and the list of all peers."""
 
 import contextlib
-import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,11 @@ from parity.engines import transcribe
 from parity.engines.child import Child, native_package
 from parity.errors import ParityError
 from parity.runs.run import task_of
-from parity.studies.bench.export import exported
+from parity.studies.bench.onnx_peers import OnnxRuntime, OpenVino
 from parity.studies.bench.peer import Peer, first_of, memory
 from parity.studies.bench.whisper_peers import CTranslate2, WhisperCpp
 from parity.studies.bench.work import Work
 from parity.verdict.align import our_names
-from parity.verdict.precision import precision_for
 
 
 class Ours(Peer):
@@ -46,13 +45,19 @@ class Ours(Peer):
             return [tuple(row) for row in self._encoder.profile(**start, **self._work.reference.options)]
 
     def fma_peak(self) -> float:
+        """By the instruction that our products use."""
         from native.measure import fma_peak
 
-        return fma_peak(self._work.threads) if self._encoder.on_cpu else 0.0
+        return fma_peak(self._work.threads, self._encoder.precision) if self._encoder.on_cpu else 0.0
 
 
 class PyTorch(Peer):
     name, package = "pytorch", "torch"
+
+    @classmethod
+    def settings(cls, work: Work) -> Sequence[str]:
+        """On a GPU people run eager half precision; on most CPUs that is slower than float32."""
+        return ["f32" if work.on_cpu else work.precision.replace("q8", "f16")]
 
     @classmethod
     def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
@@ -64,11 +69,7 @@ class PyTorch(Peer):
         self._device = "cpu" if work.on_cpu else "cuda"
         if self._device == "cuda" and not torch.cuda.is_available():
             raise ParityError("this PyTorch has no CUDA device")
-        # On a GPU people run eager half precision; on a CPU that is slower than float32.
-        half = {"f32": torch.float32, "bf16": torch.bfloat16}.get(
-            precision_for(work.file.encoder_types), torch.float16
-        )
-        dtype = half if self._device == "cuda" else torch.float32
+        dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[work.setting]
         torch.set_num_threads(work.threads)
         self._upstream, self._work = work.upstream(), work
         weights = sum(value.nbytes for value in self._upstream.model.state_dict().values())
@@ -97,52 +98,14 @@ class PyTorch(Peer):
         return first_of(y.numpy(), self._work.batch)
 
 
-class _OnnxPeer(Peer):
-    @classmethod
-    def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
-        return *super().prepare(work, store), exported(work, store)
-
-
-class OnnxRuntime(_OnnxPeer):
-    name = package = "onnxruntime"
-
-    def __init__(self, work: Work, path: Path) -> None:
-        import onnxruntime
-
-        self.count_memory_from_here()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = work.threads
-        self._session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-        self._feed, self._batch = {self._session.get_inputs()[0].name: work.batched}, work.batch
-
-    def output(self) -> Array:
-        return first_of(self._session.run(None, self._feed)[0], self._batch)
-
-
-class OpenVino(_OnnxPeer):
-    name = package = "openvino"
-
-    def __init__(self, work: Work, path: Path) -> None:
-        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # a benchmark phones nobody
-        import openvino
-
-        self.count_memory_from_here()
-        settings = {
-            "INFERENCE_NUM_THREADS": work.threads,
-            "INFERENCE_PRECISION_HINT": "f32",
-            "PERFORMANCE_HINT": "LATENCY",
-        }
-        self._request = openvino.Core().compile_model(str(path), "CPU", settings).create_infer_request()
-        self._input, self._batch = work.batched, work.batch
-
-    def output(self) -> Array:
-        return first_of(self._request.infer([self._input])[0], self._batch)
-
-
 class TranscribeCpp(Peer):
     """It takes samples only and also decodes, so its time is the one that it reports for its encoder."""
 
     name = package = "transcribe-cpp"
+
+    @classmethod
+    def settings(cls, work: Work) -> Sequence[str]:
+        return [work.type]
 
     @classmethod
     def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
@@ -155,7 +118,10 @@ class TranscribeCpp(Peer):
     def result(cls, work: Work, running: Child) -> Array:
         """Writing dumps slows transcribe.cpp, so its output comes from a process of its own."""
         running.call("output")
-        table, engine = work.reference.architecture.taps, transcribe.TranscribeCpp(threads=work.threads)
+        table, engine = (
+            work.reference.architecture.taps,
+            transcribe.TranscribeCpp(threads=work.threads, timeout=work.timeout),
+        )
         with engine.started(task_of(work.reference, work.file)):
             return dict(our_names(engine.run([work.clip.source])[0], table))[table.output]
 

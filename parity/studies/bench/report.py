@@ -5,9 +5,9 @@ from dataclasses import asdict
 
 from parity.reports import json
 from parity.reports.format import heading, number, table, times
-from parity.studies.bench.timing import Benchmark
+from parity.studies.bench.timing import LIKE, Benchmark
 
-VERSION = 1
+VERSION = 2
 
 
 def _speed(result: Benchmark) -> tuple[float, float | None]:
@@ -21,6 +21,7 @@ def as_text(result: Benchmark, profile: bool) -> str:
     rows = [
         (
             f"{timing.name} {timing.version}",
+            timing.setting,
             f"{timing.best * 1e3:.1f}",
             f"{statistics.median(timing.seconds) * 1e3:.1f}",
             times(ours / timing.best),
@@ -30,14 +31,26 @@ def as_text(result: Benchmark, profile: bool) -> str:
         for timing in result.timings
     ]
     gflops, share = _speed(result)
-    peak = f", {share:.0%} of the measured FMA peak of {result.fma_peak:.0f}" if share else ""
+    peak = (
+        f", {share:.0%} of the measured peak of {result.fma_peak:.0f} for our products' instruction"
+        if share
+        else ""
+    )
     lines = [
         *heading(result.facts, result.notes),
         "",
-        *table([("runtime", "best ms", "median ms", "ours / theirs", "peak MB", "error"), *rows], "<>>>>>"),
+        *table(
+            [("runtime", "setting", "best ms", "median ms", "ours / theirs", "peak MB", "error"), *rows],
+            "<<>>>>>",
+        ),
         "",
         f"{result.flops / 1e9:.1f} GFLOP at {gflops:.0f} GFLOP/s{peak}",
     ]
+    if rival := result.rival:
+        lines.append(
+            f"the fastest peer within {LIKE} times our error is {rival.name} at {rival.setting}; "
+            f"ours takes {times(ours / rival.best)} its time"
+        )
     if profile:
         total = sum(seconds for _, seconds, _ in result.profile)
         parts = [

@@ -1,5 +1,6 @@
 """The peers that run Whisper alone."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,26 +14,24 @@ from parity.errors import ParityError
 from parity.studies.bench.export import made_once
 from parity.studies.bench.peer import Peer, first_of
 from parity.studies.bench.work import Work
-from parity.verdict.precision import precision_for
 
 _FORMAT = whisper_cpp.WhisperCpp()
 
 
 class _WhisperPeer(Peer):
-    _type: str
-
     @classmethod
     def runs(cls, arch: str) -> bool:
         return _FORMAT.holds(arch)
-
-    def version(self) -> str:
-        return f"{super().version()} ({self._type})"
 
 
 class CTranslate2(_WhisperPeer):
     """faster-whisper's runtime. Its one quantized type, int8, stands beside each of ours."""
 
     name = package = "ctranslate2"
+
+    @classmethod
+    def settings(cls, work: Work) -> Sequence[str]:
+        return ["int8" if work.precision == "q8" else "f32"]
 
     @classmethod
     def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
@@ -42,9 +41,8 @@ class CTranslate2(_WhisperPeer):
         import ctranslate2
 
         self.count_memory_from_here()
-        self._type = "int8" if precision_for(work.file.encoder_types) == "q8" else "float32"
         self._model = ctranslate2.models.Whisper(
-            str(folder), compute_type=self._type, intra_threads=work.threads
+            str(folder), compute_type=work.setting.replace("f32", "float32"), intra_threads=work.threads
         )
         self._features, self._batch = np.ascontiguousarray(work.batched.transpose(0, 2, 1)), work.batch
         self._view = ctranslate2.StorageView.from_array(self._features)
@@ -81,21 +79,23 @@ class WhisperCpp(_WhisperPeer):
     name, package = "whisper-cpp", "pywhispercpp"
 
     @classmethod
+    def settings(cls, work: Work) -> Sequence[str]:
+        return [_FORMAT.default_type if work.type in ("f32", "bf16") else work.type]
+
+    @classmethod
     def prepare(cls, work: Work, store: Cache) -> tuple[Any, ...]:
         super().prepare(work, store)
         if work.batch > 1:
             raise ParityError("it is timed on one recording only")
-        types = set(work.file.encoder_types)
-        type, *others = types - {"f32", "f16"} or {_FORMAT.default_type}
-        if others:
+        if "+" in work.setting:
             raise ParityError("its files cannot mix types")
-        return replace(work.reference).convert(_FORMAT, type, store).path, type
+        return (replace(work.reference).convert(_FORMAT, work.setting, store).path,)
 
-    def __init__(self, work: Work, path: Path, type: str) -> None:
+    def __init__(self, work: Work, path: Path) -> None:
         import _pywhispercpp as library
 
         self.count_memory_from_here()
-        self._library, self._type, self._threads = library, type, work.threads
+        self._library, self._threads = library, work.threads
         settings = library.whisper_context_default_params()
         settings.use_gpu = False
         self._context = library.whisper_init_from_file_with_params(str(path), settings)
