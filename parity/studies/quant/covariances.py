@@ -14,6 +14,8 @@ from parity.studies.quant.listeners import Listener, Stage
 
 ROOM = 1200 << 20  # bytes
 _DAMPING, _FOR_FEW_ROWS = 0.01, 0.1
+# Only the rows of the likely tokens count in a tied embedding, and other speech has other tokens.
+_CAUTION_IF_TIED = 5
 
 
 @dataclass(eq=False)
@@ -21,12 +23,14 @@ class Inputs:
     """Those that some matrices share, as a block's query, key and value do."""
 
     sums: Tensor
+    tied: bool  # to a table that is looked up in
     matrices: list[str] = field(default_factory=list)
     rows: int = 0
 
     def covariance(self, caution: float = 1) -> Tensor:
         """Other audio will go where these inputs did not, and the more so the fewer they are."""
         found = self.sums / (self.sums.diagonal().mean() or 1)
+        caution *= _CAUTION_IF_TIED if self.tied else 1
         found.diagonal().add_(caution * (_DAMPING + _FOR_FEW_ROWS * len(found) / self.rows))
         return found
 
@@ -40,7 +44,12 @@ class _Pass:
         self._wanted, self._room = wanted, ROOM
         self._last: tuple[Tensor, Inputs] | None = None
         self.found: dict[str, Inputs] = {}
+        self._tables = set[str]()
         self.full = False
+
+    def rows(self, ids: Tensor, table: Unread) -> Tensor:
+        self._tables.add(table.name)
+        return streamed.looked_up(ids, table)
 
     def product(self, x: Tensor, matrix: Unread) -> Tensor:
         if matrix.name in self._wanted:
@@ -59,7 +68,7 @@ class _Pass:
             if self._room < 0 and self.found:
                 self.full = True
                 raise _Full
-            inputs = Inputs(torch.zeros(x.shape[-1], x.shape[-1]))
+            inputs = Inputs(torch.zeros(x.shape[-1], x.shape[-1]), matrix.name in self._tables)
             self._last = x, inputs
         inputs.matrices += matrix.names
         self.found[matrix.name] = inputs
@@ -71,7 +80,7 @@ def _of_stage(stage: Stage, numbers: Sequence[int], wanted: Collection[str]) -> 
     while full:
         noted = _Pass(left)
         for number in counted(f"listening with the {stage.name}", numbers):
-            with stage.layers.using(noted.product), contextlib.suppress(_Full):
+            with stage.layers.using(noted.product, noted.rows), contextlib.suppress(_Full):
                 stage.run(number)
         full, found = noted.full, list(dict.fromkeys(noted.found.values()))
         left -= noted.found.keys()
