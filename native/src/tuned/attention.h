@@ -10,7 +10,7 @@
 namespace engine::tuned {
 namespace {
 
-constexpr int kBlockQueries = 512;
+constexpr int kBlockQueries = 768;
 constexpr int kBlockKeys = 144;
 constexpr int kHeadStride = kWidestHead + 16;  // with room for a last, partial tile of channels
 

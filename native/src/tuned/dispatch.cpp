@@ -12,6 +12,17 @@
 #endif
 
 namespace engine::tuned {
+namespace {
+
+int64_t pieces(int64_t whole, int64_t each) { return (whole + each - 1) / each; }
+
+// The fewest parts to cut each of `count` jobs into, so that the threads have even shares.
+int64_t even_cut(int64_t count, int64_t parts, int64_t most, int threads) {
+    while (parts < most && count * parts % threads != 0 && count * parts < 8 * threads) ++parts;
+    return parts;
+}
+
+}  // namespace
 
 std::vector<const Routines*> runnable_routines() {
     std::vector<const Routines*> out{&portable};
@@ -48,12 +59,9 @@ const Routines& chosen_routines() {
 }
 
 std::vector<ProductTask> product_tasks(const Routines& routines, int64_t rows, int64_t width, int threads) {
-    const auto pieces = [](int64_t whole, int64_t each) { return (whole + each - 1) / each; };
     const int64_t tiles = pieces(rows, routines.tile_rows), panels = pieces(width, routines.panel);
     const int64_t blocks = pieces(rows, routines.block_rows);
-    // Cutting across columns repeats the copy of x, so do it only until the threads have even shares.
-    int64_t groups = 1;
-    while (groups < panels && blocks * groups % threads != 0 && blocks * groups < 8 * threads) ++groups;
+    const int64_t groups = even_cut(blocks, 1, panels, threads);  // each repeats the copy of x
     std::vector<ProductTask> tasks;
     for (int64_t b = 0; b < blocks; ++b) {
         const int64_t first = tiles * b / blocks * routines.tile_rows;
@@ -63,6 +71,12 @@ std::vector<ProductTask> product_tasks(const Routines& routines, int64_t rows, i
                 {first, end - first, panels * g / groups, panels * (g + 1) / groups - panels * g / groups});
     }
     return tasks;
+}
+
+int64_t queries_a_task(const Routines& routines, int64_t length, int64_t heads, int threads) {
+    const int64_t panels = pieces(length, routines.panel);
+    return pieces(panels, even_cut(heads, pieces(length, routines.block_queries), panels, threads)) *
+           routines.panel;
 }
 
 double fma_peak(int threads, const std::string& precision) {

@@ -45,18 +45,27 @@ void log_softmax(const float* x, int64_t width, float* y) {
         store_some(y + i, load_some(x + i, width - i) - largest - log_total, width - i);
 }
 
+// `Vecs` vectors of channels from `c` on, side by side. The last may be short.
+template <int Vecs>
+ALWAYS_INLINE void filter_channels(const FilterRow& f, int64_t c, int64_t count) {
+    const int64_t first = f.left - least(f.left, f.before), end = least(f.kernel_size, f.left + f.after + 1);
+    const auto at = [&](const float* row, int i) { return load_some(row + c + i * kLanes, count); };
+    Vec sums[Vecs]{};
+    for (int64_t lag = first; lag < end; ++lag) EACH(Vecs) {
+            sums[i] =
+                fma(at(f.filter + lag * f.width, i), at(f.v.data + (lag - f.left) * f.v.stride, i), sums[i]);
+        }
+    EACH(Vecs) {
+        const Vec sum = sums[i] + at(f.v.data, i);
+        store_some(f.y + c + i * kLanes, f.residual ? sum + at(f.residual, i) : sum, count);
+    }
+}
+
 void fsmn(const FilterRow& row) {
     const FilterRow f = row;  // a copy, which stores to y cannot alias
-    const int64_t first = f.left - least(f.left, f.before), end = least(f.kernel_size, f.left + f.after + 1);
-    for (int64_t c = 0; c < f.width; c += kLanes) {
-        const int64_t count = f.width - c;
-        Vec sum{};
-        for (int64_t lag = first; lag < end; ++lag)
-            sum = fma(load_some(f.filter + lag * f.width + c, count),
-                      load_some(f.v.data + (lag - f.left) * f.v.stride + c, count), sum);
-        sum += load_some(f.v.data + c, count);
-        store_some(f.y + c, f.residual ? sum + load_some(f.residual + c, count) : sum, count);
-    }
+    int64_t c = 0;
+    for (; c + 8 * kLanes <= f.width; c += 8 * kLanes) filter_channels<8>(f, c, kLanes);
+    for (; c < f.width; c += kLanes) filter_channels<1>(f, c, f.width - c);
 }
 
 }  // namespace

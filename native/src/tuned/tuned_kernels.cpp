@@ -192,8 +192,9 @@ Tensor TunedKernels::attention(Scope m, Tensor q, Tensor k, Tensor v, const Atte
     double pairs = 0;
     int64_t first = 0;
     for (int64_t length : shape.segments) {
-        for (int64_t query = 0; query < length; query += routines_.block_queries)
-            blocks.push_back({first, length, query, std::min(routines_.block_queries, length - query)});
+        const int64_t step = tuned::queries_a_task(routines_, length, shape.heads, threads_);
+        for (int64_t query = 0; query < length; query += step)
+            blocks.push_back({first, length, query, std::min(step, length - query)});
         pairs += double(length) * (shape.causal ? double(length + 1) / 2 : double(length));
         first += length;
     }

@@ -382,7 +382,7 @@ void log_softmax_matches(const Routines& routines) {
 }
 
 void fsmn_matches_up_to_both_ends(const Routines& routines) {
-    const int64_t length = between(1, 20), width = between(1, 70), kernel_size = between(1, 15),
+    const int64_t length = between(1, 20), width = between(1, 300), kernel_size = between(1, 15),
                   left = between(0, kernel_size - 1);
     const Matrix v(length, width);
     const Floats filter = noise(kernel_size * width), residual = noise(width);
