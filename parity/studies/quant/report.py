@@ -98,7 +98,7 @@ def as_text(study: Study) -> str:
 
 def as_json(study: Study) -> str:
     def record(point: Point) -> dict[str, Any]:
-        own = {key: value for key, value in vars(point).items() if key != "spoken"}
+        own = {key: value for key, value in vars(point).items() if key not in ("spoken", "pieces")}
         return own | (
             rates_of(point.spoken, "upstream") | rates_of(point.spoken, "reference") if point.spoken else {}
         )
