@@ -63,9 +63,10 @@ class Report:
         return text.render(self._judgement).removesuffix("\n")
 
     def __repr__(self) -> str:
-        from parity.reports import text
+        from parity.reports.format import printable
+        from parity.reports.summary import last_line
 
-        return f"<Report {text.last_line(self._judgement)}>"
+        return f"<Report {printable(last_line(self._judgement))}>"
 
     def _repr_html_(self) -> str:
         """In a frame, so that the page's styles and the notebook's stay apart."""

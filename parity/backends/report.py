@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from parity.backends.examination import Examination
-from parity.departures.kernels import at, in_short, told
+from parity.departures.kernels import at, in_parts, in_short
 from parity.departures.places import name_of, place_of
 from parity.graph.kernels import Finding
 from parity.graph.tensor import Tensor
@@ -42,16 +42,19 @@ class KernelReport:
 
     def __str__(self) -> str:
         found, kernels = self.found, self.found.kernels
-        lines = [f"{n}. {told(each)}" for n, each in enumerate(kernels.findings[:_MOST_TOLD], 1)]
+        lines = []
+        for count, (node, *more_of_it) in enumerate(map(in_parts, kernels.findings[:_MOST_TOLD]), 1):
+            lines += [f"{count}. {node}", *(f"   {each}" for each in more_of_it)]
         lines += [f"and {more:,} more"] if (more := len(kernels.findings) - _MOST_TOLD) > 0 else []
         facts = [("checked", self.subject), ("graphs", f"{found.checked:,} of {found.graphs:,}")]
         facts += [("device", f"{name or 'CPU'}, {count:,} nodes") for name, count in kernels.devices.items()]
         facts += [("uninterrupted", each) for each in found.uninterrupted]
         facts += [("first NaN", at(kernels.first_nan))] if kernels.first_nan else []
-        rows = [("operation", "nodes", "worst error", "widest limit", "what rounds")]
+        rows = [("operation", "nodes", "worst relative error", "widest limit", "what rounds")]
         for name, each in sorted(kernels.summary.items(), key=lambda each: -each[1].error):
             rows.append((name, f"{each.count:,}", number(each.error), number(each.limit), each.rounding))
-        parts = [lines, table(facts, "<<"), table(rows, "<>>><"), [self.last_line]]
+        verdict = "FAIL: a kernel is wrong" if kernels.findings else self.last_line
+        parts = [[verdict], lines, table(facts, "<<"), table(rows, "<>>><"), [self.last_line]]
         return "\n\n".join("\n".join(map(printable, part)) for part in parts if part)
 
     def to_dict(self) -> dict[str, Any]:

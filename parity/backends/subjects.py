@@ -65,7 +65,8 @@ def check(given: Mapping[str, Any], spell: Spelling = as_flag) -> KernelReport:
     if "file" in settings:
         return _of_an_engine(settings, spell)
     raise ParityError(
-        f"there is nothing to check.\nPass a recording, a program as {spell('capture')}, or a model file as {spell('file')}."
+        f"there is nothing to check.\nPass a recording, a program as {spell('capture')}, or a model file as {spell('file')}. "
+        "For example: parity kernels --capture 'whisper-cli -m MODEL -f a.wav'"
     )
 
 

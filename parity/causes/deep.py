@@ -17,7 +17,7 @@ from parity.faults.fault import Hypothesis
 from parity.replay.replay import Replay
 from parity.verdict.align import some
 from parity.verdict.limits import as_rows
-from parity.verdict.result import Cause, Row
+from parity.verdict.result import DEEP, Cause, Row
 
 HONEST_RUNS = 6
 SPREADS = 5  # a coefficient counts when it is this many spreads from 0
@@ -72,7 +72,7 @@ def seek(replay: Replay) -> str:
     rows = [row for row in replay.rows[replay.table.one_stream :] if row.status == "pass" and row.floor]
     fits = dict(_fits(replay, rows, candidates)) if rows and candidates else {}
     if not fits:
-        return "--deep found nothing to search"
+        return f"{DEEP} found nothing to search"
     with np.errstate(all="ignore"):
         whole = sum(list(fits.values())[1:], next(iter(fits.values())))
         # One tap's few honest runs may agree by chance, so none is trusted to be steadier than is usual.
@@ -98,7 +98,7 @@ def seek(replay: Replay) -> str:
         told = whole.spreads(usual) * SPREADS < 1
     seen = dict.fromkeys(each.fault.name for each, can in zip(candidates, told, strict=True) if can)
     untold = list(dict.fromkeys(each.fault.name for each in candidates if each.fault.name not in seen))
-    return f"--deep could have seen: {some(list(seen)) or 'nothing more'}" + (
+    return f"{DEEP} could have seen: {some(list(seen)) or 'nothing more'}" + (
         f"; too small to tell here: {some(untold)}" if untold else ""
     )
 

@@ -15,7 +15,7 @@ from dumps.reference import Pass, ops
 from dumps.reference.ops import Attention, Edit, Linear, Op, Place, Proceed
 from dumps.spool import Spool
 from parity.capture.candidates import Candidate
-from parity.faults.fault import plain_exponents, role_of
+from parity.faults.fault import name_of, plain_exponents
 from parity.match.matching import FURTHEST
 from parity.replay.replay import Replay
 from parity.verdict.limits import floors_of, limit_of
@@ -83,7 +83,7 @@ def _observed(
     def where(op: Op, place: Place) -> bool:
         if isinstance(op, ops.Choice | ops.FrontEnd | ops.Positions | ops.Result):
             return False
-        name = role_of(place, op) + ("" if place[0] == request.only else f" in {place[0]}")
+        name = name_of(op) + ("" if place[0] == request.only else f" in {place[0]}")
         bias = op.bias.numpy() if isinstance(op, Linear) and op.bias is not None else None
         operations.append(_Operation(place, name, bias))
         return True

@@ -69,7 +69,9 @@ def run(arguments: argparse.Namespace) -> int:
     settings = given(arguments, run_flags())
     traced = settings.get("arch") not in (None, *ARCHITECTURES)
     if not (traced or arguments.out):
-        raise ParityError("there is no --out.\nName the file to write.")
+        raise ParityError(
+            "there is no --out.\nName the file to write, as in: parity dump --arch whisper --out taps.safetensors"
+        )
     named = {"engine", *(each.chosen_by.name for each in engines() if each.chosen_by)} & settings.keys()
     if of_reference := settings.get("engine") == REFERENCE or (traced and not named):
         # One set of flags may serve for both dumps, and these change nothing here.

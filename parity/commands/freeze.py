@@ -38,7 +38,5 @@ def run(arguments: argparse.Namespace) -> int:
     tried = Judgement([case for outcome in outcomes for case in outcome.cases])
     if not tried.cases or tried.passed:
         return 0
-    print(
-        f"\nThe goldens are up to date, and the gate would not be green:\n{text.findings_part(tried)}", end=""
-    )
+    print(f"\nThe goldens are up to date, and the gate would not be green:\n\n{text.failures(tried)}", end="")
     return 1 if tried.verdict == "fail" else 2

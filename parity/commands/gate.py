@@ -8,6 +8,7 @@ from parity.gates.document import FILE_NAME
 from parity.refusals import as_parity_error
 from parity.reports import markdown
 from parity.reports.files import REPORT_FLAGS
+from parity.settings.run_flags import DETAILS
 
 
 def add_selection(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +19,12 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
 
 
 def selection_from(arguments: argparse.Namespace) -> config.Selection:
-    return config.select(arguments.file, given(arguments, [config.CASE.name]))
+    return config.select(arguments.file, given(arguments, [config.CASE.name, DETAILS.name]))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
-    add_flags(parser, REPORT_FLAGS.values())
+    add_flags(parser, [DETAILS, *REPORT_FLAGS.values()])
 
 
 def run(arguments: argparse.Namespace) -> int:

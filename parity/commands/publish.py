@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from parity.progress import log
-from parity.reports import markdown, text
+from parity.reports import markdown, summary, text
 from parity.reports.files import ReportFiles
+from parity.reports.format import printable
 from parity.verdict.result import Judgement
 
 
@@ -20,12 +21,14 @@ def summarise(content: str) -> None:
 
 
 def show_verdict(judgement: Judgement) -> None:
-    print(text.verdict_part(judgement), end="", flush=True)
+    """The report's first line, which does not wait for the causes."""
+    print(printable(summary.headline(judgement)), flush=True)
 
 
 def publish(judgement: Judgement, files: ReportFiles, shown: bool = False) -> int:
     """Write the reports, and return the exit status. `shown`: the verdict is already printed."""
     files.write(judgement)
     summarise(markdown.render(judgement))
-    print(text.findings_part(judgement) if shown else text.render(judgement), end="")
+    report = text.render(judgement)
+    print(report.partition("\n")[2] if shown else report, end="")
     return {"pass": 0, "fail": 1, "inconclusive": 2}[judgement.verdict]

@@ -21,7 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings, output = flags.checked(_FLAGS, given(arguments, _FLAGS)), arguments.output
     if "capture" not in settings:
-        raise ParityError("there is nothing to record.\nPass a program as --capture.")
+        raise ParityError(
+            "there is nothing to record.\n"
+            "For example: parity record --capture 'whisper-cli -m MODEL -f a.wav' -o run.recording"
+        )
     check_writable([output], [settings["audio"]] if "audio" in settings else [])
     file = record(command(settings), output, settings.get("graphs"))
     count, models = len(file.passes[0]), " and ".join(sorted(name for name, _ in file.models))

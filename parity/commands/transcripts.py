@@ -50,7 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     settings = flags.checked(_OWN, given(arguments, _OWN))
     if "file" not in settings:
-        raise ParityError("there is no --file.\nName one or more model files, as convert writes them.")
+        raise ParityError(
+            "there is no --file.\nFor example: parity transcripts --file f16.gguf --file q4.gguf --audio clips/"
+        )
     if "engine" in settings:
         run_flags()["engine"].checked(settings["engine"])
     jobs = [

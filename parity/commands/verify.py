@@ -31,12 +31,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise ParityError(
             f"{names[0]} has its rows in another order, which only a run can judge.\nUse parity run --file {file.label}."
         )
-    lines = at_most(_MOST_NAMED, map(str, problems))
     verdict = "FAIL: {} does not match {}" if problems else "PASS: {} holds the weights and settings of {}"
-    lines.append(verdict.format(file.label, reference.checkpoint.label))
+    verdict = verdict.format(file.label, reference.checkpoint.label)
     if problems and (fix := if_a_fine_tune(reference, file)):
-        lines[-1] += f"; {fix}"
+        verdict += f"; {fix}"
     facts, notes = model_facts(reference, file), model_notes(reference, file)
     notes += [_LEFT_TO_A_RUN] if reference.architecture.traced else []
-    print("\n".join([*heading(facts, notes), "", *map(printable, lines)]))
+    lines = [verdict, *at_most(_MOST_NAMED, map(str, problems)), "", *heading(facts, notes), "", verdict]
+    print("\n".join(map(printable, lines)))
     return 1 if problems else 0

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from parity.departures.places import name_of, place_of
 from parity.graph.kernels import Finding, Kernels
 from parity.graph.tensor import Tensor
@@ -14,11 +16,16 @@ def at(node: Node) -> str:
 
 
 def told(finding: Finding) -> str:
+    return "{}: {}. {}".format(*in_parts(finding))
+
+
+def in_parts(finding: Finding) -> tuple[str, str, str]:
+    """The node, what is wrong with it, and its tensors."""
     tensor = finding.node.tensor
     sources = " and ".join(_laid_out(each) for each in tensor.sources if each)
     size = f"; it is {finding.error:.2g} off, and the limit is {finding.limit:.2g}"
     said = finding.description + size * math.isfinite(finding.error)
-    return f"{at(finding.node)}: {said}. It makes {_laid_out(tensor)} from {sources}"
+    return at(finding.node), said, f"It makes {_laid_out(tensor)} from {sources}"
 
 
 def _laid_out(tensor: Tensor) -> str:
@@ -32,6 +39,5 @@ def in_short(kernels: Kernels) -> str:
     if kernels.findings or not kernels.summary:
         return f"{said}; {len(kernels.findings)} are wrong"
     name, worst = max(kernels.summary.items(), key=lambda each: each[1].error)
-    return f"{said}; the worst is {name}, {100 * worst.error:.2g}% off" + (
-        worst.rounding and f", with {worst.rounding}"
-    )
+    off = np.format_float_positional(100 * worst.error, 2, fractional=False, trim="-")
+    return f"{said}; the worst is {name}, {off}% off" + (worst.rounding and f", with {worst.rounding}")

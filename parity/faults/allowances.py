@@ -78,7 +78,7 @@ def edit(given: str) -> Edit:
     if is_of_a_graph(given):
         raise ParityError(
             f"--allow {given} names a departure in a ggml graph, and no graph is judged here.\n"
-            "Only parity run on a ggml engine takes it. In a gate, accept the step instead."
+            "Leave it out, or judge the program itself, with parity run --capture."
         )
     if name not in ALLOWED:
         (nearest,) = difflib.get_close_matches(name, ALLOWED, n=1, cutoff=0)

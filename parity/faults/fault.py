@@ -8,10 +8,25 @@ from typing import Any, Literal
 import numpy as np
 
 from dumps.format import Array
-from dumps.reference.ops import Activation, Attention, Edit, Op, Place, Proceed, Result, Weighted
+from dumps.reference.ops import (
+    Activation,
+    Attention,
+    Conv,
+    Edit,
+    Linear,
+    Op,
+    Place,
+    Proceed,
+    Residual,
+    Result,
+    Weighted,
+)
 from parity.verdict.limits import slice_errors
 
 _WRONG, _FAR_OVER = 1e-3, 8  # a row's error, beside the worst one's and beside the first one's
+_ACTIVATIONS = {"gelu": "GELU", "gelu_tanh": "GELU", "gelu_quick": "GELU", "relu": "ReLU", "silu": "SiLU"}
+_ACTIVATIONS |= {"soft_cap": "the soft cap"}
+_KINDS = {Conv: "the convolution", Linear: "the product", Residual: "the residual connection"}
 Change = Callable[[Any, Any, Proceed], Any]  # the operation, the fault's value, how to compute a changed one
 
 
@@ -99,10 +114,26 @@ def slug(text: str) -> str:
 
 
 def role_of(place: Place, op: Op) -> str:
-    """An operation's name within its block."""
-    if op.name and not isinstance(op, Activation):
+    """An operation's name within its block, as an id spells it."""
+    return name_of(op) if _has_a_module(op) else f"{place[1].__name__.lower()} {place[2] + 1}"
+
+
+def kind_of(op: Op) -> str:
+    if isinstance(op, Activation):
+        return _ACTIVATIONS.get(op.name, op.name)
+    return _KINDS.get(type(op), f"the {type(op).__name__.lower()}")
+
+
+def name_of(op: Op) -> str:
+    """As a porter knows it: by its module, or else by its kind and the module before it."""
+    if _has_a_module(op):
         return op.in_stack[2] if op.in_stack else op.name
-    return f"{place[1].__name__.lower()} {place[2] + 1}"
+    before = next(filter(_has_a_module, reversed(op.context.earlier)), None)
+    return f"{kind_of(op)} after {name_of(before)}" if before else kind_of(op)
+
+
+def _has_a_module(op: Op) -> bool:
+    return bool(op.name) and not isinstance(op, Activation)
 
 
 def edit_of(fault: Fault, value: Any, role: str = "", tap: str = "") -> Edit:
@@ -149,10 +180,14 @@ class Hypothesis:
         return edit_of(self.fault, self.value, slug(self.role), self.tap)
 
     def __str__(self) -> str:
-        says, at = self.fault.says, " of ".join(filter(None, (self.role, self.tap * self.in_span)))
-        text = says(self.op, self.value) if callable(says) else says.format(v=self.value, op=self.op, at=at)
+        says, name = self.fault.says, name_of(self.op) if self.role else ""
+        at = " of ".join(filter(None, (name, self.tap * self.in_span)))
+        if isinstance(says, str):
+            text = says.format(v=self.value, op=self.op, at=at or kind_of(self.op))
+        else:
+            text = says(self.op, self.value)
         if at and (callable(says) or "{at}" not in says):
-            text += f", in {at} only"
+            text += f", in {at}" if self.fault.scope == "one" else f", in {at} only"
         return plain_exponents(text)
 
 

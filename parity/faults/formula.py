@@ -17,7 +17,7 @@ from dumps.reference.ops import (
     Result,
     Weighted,
 )
-from parity.faults.fault import Fault
+from parity.faults.fault import Fault, kind_of
 
 ACTIVATIONS = {"gelu": "GELU", "relu": "ReLU", "silu": "SiLU"}
 _OTHERS = {"gelu_tanh": "GELU's tanh approximation", "gelu_quick": "GELU's sigmoid approximation"}
@@ -101,9 +101,7 @@ FAULTS = [
     Fault(
         "activation",
         Activation,
-        lambda op, v: (
-            f"the activation is {ACTIVATIONS[v]}, not {(ACTIVATIONS | _OTHERS).get(op.name, op.name)}"
-        ),
+        lambda op, v: f"the activation is {ACTIVATIONS[v]}, not {_OTHERS.get(op.name) or kind_of(op)}",
         lambda op, name, run: run(replace(op, name=name)),
         values=lambda op: [name for name in ACTIVATIONS if name != op.name],
     ),

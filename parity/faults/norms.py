@@ -173,7 +173,7 @@ MEASURED = [
     Fault(
         "norm after activation",
         Activation,
-        "the norm comes after the activation, not before it",
+        "the norm comes after {at}, not before it",
         _after_activation,
         when=lambda op: any(isinstance(each, Norm) for each in op.context.earlier[-1:]),
     ),

@@ -74,7 +74,7 @@ FAULTS = [
     Fault(
         "activation skipped",
         Activation,
-        lambda op, _: "the soft cap is missing" if op.name == "soft_cap" else "the activation is left out",
+        "{at} is missing",
         lambda op, _, run: op.x.clone(),
         scope="any",
     ),
@@ -111,7 +111,7 @@ FAULTS = [
     Fault(
         "bias after activation",
         Activation,
-        "the bias is added after the activation, not before it",
+        "the bias is added after {at}, not before it",
         _bias_after_activation,
         when=_follows_bias,
     ),

@@ -92,7 +92,7 @@ def _says(op: Lookup | Positions, rule: str) -> str:
     what, got = "position" if counts_up else "id", _under(rule, own)
     places = (own != got).nonzero().ravel().tolist()
     listed = ", ".join(f"{int(got[at])} for {int(own[at])} at place {at}" for at in places[:_MOST_SHOWN])
-    said = {
+    return {
         "plus": f"positions start at {int(got[0])}, not {int(own[0])}"
         if counts_up
         else f"every id is {int(rest[0]):+} off",
@@ -102,7 +102,6 @@ def _says(op: Lookup | Positions, rule: str) -> str:
         "at": f"the engine has other {'positions' if counts_up else 'tokens'}: {listed}"
         + (f", and {len(places) - _MOST_SHOWN} more" if places[_MOST_SHOWN:] else ""),
     }[kind]
-    return f"{said}, in the rows of {op.name}" if op.name else said
 
 
 def _forms(op: Positions, rule: str) -> Iterator[tuple[Fault, Any]]:

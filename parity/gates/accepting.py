@@ -17,6 +17,7 @@ from parity.gates.staleness import Pair
 from parity.gates.trial import Trial
 from parity.inputs.clip import Clip
 from parity.reports import summary
+from parity.reports.findings import allow_ids
 from parity.reports.format import printable
 from parity.runs.against_replay import AgainstReplay
 from parity.runs.explain import explain
@@ -135,9 +136,9 @@ def _line_to_paste(case: Case, allowed_so_far: Sequence[str]) -> list[str]:
     causes = [row.cause for row in case.failures]
     if not causes or not all(cause and cause.ids for cause in causes):
         return []
-    ids = dict.fromkeys([*allowed_so_far, *summary.allow_ids(case.failures).split(",")])
+    ids = dict.fromkeys([*allowed_so_far, *allow_ids(case.failures).split(",")])
     named = "; ".join(dict.fromkeys(cause.text for cause in causes if cause))
-    if any(each.startswith(_NEVER_MEANT) for each in summary.allow_ids(case.failures).split(",")):
+    if any(each.startswith(_NEVER_MEANT) for each in allow_ids(case.failures).split(",")):
         return [f"The cause: {named}."]
     return [
         f"The deviation has a name: {named}. If it is meant, replace accept with this line, which lets in nothing else:",

@@ -26,7 +26,9 @@ _UNHASHED = "the golden is of an earlier version, with no hashes of ONNX weights
 def gate(selection: Selection) -> Judgement:
     """A case that cannot be judged is inconclusive, and hides no other. If none can be, that is an error."""
     facts, versions = {"gate": str(selection.file)}, dict(library_versions())
-    found = Judgement([], facts, [], versions, selection.command, from_goldens=True)
+    found = Judgement(
+        [], facts, [], versions, selection.command, detailed=selection.detailed, from_goldens=True
+    )
     noted: dict[str, list[str]] = {}
     refusals = []
     for entry in selection.entries:
@@ -44,6 +46,7 @@ def gate(selection: Selection) -> Judgement:
         found.cases += cases
         found.allowed += [each for each in entry.job.allow if each not in found.allowed]
         found.left_out += [each for each in entry.job.left_out if each not in found.left_out]
+        found.accepted += [f"{entry.name} from {entry.accept.tap} on"] if entry.accept else []
         for note in notes:
             noted.setdefault(note, []).append(entry.name)
     if len(refusals) == len(selection.entries):

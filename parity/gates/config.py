@@ -17,7 +17,7 @@ from parity.errors import DoesNotApply, ParityError
 from parity.flags import Flag, Spelling, as_flag, unknown_key
 from parity.gates.document import FILE_NAME, Table, key_of, read_tables
 from parity.settings.job import Job
-from parity.settings.run_flags import run_flags
+from parity.settings.run_flags import DETAILS, run_flags
 from parity.transcripts.flags import MAX_WER, NORMALIZER, PIECES, REFERENCES, WITH_MAX_WER
 
 CASE = Flag("case", "only this case; repeatable", metavar="NAME", many=True)
@@ -89,6 +89,7 @@ class Selection:
     entries: list[Entry]
     command: str
     unused: list[Path]  # goldens of no case in the file
+    detailed: bool
 
     def input_files(self) -> list[Path]:
         of_cases = (path for entry in self.entries for path in (entry.golden, *entry.job.input_files()))
@@ -110,7 +111,7 @@ def _blaming(file: Path, name: str) -> Iterator[None]:
 
 def select(file: Any, given: Mapping[str, Any], spell: Spelling = as_flag) -> Selection:
     """`file` is a parity.toml, or the folder of one."""
-    known = {CASE.name: CASE}
+    known = {CASE.name: CASE, DETAILS.name: DETAILS}
     settings, path = flags.checked(known, given, spell), Flag("file", "", Path).checked(file, str)
     path = path / FILE_NAME if path.is_dir() else path
     command = flags.command_line(["gate", str(path)], known, settings)
@@ -121,7 +122,13 @@ def select(file: Any, given: Mapping[str, Any], spell: Spelling = as_flag) -> Se
     # A name that no case has itself selects all that its [[case]] makes.
     families = set(names) - set(tables)
     wanted = {*(names or tables), *(name for name, table in tables.items() if table.written_as in families)}
-    return Selection(path, _entries(path, tables, wanted), command, _unused(path, tables))
+    return Selection(
+        path,
+        _entries(path, tables, wanted),
+        command,
+        _unused(path, tables),
+        settings.get(DETAILS.name, False),
+    )
 
 
 def _golden_of(file: Path, name: str) -> Path:

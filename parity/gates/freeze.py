@@ -28,6 +28,7 @@ from parity.inputs.clip import Clip
 from parity.progress import log
 from parity.refusals import as_parity_error
 from parity.reports import summary
+from parity.reports.findings import allow_ids
 from parity.reports.format import at_most
 from parity.runs.against_replay import AgainstReplay
 from parity.subjects.facts import file_problems, model_facts, model_notes, unverified
@@ -154,7 +155,7 @@ def _tried(prepared: PreparedCase, outcome: FrozenCase) -> FrozenCase:
         change = "held the engine's graph against upstream, and stored it"
         outcome = _to_write(entry, replace(golden, inputs=inputs), [*outcome.changes, change])
     for case in cases:
-        if ids := summary.allow_ids(case.failures):
+        if ids := allow_ids(case.failures):
             case.remedies.append(
                 f"in {entry.file.name}, that is allow = {json.dumps([*entry.job.allow, *ids.split(',')])}"
             )

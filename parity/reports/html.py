@@ -12,6 +12,7 @@ from importlib import resources
 from typing import Any
 
 from parity.reports import html_pictures, summary
+from parity.reports.findings import extent, told
 from parity.reports.format import at_most, printable
 from parity.reports.markup import Markup, tag
 from parity.verdict.result import Case, Departure, Judgement, Operation, Row
@@ -30,7 +31,7 @@ def render(report: Judgement) -> str:
         for name in ("report.css", "report.js")
     )
     cases = summary.worst_first(report.cases)
-    sections = (_case(case, index) for index, case in enumerate(cases))
+    sections = (_case(case, index, report.detailed) for index, case in enumerate(cases))
     body = tag("main", _verdict(report, cases), *sections, _provenance(report))
     data = [{"rows": [_plotted(row) for row in _shown(case)]} for case in cases]
     used = sum(len(part.encode()) for part in (style, script, body, _json(data)))
@@ -76,6 +77,7 @@ def _verdict(report: Judgement, cases: Sequence[Case]) -> Markup:
             tag("span", _SIGNS[report.verdict], class_="badge", aria_hidden="true"),
             summary.headline(report),
         ),
+        *(tag("p", line) for line in (() if report.from_goldens else summary.lead(report))),
         *findings,
         *more,
         _pairs(summary.report_facts(report), "inline"),
@@ -85,7 +87,7 @@ def _verdict(report: Judgement, cases: Sequence[Case]) -> Markup:
 
 
 def _finding(case: Case, index: int, report: Judgement) -> Markup:
-    lines = summary.findings(case) + (summary.next_step(report, case) if report.from_goldens else [])
+    lines = told(case) + (summary.next_step(report, case) if report.from_goldens else [])
     name = [tag("a", case.name, href=f"#case-{index}")] if len(report.cases) > 1 else []
     return tag("div", *name, _list(at_most(_MOST_LINES, lines)), class_=f"finding {case.verdict}")
 
@@ -101,13 +103,14 @@ def _shown(case: Case) -> list[Row]:
     return [row for row in case.rows if row.status != "skipped"]
 
 
-def _case(case: Case, index: int) -> Markup:
+def _case(case: Case, index: int, detailed: bool) -> Markup:
     rows = _shown(case)
     detail = summary.closeness(case) if case.passed else summary.one_line(case)
     parts = [tag("summary", _mark(case), tag("h2", case.name), tag("span", detail, class_="muted"))]
     if rows:
-        head = tag("thead", tag("tr", *(tag("th", name) for name in (*summary.COLUMNS, "finding"))))
-        table = tag("div", tag("table", head, tag("tbody", *map(_table_row, rows))), class_="scroll")
+        header, *cells = summary.taps(case, detailed)
+        head = tag("thead", tag("tr", *(tag("th", name) for name in (*header, "finding"))))
+        table = tag("div", tag("table", head, tag("tbody", *map(_table_row, rows, cells))), class_="scroll")
         parts += [
             *map(_departure, case.departures[:_MOST_FINDINGS]),
             tag("div", class_="drawn"),
@@ -116,7 +119,7 @@ def _case(case: Case, index: int) -> Markup:
         ]
     if case.problems:
         parts += [tag("h3", "Problems"), _list(at_most(50, map(str, case.problems)))]
-    parts += [_pairs(summary.facts(case)), *_notes(summary.notes(case))]
+    parts += [_pairs(summary.facts(case, detailed)), *_notes(summary.notes(case, detailed))]
     if case.command:
         parts.append(tag("pre", case.command))
     return tag("details", *parts, id=f"case-{index}", class_="case", open=index == 0)
@@ -140,14 +143,12 @@ def _departure(departure: Departure) -> Markup:
         side("Yours", departure.yours, departure.blamed),
         side("Upstream", departure.upstream, departure.counterpart),
     )
-    caption = tag(
-        "figcaption", tag("b", departure.title), f": {summary.extent(departure)}. Green boxes agree."
-    )
+    caption = tag("figcaption", tag("b", departure.title), f": {extent(departure)}. Green boxes agree.")
     return tag("figure", caption, tag("div", *sides, class_="sides"), class_="departure")
 
 
-def _table_row(row: Row) -> Markup:
-    cells = [*summary.cells(row), "; ".join(filter(None, (str(row.cause or ""), row.description)))]
+def _table_row(row: Row, measures: Sequence[str]) -> Markup:
+    cells = [*measures, "; ".join(filter(None, (str(row.cause or ""), row.description)))]
     return tag("tr", *(tag("td", cell) for cell in cells), class_=row.status != "pass" and row.status)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from xml.etree import ElementTree
 
 from parity.reports import summary
+from parity.reports.findings import told
 from parity.reports.format import printable, table
 from parity.verdict.result import Case, Judgement, Problem
 
@@ -41,9 +42,10 @@ def render(report: Judgement) -> str:
         if not case.passed:
             kind, message = "failure" if case.failed else "error", printable(summary.one_line(case))
             failure = ElementTree.SubElement(test, kind, message=message, type="parity")
-            failure.text = _text([*summary.findings(case), *summary.next_step(report, case), *notes])
-        rows = [summary.cells(row) for row in case.rows if row.status != "skipped"]
-        taps = table([summary.COLUMNS, *rows], "<<>>>>>>") if rows else []
-        ElementTree.SubElement(test, "system-out").text = _text([*notes, *summary.remarks(case), *taps])
+            failure.text = _text([*told(case), *summary.next_step(report, case), *notes])
+        header, *rows = summary.taps(case, report.detailed)
+        taps = table([header, *rows], "<<".ljust(len(header), ">")) if rows else []
+        remarks = summary.remarks(case, report.detailed)
+        ElementTree.SubElement(test, "system-out").text = _text([*notes, *remarks, *taps])
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"

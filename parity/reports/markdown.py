@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from parity.reports import summary
+from parity.reports.findings import told
 from parity.reports.format import printable
 from parity.verdict.result import Case, Judgement
 
@@ -38,12 +39,15 @@ def render(report: Judgement) -> str:
     verdict, *provisos = summary.headline(report).split("; ", 1)  # which hold users' text
     lines = [f"## {_MARKS[report.verdict]} {verdict}", ""]
     lines += _block(lead) if (lead := provisos + summary.lead(report)) else []
-    said = {name: value for name, value in summary.report_facts(report).items() if name not in report.facts}
-    lines += [line for name, value in said.items() for line in (f"{name.capitalize()}: {_code(value)}", "")]
-    lines += [line for note in report.notes for line in (f"Note: {_code(note)}", "")]
     cases = summary.worst_first(report.cases)
-    sections = [_table(("case", "verdict", "first bad tap", "worst error / limit"), map(_line, cases[:500]))]
-    sections += [_details(case) for case in cases if not (case.passed and case.minor)]
+    said = {name: value for name, value in summary.report_facts(report).items() if name not in report.facts}
+    overview = _table(("case", "verdict", "first bad tap", "worst error/limit"), map(_line, cases[:500]))
+    overview += [
+        line for name, value in said.items() for line in (f"{name.capitalize()}: {_code(value)}", "")
+    ]
+    lines += [line for note in report.notes for line in (f"Note: {_code(note)}", "")]
+    sections = [_section(case, report.detailed) for case in cases if not (case.passed and case.minor)]
+    sections.insert(0 if report.passed else 1, overview)  # the worst case's findings come first
     room = _MOST_CHARACTERS
     for section in sections:
         if (room := room - sum(map(len, section))) < 0:
@@ -61,13 +65,13 @@ def _line(case: Case) -> list[str]:
     return [_code(case.name), verdict, first_bad, summary.worst_share(case)]
 
 
-def _details(case: Case) -> list[str]:
+def _section(case: Case, detailed: bool) -> list[str]:
     lines = [f"### {_code(case.name)}", ""]
-    said = summary.findings(case) + summary.remarks(case)
+    said = told(case) + summary.remarks(case, detailed)
     lines += _block(said) if said else []
-    rows = [summary.cells(row) for row in case.rows if row.status != "skipped"]
+    header, *rows = summary.taps(case, detailed)
     if rows:
-        lines += _folded("Every tap", _table(summary.COLUMNS, ([_code(name), *rest] for name, *rest in rows)))
+        lines += _folded("Every tap", _table(header, ([_code(name), *rest] for name, *rest in rows)))
     return lines
 
 

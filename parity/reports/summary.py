@@ -1,19 +1,18 @@
 """The words and cells that all reports share."""
 
 import math
-import shlex
 from collections.abc import Iterable, Iterator
 
-from parity.reports.format import at_most, number, percent, times
+from parity.reports.findings import findings
+from parity.reports.format import number, percent, times
 from parity.verdict.blocks import room
-from parity.verdict.result import Case, Departure, Judgement, Row
+from parity.verdict.result import DEEP, MATCHED, Case, Judgement, Row
 
-COLUMNS = ("tap", "verdict", "shape", "error", "floor", "limit", "frame / limit", "channel / limit")
+_COLUMNS = ("tap", "verdict", "shape", "relative error", "limit", "worst frame/limit", "worst channel/limit")
+_DETAILS = ("floor", "accumulated error", "f16 max/peak")
 SHORTEST = "shortest input found to show it"
-_MOST_PROBLEMS = 12
 _LITTLE_ROOM = 4
 _WIDER = 1.1
-_NOISE = 1e-5  # a departure is weighed in float32
 _ESTIMATED = 1.5  # a golden's sketches may show an error as this many times smaller
 
 
@@ -28,7 +27,23 @@ def headline(report: Judgement) -> str:
     return said + share_of_cases(report)
 
 
+def last_line(report: Judgement) -> str:
+    """The verdict again, with its cause or its provisos."""
+    if report.passed or not report.cases:
+        return headline(report)
+    case = worst_first(report.cases)[0]
+    said, found = case.lead or case.description or "nothing was judged", findings(case)
+    if found and case.first_bad and not case.lead:
+        more = f"; {len(found)} findings in all" if found[1:] else ""
+        said = f"{found[0].gist}; the first bad tap is {case.first_bad.name}{more}"
+    return f"{word(case)}{share_of_cases(report)}: {said}"
+
+
 def _provisos(report: Judgement) -> Iterator[str]:
+    if report.allowed:
+        yield f"allowed: {', '.join(report.allowed)}"
+    if report.accepted:
+        yield f"accepted: {', '.join(report.accepted)}"
     if report.left_out:
         yield f"left out: {', '.join(report.left_out)}"
     widest = max((row for case in report.cases for row in case.rows), key=lambda row: row.widened)
@@ -132,85 +147,41 @@ def next_step(report: Judgement, case: Case) -> list[str]:
 
 
 def lead(report: Judgement) -> list[str]:
-    """What the reader of a red gate needs first."""
-    if report.passed or not (report.from_goldens and report.cases):
+    """What the reader of a failure needs first."""
+    if report.passed or not report.cases:
         return []
-    case = min(
-        worst_first(report.cases), key=lambda case: (not case.failed, not case.lead, not case.first_bad)
-    )
-    return [f"{word(case)}: {case.name}: {one_line(case)}", *next_step(report, case)]
+    cases = worst_first(report.cases)
+    if report.from_goldens:
+        case = min(cases, key=lambda case: (not case.failed, not case.lead, not case.first_bad))
+        return [f"{word(case)}: {case.name}: {one_line(case)}", *next_step(report, case)]
+    found = findings(cases[0])
+    if cases[0].problems or not (found and all(each.ids for each in found)):
+        return []
+    ways = f"{len(found)} ways" if found[1:] else "one way"
+    return [f"The engine computes something other than upstream, in {ways}."]
 
 
-def facts(case: Case) -> dict[str, str]:
+def facts(case: Case, detailed: bool = True) -> dict[str, str]:
+    """Where a tap was found is a detail, unless that may be why it failed."""
+    explained = {row.name + MATCHED for row in case.rows if row.status in ("pass", "skipped") or row.cause}
+    own = {name: value for name, value in case.facts.items() if detailed or name not in explained}
     more = {"against its single run": case.against_single, SHORTEST: case.shortest}
-    return case.facts | {name: value for name, value in more.items() if value}
+    return own | {name: value for name, value in more.items() if value}
 
 
-def notes(case: Case) -> list[str]:
+def notes(case: Case, detailed: bool = True) -> list[str]:
+    own = [note for note in case.notes if detailed or not note.startswith(DEEP)]
     headrooms = {row.name: row.headroom for row in case.rows if row.headroom is not None}
     name = min(headrooms, key=headrooms.__getitem__, default=None)
     if name is None or headrooms[name] >= _LITTLE_ROOM:
-        return case.notes
+        return own
     outcome = "overflows" if headrooms[name] < 1 else f"is within {times(headrooms[name])} of overflowing"
-    return [*case.notes, f"{name} {outcome} f16, which matters to any backend that keeps activations in it"]
+    return [*own, f"{name} {outcome} f16, which matters to any backend that keeps activations in it"]
 
 
-def remarks(case: Case) -> list[str]:
-    return [f"{name}: {value}" for name, value in facts(case).items()] + [
-        f"note: {note}" for note in notes(case)
-    ]
-
-
-def span(row: Row) -> str:
-    return f", judged over the {len(row.covers) + 1} steps from {row.covers[0]}" if row.covers else ""
-
-
-def cause(row: Row) -> str | None:
-    return str(row.cause) if row.cause else row.no_cause
-
-
-def findings(case: Case) -> list[str]:
-    """Why a case failed: the first bad tap, then every other independent finding."""
-    lines = [*filter(None, [case.lead]), *at_most(_MOST_PROBLEMS, map(str, case.problems))]
-    for count, departure in enumerate(case.departures, 1):
-        lines += _told(f"{count}. " * (len(case.departures) > 1), departure)
-    alike: dict[str, list[Row]] = {}
-    for row in (each for each in case.failures if not any(each.name in one.taps for one in case.departures)):
-        alike.setdefault(row.cause.text if row.cause else row.name, []).append(row)
-    for first, *others in alike.values():
-        lines.append(f"{'first bad tap' if first is case.first_bad else 'also'}: {first.name}{span(first)}")
-        lines.append(f"  error: {first.description}")
-        if case.narrowed and first is case.first_bad:
-            lines.append(f"  inside it: {case.narrowed}")
-        if why := cause(first):
-            lines.append(f"  cause: {why}")
-        if first.closest:
-            lines.append(f"  closest, though more than noise remains: {first.closest}")
-        if ids := allow_ids([first, *others]):
-            lines.append(f"  if that is meant: --allow {shlex.quote(ids)}")
-        if others:
-            lines.append(f"  the same cause in: {', '.join(row.name for row in others)}")
-    return lines + [each for each in (case.doubt, *case.advice) if each]
-
-
-def extent(departure: Departure) -> str:
-    count, taps = len(departure.taps), list(dict.fromkeys(departure.taps))
-    where = f"in {taps[0]}" if count == 1 else f"in {count} places, from {taps[0]} on"
-    if departure.moves is None:
-        return where
-    return f"{where}; moves the output by {percent(departure.moves) if departure.moves > _NOISE else 'under 0.001%'}"
-
-
-def _told(number: str, departure: Departure) -> list[str]:
-    lines = [f"{number}{departure.title}", f"  {extent(departure)}", f"  yours     {departure.blamed}"]
-    lines += [f"  upstream  {departure.counterpart or 'nothing'}"]
-    return lines + [f"  if that is meant: --allow {shlex.quote(','.join(departure.ids))}"] * bool(
-        departure.ids
-    )
-
-
-def allow_ids(rows: Iterable[Row]) -> str:
-    return ",".join(dict.fromkeys(each for row in rows if row.cause for each in row.cause.ids))
+def remarks(case: Case, detailed: bool) -> list[str]:
+    said = [f"{name}: {value}" for name, value in facts(case, detailed).items()]
+    return said + [f"note: {note}" for note in notes(case, detailed)]
 
 
 def status(row: Row) -> str:
@@ -219,20 +190,26 @@ def status(row: Row) -> str:
     return row.status.upper() + (" (follows)" if row.follows else "")
 
 
-def cells(row: Row) -> list[str]:
-    """One for each of `COLUMNS`."""
+def taps(case: Case, detailed: bool) -> list[list[str]]:
+    """The table, with its heading first."""
+    rows = (_cells(row, detailed) for row in case.rows if row.status != "skipped")
+    return [[*_COLUMNS, *(_DETAILS if detailed else ())], *rows]
 
+
+def _cells(row: Row, detailed: bool) -> list[str]:
     def share(part: str) -> str:
         if row.error is None or row.limit is None:
             return "-"
         error, limit = getattr(row.error, part), getattr(row.limit, part)
         return times(error / limit if limit else math.inf if error else 0.0)
 
+    error, limit, floor = (
+        number(each.tensor if each else None) for each in (row.error, row.limit, row.floor)
+    )
     return [
-        row.name + (f" ({', '.join(row.aliases)})" if row.aliases else ""),
+        row.name + (f" ({', '.join(row.aliases)})" if row.aliases and detailed else ""),
         status(row),
         "-" if row.shape is None else "x".join(map(str, row.shape)),
-        *(number(distance.tensor if distance else None) for distance in (row.error, row.floor, row.limit)),
-        share("frame"),
-        share("channel"),
+        *(error, limit, share("frame"), share("channel")),
+        *((floor, number(row.accumulated), times(row.headroom)) if detailed else ()),
     ]

@@ -19,7 +19,7 @@ from parity.engines.base import MAP
 from parity.engines.dump_file import DUMP, read_dump
 from parity.errors import ParityError
 from parity.flags import Flag, Spelling, as_flag, by_name
-from parity.settings.run_flags import ALLOW, LEAVE_OUT, PRECISION, allowed_ids, arch_flag
+from parity.settings.run_flags import ALLOW, DETAILS, LEAVE_OUT, PRECISION, allowed_ids, arch_flag
 from parity.subjects.facts import SEEDED
 from parity.verdict.account import WEIGHTS
 from parity.verdict.align import TapNames, our_names, require_fresh
@@ -32,7 +32,7 @@ from parity.verdict.rows import attach_tensors
 from parity.verdict.stored_taps import StoredTap, StoredTaps, StoredWork
 
 LIMIT = Flag("limit", "relative L2 error allowed, in place of the limits in EXPECTED", float)
-FLAGS = by_name([LIMIT, PRECISION, arch_flag(), MAP, ALLOW, LEAVE_OUT])
+FLAGS = by_name([LIMIT, PRECISION, arch_flag(), MAP, ALLOW, LEAVE_OUT, DETAILS])
 _AGAIN = "make the expected dump with parity dump --engine reference"
 
 
@@ -45,7 +45,7 @@ def compare(expected: Any, actual: Any, given: Mapping[str, Any], spell: Spellin
     require_fresh(right, own_label, made.get("arch"), made.get("input_hash"), label)
     table, truth = _expectation(left, label, settings.get("arch"))
     found = Judgement([], allowed=list(map(str, made.get("allow", []))))
-    found.left_out = list(settings.get("leave_out", ()))
+    found.left_out, found.detailed = list(settings.get("leave_out", ())), settings.get("details", False)
     if missing := [each for each in allowed_ids(settings.get("allow", ())) if each not in found.allowed]:
         raise ParityError(
             f"{label} was not made with --allow {missing[0]}, and compare has no reference to change.\n"

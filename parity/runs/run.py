@@ -43,7 +43,7 @@ from parity.verdict.account import RESULTS, WEIGHTS
 from parity.verdict.align import TapNames
 from parity.verdict.judge import Untapped
 from parity.verdict.precision import Precision, allowed, precision_for, with_f16_sums
-from parity.verdict.result import Case, Judgement, Problem, crashed
+from parity.verdict.result import MATCHED, Case, Judgement, Problem, crashed
 from parity.verdict.scope import REST_OF_GRAPH, TOKENS, until_of
 
 _BY_GRAPH = "its graph is run in float64, and held to f32's limits"
@@ -61,7 +61,7 @@ def run(
         found = Judgement([], facts.model_facts(reference, file), facts.model_notes(reference, file))
         found.provenance = facts.model_provenance(reference, file)
         found.command, found.allowed = job.command_line(), list(job.allow)
-        found.left_out = list(job.left_out)
+        found.left_out, found.detailed = list(job.left_out), bool(job["details"])
         f16_sums = not job["precision"] or with_f16_sums(job["precision"])
         try:
             with engine.started(replace(task_of(reference, file, f16_sums), in_steps=not job["until"])):
@@ -184,7 +184,7 @@ class Session:
         ):
             _require_an_end(case, matched.in_graphs)
         case.name, case.notes = clip.name, [*case.notes, *matched.notes]
-        case.facts |= {f"{tap} matched": source for tap, source in matched.sources.items()}
+        case.facts |= {tap + MATCHED: source for tap, source in matched.sources.items()}
         return single
 
     def _by_graph(self, clip: Clip, minor: bool) -> tuple[Single, Matched]:

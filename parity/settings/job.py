@@ -86,7 +86,8 @@ class Job:
                 (arch,) = only
             if not arch:
                 raise ParityError(
-                    f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}, transformers, or FILE.py:NAME."
+                    f"there is no {spell('arch')}.\nAdd one of {', '.join(ARCHITECTURES)}, transformers, or FILE.py:NAME; "
+                    f"or name a model file with {spell('file')}. For example: parity run --arch whisper"
                 )
             job = cls({"arch": arch, **job.settings}, folder)
         if (job["arch"], job["engine"]) == ("qwen3-embedding", LlamaText.name) and job.path:
@@ -218,6 +219,14 @@ class Job:
     def _given(self, among: Iterable[Flag]) -> list[Flag]:
         return [flag for flag in flags.by_name(among).values() if flag.name in self.settings]
 
+    def _able(self, spell: Spelling) -> str:
+        """The engines that would do."""
+        able = [each for each in engines() if not each.chosen_by and self["arch"] in _run_by(each)]
+        given = self._format_given
+        names = [each.name for each in able if not given or self._read_by(each)(given)]
+        own = f"your own program as {spell('capture')} or {spell('command')}"
+        return f"Pass {spell('engine')} {' or '.join(names)}, or {own}." if names else f"Pass {own}."
+
     def _check(self, spell: Spelling) -> None:
         def refuse_others(among: Iterable[Flag], valid: Iterable[str | None], what: str) -> None:
             if stray := [flag.name for flag in self._given(among) if flag.name not in list(valid)]:
@@ -245,11 +254,10 @@ class Job:
         if self.path:
             refuse_others([every["type"]], [], f"{self.path}, which has its own")
         if not (_takes_any(engine, arch.name) if arch.traced else arch.name in _run_by(engine)):
-            raise ParityError(f"{engine.name} does not run {arch.name}.\nLeave {spell('engine')} out.")
+            raise ParityError(f"{engine.name} does not run {arch.name}.\n{self._able(spell)}")
         if not arch.traced and not self._read_by(engine)(self.format):
             raise ParityError(
-                f"{called} does not read {self.path}, which is {self.format.kind}.\n"
-                f"Choose an engine that does, or pass {spell('dump')} or {spell('command')}."
+                f"{called} does not read {self.path}, which is {self.format.kind}.\n{self._able(spell)}"
             )
         if not arch.traced and (arch.name not in DECODERS or arch.scores):
             refuse_others([every["decoder"]], [], f"{arch.name}, which has none")

@@ -25,6 +25,11 @@ LEAVE_OUT = Flag(
     many=True,
 )
 UNTIL = Flag("until", "judge an unfinished port as far as this tap; the last line says so", metavar="TAP")
+DETAILS = Flag(
+    "details",
+    "also show where each tap was found, its other names, its floor, accumulated error and room in f16",
+    bool,
+)
 SEARCHES = ("decoder", "sweep", "deep", "cause_budget", "details")  # what only a run with a reference can do
 
 
@@ -91,6 +96,6 @@ def run_flags() -> dict[str, Flag]:
                 60.0,
                 "SECONDS",
             ),
-            Flag("details", "also compute what is shown and not judged (default: for small models)", bool),
+            DETAILS,
         ]
     )

@@ -45,7 +45,10 @@ def is_traced(arch: str) -> bool:
 
 def traced_architecture(arch: str) -> Architecture:
     def load(checkpoint: Checkpoint) -> NoReturn:
-        raise ParityError(f"this needs a converter or an engine of ours, and {arch} has none.")
+        raise ParityError(
+            f"this needs a converter or an engine of ours, and {arch} has none.\n"
+            "Judge your own port, with parity run --capture, --command or --dump."
+        )
 
     name = f"{found[0].name}:{found[1]}" if (found := file_and_name(arch)) else arch
     return Architecture(name, UNTRACED, load, NamedInput())

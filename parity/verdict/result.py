@@ -9,6 +9,8 @@ from parity.verdict.account import RESULTS, Account
 from parity.verdict.limits import Distance
 
 F16_MAX = 65504.0
+MATCHED = " matched"  # ends the name of a fact that says where a tap was found
+DEEP = "--deep"  # starts the note on which faults that search could have seen
 _ENGINE = "engine"  # the name of a crash
 
 # "skipped" is a tap that a sparse dump does not hold; the next tap that it does hold covers its step.
@@ -205,6 +207,8 @@ class Judgement:
     command: str = ""
     allowed: list[str] = field(default_factory=list)  # the ids of known departures
     left_out: list[str] = field(default_factory=list)  # what the user has taken out of the check
+    accepted: list[str] = field(default_factory=list)  # a gate's cases that hold the engine to its own output
+    detailed: bool = False  # --details was asked for
     from_goldens: bool = False  # so no cause was sought, and each case's command seeks it
 
     @property

@@ -13,7 +13,8 @@ from parity import ParityError, kernels
 
 def test_a_failure_leads_with_its_node(model):
     outcome = reported("kernels", "--capture", model.faulty("stride-of-first-source", "rope"))
-    first, (finding,) = outcome.out.splitlines()[0], outcome.report["findings"]
+    (verdict, first, *_), (finding,) = outcome.out.split("\n\n"), outcome.report["findings"]
+    assert verdict == "FAIL: a kernel is wrong"
     assert (outcome.status, outcome.report["verdict"]) == (1, "fail")
     for words in (
         "1. ROPE(",

@@ -32,9 +32,9 @@ def test_an_honest_file_passes(model, written):
 )
 def test_a_spoiled_setting_fails_by_name(model, written, key, value):
     outcome = parity("verify", written(keys={key: value}), "--model", model)
-    assert outcome.status == 1 and [line.split(":")[0] for line in outcome.out.splitlines()[-2:]] == [
-        key,
+    assert outcome.status == 1 and [line.split(":")[0] for line in outcome.out.splitlines()[:2]] == [
         "FAIL",
+        key,
     ]
 
 

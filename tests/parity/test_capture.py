@@ -66,9 +66,7 @@ def test_transcribe_cpp_passes_and_a_changed_matrix_fails_its_block_alone(gguf_o
     outcome = reported("run", "--file", gguf_of("qwen3-asr"), *flags)
     assert outcome.status == 0, outcome.out
     assert {row["status"] for row in outcome.rows.values()} == {"pass"}
-    assert (
-        "enc.block.0.out" in matched(outcome)["block_0_out"] and "block_0_out matched: graph" in outcome.out
-    )
+    assert "enc.block.0.out" in matched(outcome)["block_0_out"] and "block_0_out matched" not in outcome.out
     path = changed(
         gguf_of("qwen3-asr"), tmp_path / "m.gguf", "enc.blocks.2.ffn.fc2.weight", lambda w: w * -20
     )
@@ -98,9 +96,7 @@ def test_a_gate_finds_the_tensors_again_with_no_torch(gguf_of, tmp_path):
     keys = f'file = "m.gguf"\nprecision = "f16"\nsignal = "{SHORT[1]}"\ncapture = """{command}"""'
     (tmp_path / "parity.toml").write_text(f'[[case]]\nname = "a"\n{keys}')
     assert parity("freeze", tmp_path).status == 0
-    check = (
-        "import sys; from parity.cli import main; sys.exit(main(['gate']) or 9 * ('torch' in sys.modules))"
-    )
+    check = "import sys; from parity.cli import main; sys.exit(main(['gate', '--details']) or 9 * ('torch' in sys.modules))"
     done = subprocess.run([sys.executable, "-c", check], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "matched: nothing" not in done.stdout, done.stdout + done.stderr
     changed(tmp_path / "m.gguf", tmp_path / "loaded.gguf", "enc.blocks.2.ffn.fc2.weight", lambda w: w * 1.2)

@@ -53,7 +53,7 @@ def test_deep_is_the_default_where_the_engine_rounds(monkeypatch):
     monkeypatch.setattr("parity.runs.run.can_capture", lambda: False)  # in a graph nothing rounds
 
     def searched(*flags):
-        return "--deep could have seen" in seeded(*TEXT, *flags).out
+        return "--deep could have seen" in str(seeded(*TEXT, *flags).case["notes"])
 
     assert [
         searched("--type=q8_0"),
@@ -96,7 +96,7 @@ def test_any_other_allowance_widens_none(gguf_of):
     taps = Port(file).taps(ids, mistake("attention-scale-missing"))
     failing = parity.run(dump=taps, **flags)
     report = parity.run(dump=taps, allow=cause_ids(failing), **flags)
-    assert report and str(report).endswith("PASS: parity holds")
+    assert report and str(report).endswith(f"PASS: parity holds; allowed: {', '.join(cause_ids(failing))}")
     assert all(np.array(list(limits(report.to_dict()).values())) <= list(limits(failing.to_dict()).values()))
 
 

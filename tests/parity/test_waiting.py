@@ -43,7 +43,7 @@ def test_the_verdict_is_printed_before_the_search_and_ctrl_c_keeps_it(unexplaine
 
     monkeypatch.setattr(search.Search, "find", interrupt)
     outcome = seeded(*unexplained)
-    assert printed[0].endswith("FAIL: parity does not hold\n") and "proj_out" in printed[0]
+    assert printed[0] == "FAIL: parity does not hold\n" and outcome.out.count(printed[0]) == 1
     assert (outcome.status, outcome.case["first_bad"]) == (1, "proj_out") and "was interrupted" in outcome.out
 
 

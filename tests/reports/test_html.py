@@ -26,7 +26,7 @@ def test_the_page_opens_on_the_verdict_the_cause_and_the_first_bad_tap(browse, f
            });
            return [...seen, shown];""",
     )
-    assert re.match(r"✕FAIL.*2 of 3 cases.*block_1_out.*LayerNorm epsilon", first)
+    assert re.match(r"✕FAIL.*2 of 3 cases.*LayerNorm epsilon.*block_1_out", first)
     assert (marks, maps, worst) == ([2, 5], 3, ["12", "7"])
     assert ["NaN or Inf" in text for text in after_clicks] == [False, True, False, False, False]
     assert ["no picture" in text for text in after_clicks] == [False, False, True, False, True]

@@ -1,9 +1,15 @@
 """From a failing step to its first wrong operation, by tensors whose names mean nothing to us."""
 
+from dataclasses import replace
+
 import pytest
 from zoo import made, ported
 
 import parity
+from dumps.reference.ops import Activation, Context, Linear
+from parity.faults.allowances import id_of
+from parity.faults.catalogue import ALLOWED
+from parity.faults.fault import Hypothesis
 
 INSIDE = [f"layers.1.{name}" for name in ("norm1", "self_attn", "norm2", "linear1", "dropout", "linear2")]
 
@@ -32,6 +38,20 @@ def narrowed(weight, shown):
 )
 def test_the_first_wrong_operation_is_named_as_far_as_the_tensors_tell(weight, shown, said):
     assert said in narrowed(f"layers.1.{weight}", shown)
+
+
+def test_an_operation_with_no_module_is_named_by_the_one_before_it_and_keeps_its_id():
+    op = Activation(
+        "gelu", Context(None, earlier=(Linear("layers.1.fc1", Context(None), None, None, None),)), None
+    )
+    skipped = ALLOWED["activation-skipped"]
+    (anywhere, *_), one = (
+        skipped.places({("layers.1", Activation, 0): op}),
+        Hypothesis(skipped, op, role="activation 1"),
+    )
+    assert (str(anywhere), str(one)) == ("GELU is missing", "GELU after fc1 is missing")
+    assert id_of(one) == "activation-skipped@activation-1"
+    assert str(replace(anywhere, op=replace(op, name="soft_cap"))) == "the soft cap is missing"
 
 
 def test_nothing_is_said_with_no_finer_tensors():
