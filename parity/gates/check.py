@@ -100,6 +100,8 @@ def judged(trial: Trial, provenance: Facts) -> list[Case]:
             f"the model file has changed since it was frozen, in {some([each.name for each in problems], 3)}. "
             "If that is meant, run parity freeze"
         )
+    if facts.get("device") == "unknown" and (devices := {each for case in cases for each in case.devices}):
+        facts["device"] = " and ".join(sorted(devices))
     cases[0].facts = facts | cases[0].facts
     hashes = {"checkpoint": golden.checkpoint} | ({file.format.kind.lower(): digest} if file else {})
     hashes |= {clip.name: clip.digest for clip, _ in trial.pairs}

@@ -163,8 +163,14 @@ def lead(report: Judgement) -> list[str]:
 
 def facts(case: Case, detailed: bool = True) -> dict[str, str]:
     """Where a tap was found is a detail, unless that may be why it failed."""
-    explained = {row.name + MATCHED for row in case.rows if row.status in ("pass", "skipped") or row.cause}
-    own = {name: value for name, value in case.facts.items() if detailed or name not in explained}
+    in_doubt = [row for row in case.rows if row.status in ("fail", "inconclusive") and not row.follows]
+    in_doubt = [row for row in in_doubt if not (row.cause or (row is case.first_bad and case.narrowed))]
+    hidden = set() if detailed else {row.name for row in case.rows} - {row.name for row in in_doubt}
+    own = {
+        name: value
+        for name, value in case.facts.items()
+        if not (name.endswith(MATCHED) and name.removesuffix(MATCHED) in hidden)
+    }
     more = {"against its single run": case.against_single, SHORTEST: case.shortest}
     return own | {name: value for name, value in more.items() if value}
 

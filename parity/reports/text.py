@@ -58,7 +58,8 @@ def _cases(report: Judgement) -> Iterator[list[str]]:
         said = ", ".join(f"{count} {verdict}" for verdict, count in counts)
         tally = [f"{len(report.cases)} cases: {said}. The worst is {full[0].name}."]
     yield tally
-    yield from (_full(case, report.detailed) for case in full)
+    for case in full:
+        yield from _full(case, report.detailed)
     shown = set(map(id, full))
     yield [
         _one_line(case)
@@ -71,14 +72,11 @@ def _badness(case: Case) -> tuple[bool, bool, float]:
     return case.failed, not case.passed, max((row.share or 0 for row in case.rows), default=0)
 
 
-def _full(case: Case, detailed: bool) -> list[str]:
+def _full(case: Case, detailed: bool) -> Iterator[list[str]]:
     header, *rows = summary.taps(case, detailed)
-    return [
-        case.name,
-        *(table([header, *rows], "<<".ljust(len(header), ">")) if rows else ()),
-        *table(summary.facts(case, detailed).items(), "<<"),
-        *(f"note: {note}" for note in summary.notes(case, detailed)),
-    ]
+    yield [case.name, *(table([header, *rows], "<<".ljust(len(header), ">")) if rows else ())]
+    notes = [f"note: {note}" for note in summary.notes(case, detailed)]
+    yield [*table(summary.facts(case, detailed).items(), "<<"), *notes]
 
 
 def _one_line(case: Case) -> str:

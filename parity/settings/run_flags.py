@@ -72,7 +72,9 @@ def run_flags() -> dict[str, Flag]:
             Flag("model", source, metavar="SOURCE"),
             Flag("base", "the model that a fine-tune or an adapter started from", metavar="SOURCE"),
             FILE,
-            Flag("type", "how weights are stored (default: f32)", choices=convert.TYPES),
+            Flag(
+                "type", "how weights are stored (default: f32, or f16 for whisper.cpp)", choices=convert.TYPES
+            ),
             *input_flags(),
             Flag(
                 "engine",

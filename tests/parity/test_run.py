@@ -61,8 +61,8 @@ def test_one_scaled_matrix_fails_its_own_block_alone(gguf_of, tmp_path):
     assert outcome.case["cause"].startswith("the weight of fc1 is scaled by 1.001 (error ")
     assert [problem["name"] for problem in outcome.case["problems"]] == [name]
     assert "the first bad tap is block_2_out" in outcome.out.splitlines()[-1]
-    assert "the weight of fc1 is scaled by 1.001;" in outcome.out.splitlines()[-1]
-    assert "worst at frame" in outcome.out
+    assert "the weight of fc1 is scaled by 1.001, at " in outcome.out.splitlines()[-1]
+    assert "worst at frame" in outcome.case["description"]
 
 
 @pytest.mark.parametrize("arch", ARCHITECTURES)
