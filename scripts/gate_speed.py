@@ -1,10 +1,10 @@
-"""Time `parity gate` and a repeated `parity run` on whisper-tiny against a bare transformers script."""
+"""The processor time of `parity gate` and of a repeated `parity run` on whisper-tiny, beside a bare transformers script."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
-import time
 
 from convert import open_source
 from parity.inputs.audio import SPEECH
@@ -22,9 +22,9 @@ with torch.no_grad():
 
 
 def seconds(folder: str, *arguments: str) -> float:
-    start = time.perf_counter()
+    start = sum(os.times()[2:4])
     subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - start
+    return sum(os.times()[2:4]) - start
 
 
 if __name__ == "__main__":

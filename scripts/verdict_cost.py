@@ -1,4 +1,4 @@
-"""The time, peak memory and temporary disk of a command of `parity`, with a cold cache. docs/performance.md has the results.
+"""The time, peak memory and temporary disk of a command of `parity`, with a cold cache. docs/results/costs.md has the results.
 
 python scripts/verdict_cost.py run --arch whisper --model openai/whisper-small --type q8_0
 python scripts/verdict_cost.py pytorch openai/whisper-small    # one pass of its encoder, for comparison

@@ -1,4 +1,4 @@
-// Whisper's encoder in plain ggml, dumping its taps for `parity run --dump`. See docs/other-engines.md.
+// Whisper's encoder in plain ggml, dumping its taps for `parity run --dump`. See docs/reference/dumps.md.
 //
 //     whisper_encoder MODEL.gguf MEL.f32 OUT.safetensors [--fast-gelu]
 //

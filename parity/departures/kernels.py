@@ -35,7 +35,7 @@ def _laid_out(tensor: Tensor) -> str:
 
 
 def in_short(kernels: Kernels) -> str:
-    said = f"{kernels.count:,} nodes on {' and '.join(filter(None, kernels.devices)) or 'the CPU'}"
+    said = f"{kernels.count:,} node{'s' * (kernels.count != 1)} on {' and '.join(filter(None, kernels.devices)) or 'the CPU'}"
     if kernels.findings or not kernels.summary:
         return f"{said}; {len(kernels.findings)} are wrong"
     name, worst = max(kernels.summary.items(), key=lambda each: each[1].error)

@@ -27,8 +27,9 @@ def taps(gguf_of, samples):
     return encoder.run(samples, taps=encoder.taps)
 
 
-def test_the_readmes_example_runs(pytestconfig, gguf_of, speech, tmp_path, monkeypatch, capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", (pytestconfig.rootpath / "README.md").read_text(), re.S)
+def test_the_manuals_example_runs(pytestconfig, gguf_of, speech, tmp_path, monkeypatch, capsys):
+    page = (pytestconfig.rootpath / "docs/reference/python.md").read_text()
+    (code,) = re.findall(r"## An example\n\n```python\n(.*?)```", page, re.S)
     (tmp_path / "tiny.gguf").symlink_to(gguf_of("whisper", model=TINY))
     wav(tmp_path / "speech.wav", speech)
     monkeypatch.chdir(tmp_path)
