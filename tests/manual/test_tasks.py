@@ -17,8 +17,7 @@ from parity.gates import config
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="programs are captured")
 QUICK = ("docs/check-your-port.md", "docs/find-a-bad-kernel.md")  # the others need published weights
-TASKS = [each for each in PAGES if Path(each).parent.name in ("", "docs") and each != "docs/development.md"]
-TASKS = [each for each in TASKS if any(block.output for block in blocks(each))]
+TASKS = [each for each in PAGES if any(block.output for block in blocks(each))]
 
 
 def shape_of(line):
