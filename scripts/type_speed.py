@@ -1,4 +1,4 @@
-"""Our engine's time in each weight type over its time at f32, in interleaved rounds. docs/performance.md has the results.
+"""Our engine's time in each weight type over its time at f32, in interleaved rounds. docs/results/speed.md has the results.
 
 python scripts/type_speed.py openai/whisper-base [ISA ...]
 """

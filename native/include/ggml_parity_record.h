@@ -10,7 +10,7 @@
 //   GGML_PARITY_RECORD_GRAPHS  to record only among the first so many graphs.
 //
 // A buffer that repacks its weights cannot give them back, so pass each to ggml_parity_note_weight as it is
-// loaded. docs/recordings.md has the format.
+// loaded. docs/reference/kernels.md has the format.
 #ifndef GGML_PARITY_RECORD_H
 #define GGML_PARITY_RECORD_H
 
