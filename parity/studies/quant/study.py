@@ -23,6 +23,7 @@ from parity.transcripts.result import TranscriptSet
 from parity.transcripts.study import TranscriptStudy, runtimes_for
 from parity.transcripts.upstream import UpstreamTexts
 
+_CALIBRATED = " calibrated"
 _FEW_TOKENS = 200  # about a minute of speech
 
 
@@ -95,10 +96,15 @@ class Study:
 
 
 def _aim(study: Study) -> float:
-    """The limit on the search's audio. Where uniform types show that audio to be the easier, it is that much lower."""
-    if study.yardstick or study.request.measure == "error":
+    """The limit on the search's audio. Where uniform types show that audio to be the easier, it is that much lower.
+
+    Calibration gains most on the speakers that it has heard, so a calibrated search goes by the calibrated types.
+    """
+    calibrated = study.request.calibrate
+    if (study.yardstick and not calibrated) or study.request.measure == "error":
         return study.limit(unseen=False)
-    pairs = [(each.kl, each.on("kl", unseen=True)) for each in study.uniform if each.name not in FLOATS]
+    alike = (each for each in study.uniform if each.name.endswith(_CALIBRATED) == calibrated)
+    pairs = [(each.kl, each.on("kl", unseen=True)) for each in alike if each.name not in FLOATS]
     ratios = [seen / unseen for seen, unseen in pairs if 0 < seen < math.inf and 0 < unseen < math.inf]
     return study.limit() * min(1, statistics.geometric_mean(ratios or [1]))
 
@@ -151,7 +157,7 @@ def run(upstream: UpstreamTexts, engine: Native, request: Request) -> Study:
                 f"{len(heard)} pieces of the input; its figures are of the other {len(seen)}"
             )
             more = {
-                f"{name} calibrated": Recipe(trials.arch, name, calibrated=True)
+                name + _CALIBRATED: Recipe(trials.arch, name, calibrated=True)
                 for name in types
                 if name not in FLOATS
             }
