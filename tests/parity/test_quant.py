@@ -12,7 +12,7 @@ from parity.cache import Cache
 from parity.engines.ggml import Native
 from parity.studies.quant.report import as_text
 from parity.studies.quant.search import Choice, Found, frontier, ladder
-from parity.studies.quant.study import Request, Study
+from parity.studies.quant.study import Request, Study, _aim
 from parity.studies.quant.trials import Point, Trials
 from parity.subjects.reference import Reference
 from parity.transcripts.result import Recording, Text, Transcript, TranscriptSet
@@ -122,6 +122,19 @@ def test_a_crash_in_the_runtime_counts_unless_only_the_encoder_was_asked_about()
     assert "was killed" in study_of(crash="was killed").objection
     assert "was killed" in study_of(crash="was killed", measure="error", max_wer=1).objection
     assert study_of(crash="was killed", measure="error").holds
+
+
+@pytest.mark.parametrize(
+    ("limit", "calibrate", "aim"),
+    [("q5_0", False, 0.1), (0.4, False, 0.2), ("q5_0", True, 0.05), (0.4, True, 0.1)],
+)
+def test_a_search_aims_as_much_lower_as_its_own_audio_is_easier(limit, calibrate, aim):
+    uniform = [
+        Point(name, 9, 5, 1, 0, seen, 1, check_kl=unseen)
+        for name, seen, unseen in [("f16", 1e-9, 1e-3), ("q5_0", 0.1, 0.2), ("q5_0 calibrated", 0.02, 0.08)]
+    ]
+    request = Request([], [], [], {}, measure="kl", limit=limit, calibrate=calibrate)
+    assert _aim(Study(request, uniform=uniform)) == pytest.approx(aim)
 
 
 def test_a_recipe_that_gains_nothing_says_so():
