@@ -1,6 +1,7 @@
 import functools
 import os
 import sys
+from collections import Counter
 from importlib import resources
 
 import pytest
@@ -17,10 +18,25 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a thinned grid, every nth case is quick, or else each whose id holds one of the given words."""
+    seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("thinned"):
+            nth = "every" in mark.kwargs and seen[item.function] % mark.kwargs["every"] == 0
+            seen[item.function] += 1
+            if not (nth or any(word in item.callspec.id for word in mark.args)):
+                item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Tests never read the user's cache, unless one is named on purpose."""
-    os.environ.setdefault("GGML_PARITY_CACHE", str(tmp_path_factory.mktemp("cache")))
+    """Workers share one cache. It is never the user's, unless one is named on purpose."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ.setdefault(
+        "GGML_PARITY_CACHE", str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "cache")
+    )
     os.environ.pop("GITHUB_STEP_SUMMARY", None)
 
 
