@@ -47,8 +47,9 @@ gate: setup
 	scripts/convert-gate-files
 	.venv/bin/parity gate
 
+# One worker takes each file whole, so full-size models are loaded one at a time.
 test-slow: setup
-	.venv/bin/pytest -m slow
+	$(PYTEST) --numprocesses 2 --dist loadfile -m slow $(TESTS)
 
 test-published: setup
 	.venv/bin/pytest -m published -rs

@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a thinned grid, every nth case is quick, or else each whose id holds one of the given words."""
+    """Of a thinned grid, every nth case is quick, and each whose id holds one of the given words."""
     seen = Counter()
     for item in items:
         if mark := item.get_closest_marker("thinned"):

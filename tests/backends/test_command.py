@@ -64,7 +64,8 @@ def test_the_api_names_its_keywords():
         kernels(captur="x")
 
 
-@pytest.mark.parametrize("arch", ["qwen3-embedding", pytest.param("sensevoice", marks=pytest.mark.slow)])
+@pytest.mark.thinned("qwen3-embedding")
+@pytest.mark.parametrize("arch", ["qwen3-embedding", "sensevoice"])
 def test_our_engine_is_checked_with_no_torch(gguf_of, tmp_path, arch):
     heavy = (
         "sys.modules.update(dict.fromkeys(['torch', 'transformers', 'av', 'matplotlib', 'huggingface_hub']))"

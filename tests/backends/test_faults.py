@@ -14,7 +14,8 @@ def test_honest_kernels_pass(model, type, way):
     assert report["graphs"] == ({"run": 5, "checked": 3} if way else {"run": 1, "checked": 1})
 
 
-@pytest.mark.parametrize("type", [pytest.param("f16", marks=pytest.mark.slow), "q4_0"])
+@pytest.mark.thinned("q4_0")
+@pytest.mark.parametrize("type", ["f16", "q4_0"])
 @pytest.mark.parametrize(("fault", "node", "kind"), FAULTS)
 def test_a_fault_is_given_its_node(model, fault, node, kind, type):
     first = parity.kernels(capture=model.faulty(fault, node, type)).found.kernels.findings[0]

@@ -17,7 +17,6 @@ from parity import ParityError, kernels
 SAMPLED = [
     each for each in FAULTS if each[2] == "wrong" and each[0] not in ("one-wrong-row", "nan-when-large")
 ]
-SAMPLED = [pytest.param(*each, marks=[pytest.mark.slow] * bool(n % 4)) for n, each in enumerate(SAMPLED)]
 
 
 def recorded(command, path, *flags):
@@ -48,6 +47,7 @@ def test_it_holds_every_node_and_refers_to_the_weights(model, tmp_path, type, wa
     assert model.weights(type).read_bytes()[-4096:] not in path.read_bytes()
 
 
+@pytest.mark.thinned(every=4)
 @pytest.mark.parametrize(("fault", "node", "kind"), SAMPLED)
 def test_a_fault_is_given_its_node(model, tmp_path, fault, node, kind):
     path = recorded(model.faulty(fault, node, "q4_0"), tmp_path / "r")

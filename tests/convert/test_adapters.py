@@ -188,6 +188,7 @@ def run(arch, source, *flags):
     return outcome, [problem["name"] for problem in outcome.case["problems"]]
 
 
+@pytest.mark.thinned("self_attn")
 @pytest.mark.parametrize(
     "module", ["thinker.audio_tower.layers.1.fc1", "thinker.model.layers.1.self_attn.q_proj"]
 )

@@ -102,6 +102,7 @@ def test_a_calibrated_file_passes_and_a_damaged_one_fails(file, gguf_of, tmp_pat
     assert done.status == 1 and name in done.out and "since it was calibrated" in done.out
 
 
+@pytest.mark.slow
 def test_a_runtime_that_joins_matrices_passes_on_it(file):
     done = seeded(
         "qwen3-asr", "--file", file, "--engine", "transcribe-cpp", "--signal", "speech:16000", "--decoder"
@@ -146,6 +147,7 @@ def test_what_cannot_be_calibrated_is_refused_and_nothing_is_lost(heard, tmp_pat
     assert heard.read_bytes() == before and not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_calibrated_search_writes_a_recipe_that_needs_its_audio(heard, speech, tmp_path):
     recipe, out, other = (
         tmp_path / "recipe.json",

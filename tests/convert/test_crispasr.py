@@ -137,14 +137,9 @@ def test_a_gate_needs_the_package_only_to_run_it(file_of, tmp_path, capsys, monk
 
 
 @needs_it
-@pytest.mark.parametrize(
-    ("arch", "type"),
-    [
-        pytest.param(arch, type, marks=[] if (arch, type) == ("sensevoice", "q8_0") else [pytest.mark.slow])
-        for arch in ARCHITECTURES
-        for type in ("f16", "q8_0", "q4_0")
-    ],
-)
+@pytest.mark.thinned("sensevoice-q8_0")
+@pytest.mark.parametrize("type", ["f16", "q8_0", "q4_0"])
+@pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_it_passes_with_its_known_departures(arch, type, file_of):
     outcome = run_by_it(file_of(arch, type), "--signal", "speech:24000", *KNOWN.get(arch, ()))
     assert outcome.status == 0, outcome.out + outcome.err

@@ -32,6 +32,7 @@ def test_each_name_is_the_one_that_llama_cpps_own_map_gives(checkpoint):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("which", [0, 1], ids=["text", "projector"])
 def test_either_file_stands_for_both(which, pair):
     assert [path.name for path in pair] == ["asr.gguf", "mmproj-asr.gguf"]

@@ -69,6 +69,7 @@ def test_external_data_is_verified_too(checkpoint, tmp_path, monkeypatch):
     assert parity("verify", model).refused("cannot be read")
 
 
+@pytest.mark.slow
 def test_another_tools_weights_are_found_by_value_or_the_run_is_inconclusive(exported):
     rewritten(exported, as_another_tool_would)
     assert reported("run", "--file", exported, *FLAGS).status == 0

@@ -81,10 +81,8 @@ def test_it_converts_to_the_same_model(saver, made, gguf_of):
         np.testing.assert_allclose(opened.tensor("encoder.positional_embedding"), table, atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    "saver",
-    [each if each == "CTranslate2" else pytest.param(each, marks=pytest.mark.slow) for each in SAVERS],
-)
+@pytest.mark.thinned("CTranslate2")
+@pytest.mark.parametrize("saver", SAVERS)
 def test_it_is_judged_and_the_report_says_what_was_trusted(saver, made):
     SAVERS[saver](made)
     outcome = run(made.source, "--signal", "speech:8000")
@@ -150,9 +148,8 @@ def test_the_file_that_was_taken_from_a_trainers_folder_is_named(made):
     assert note.startswith("took model.safetensors and left best.pt, checkpoint-500;")
 
 
-@pytest.mark.parametrize(
-    ("rows", "layout"), [(100, "transformers"), pytest.param(750, "openai", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("rows", "layout"), [(100, "transformers"), (750, "openai")])
 def test_a_short_context_is_judged_and_gated_in_its_own_windows(rows, layout, made, tmp_path):
     state, table = made.take(), "model.encoder.embed_positions.weight"
     made.put(state | {table: state[table][:rows]})

@@ -139,6 +139,7 @@ def test_a_mutated_gguf_is_judged_or_refused(checkpoint, gguf_of, tmp_path):
     assert 0 < refused < 4 * ROUNDS
 
 
+@pytest.mark.thinned("sharded", "transformers", "rope")
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("arch", "name", "files"),

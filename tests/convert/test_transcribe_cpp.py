@@ -68,6 +68,7 @@ def words(text):
     return re.findall(r"[a-z]+", text.lower().replace("7", "seven"))
 
 
+@pytest.mark.thinned("qwen3-asr", "sensevoice")
 @pytest.mark.parametrize("arch", SPEECH)
 def test_it_loads_and_runs_every_type(arch, gguf_of, speech, tmp_path):
     transcribe(tmp_path, speech[:16000], *(gguf_of(arch, type) for type in convert.TYPES), dump=True)
@@ -90,6 +91,7 @@ def tiny(tmp_path_factory):
     return published, folder / "hf.gguf", folder / "pt.gguf"
 
 
+@pytest.mark.slow
 def test_it_transcribes_the_sample_from_a_folder_and_from_a_pt(tiny, speech, tmp_path):
     expected = words((resources.files("parity") / "data" / "speech.txt").read_text(encoding="utf-8"))
     assert [words(text) for text in transcribe(tmp_path, speech, *tiny[1:])] == [expected, expected]

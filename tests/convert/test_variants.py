@@ -26,6 +26,7 @@ def content(path):
     }
 
 
+@pytest.mark.thinned(every=2)
 @pytest.mark.parametrize(("arch", "name"), variants.CASES)
 def test_a_variant_converts_like_the_clean_checkpoint(arch, name, gguf_of, tmp_path):
     made = variants.build(arch, name, tmp_path)

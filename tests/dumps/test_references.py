@@ -133,6 +133,7 @@ def test_windowed_attention_differs_only_past_eight_seconds(reference, speech):
     assert distance(*outputs(speech)).tensor > 1e-3
 
 
+@pytest.mark.thinned(every=16)
 @pytest.mark.parametrize(("arch", "name"), checkpoint_variants.CASES)
 def test_whatever_converts_has_a_reference(arch, name, speech, tmp_path):
     variant = checkpoint_variants.build(arch, name, tmp_path)

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 import soundfile
 from gates import CASE, PORT
 from port import MISTAKES, Mistake
@@ -11,6 +12,7 @@ GAIN = Mistake({"output": lambda x: x * 1.01}, at="ln_post_out")
 BUG = Mistake({"output": lambda x: x * 1.002}, at="proj_out")
 
 
+@pytest.mark.slow
 def test_a_month(project, engine, computed, speech, gguf_of):
     case = CASE | {"command": PORT, "cause_budget": 0}
 

@@ -33,6 +33,7 @@ def test_taps_on_both_sides_of_an_accepted_one_stay_guarded(accepted, engine):
         assert accepted.gate().case["first_bad"] == tap
 
 
+@pytest.mark.thinned(every=2)
 @pytest.mark.parametrize(
     ("tap", "wrong", "status", "message"),
     [
@@ -119,6 +120,7 @@ def test_a_damaged_golden_of_the_engines_output_is_not_replaced_silently(accepte
     assert "unchecked" in accepted.freeze("--accept-changes").out
 
 
+@pytest.mark.slow
 def test_an_accepted_golden_of_version_1_is_held_to_while_it_is_upgraded(project, pytestconfig):
     shutil.copytree(pytestconfig.rootpath / "tests/released/4eba247", project.folder, dirs_exist_ok=True)
     assert project.gate("--case", "accepted").status == 0

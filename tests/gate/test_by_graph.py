@@ -69,6 +69,7 @@ def test_freeze_refuses_to_prove_a_wrong_graph_and_keeps_the_proof_that_it_has(b
     assert (project.freeze().status, project.gate().status, project.goldens()) == (1, 1, proved)
 
 
+@pytest.mark.slow
 def test_a_departure_of_a_graph_can_be_allowed_and_lets_in_no_other(bench, project):
     (departure,) = only(bench.judged(edit=0))["departures"]
     port_case(bench, project, built={"edit": 0}, allow=departure["ids"])
@@ -85,6 +86,7 @@ def test_a_proof_of_an_unfinished_port_does_not_stand_for_the_whole(bench, proje
     assert project.gate().status == 1
 
 
+@pytest.mark.slow
 def test_the_front_end_keeps_its_tap_when_the_graph_is_unchanged():
     with Cache() as store:
         asr = Bench("qwen3-asr", "q4_0", store)
@@ -98,6 +100,7 @@ def test_the_front_end_keeps_its_tap_when_the_graph_is_unchanged():
         assert report.first_bad == "mel_in"
 
 
+@pytest.mark.slow
 def test_our_engine_passes_with_other_kernels_than_it_was_frozen_with(project, gguf_of):
     shutil.copy(gguf_of("qwen3-asr", "q4_0"), project.folder / "model.gguf")
     assert project.freeze().status == 0

@@ -14,6 +14,7 @@ from parity.errors import ParityError
 from parity.gates import config
 
 
+@pytest.mark.slow
 def test_pytest_collects_cases_and_its_fixture_asserts(project):
     project.write(CASE, CASE | {"name": "broken", "gguf": "broken.gguf"}, CASE | {"name": "unfrozen"})
     shutil.copy(project.folder / GOLDEN, project.folder / "parity.goldens/broken.safetensors")

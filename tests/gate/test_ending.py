@@ -99,6 +99,7 @@ def good_dump(frozen, tmp_path_factory):
     return out.read_bytes()
 
 
+@pytest.mark.thinned("15")
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_signal_ends_the_engines_group_and_removes_temporary_files(project, tmp_path, number):
     (temporary := tmp_path / "tmp").mkdir()
@@ -116,6 +117,7 @@ def test_a_signal_ends_the_engines_group_and_removes_temporary_files(project, tm
         assert (gate.returncode, list(temporary.iterdir())) == (130, [])
 
 
+@pytest.mark.thinned(every=2)
 @pytest.mark.parametrize(
     ("line", "status", "said"),
     [
@@ -162,6 +164,7 @@ def test_a_pipe_in_place_of_the_dump_is_not_waited_for(project, make):
     assert "is a pipe or a device" in project.gate().problems["engine"]
 
 
+@pytest.mark.thinned("json")
 @pytest.mark.parametrize("kind", ["json", "junit", "markdown", "html"])
 def test_a_refusal_leaves_no_earlier_report_and_removes_no_other_file(project, kind):
     report, other = project.folder / "report", project.folder / "other"

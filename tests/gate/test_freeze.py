@@ -23,6 +23,7 @@ def test_the_reference_gives_the_same_bytes_again(project, computed):
     assert (project.goldens(), computed) == (before, [40_000])
 
 
+@pytest.mark.slow
 def test_a_renamed_case_and_a_list_of_engines_compute_nothing_twice(project, computed):
     project.write(CASE | {"name": "new"})
     outcome = project.freeze()
@@ -34,6 +35,7 @@ def test_a_renamed_case_and_a_list_of_engines_compute_nothing_twice(project, com
     assert project.gate("--case", "asr-native").status == 0
 
 
+@pytest.mark.slow
 def test_a_removed_input_is_warned_of_and_then_dropped(project, computed):
     before = project.goldens()
     project.write(CASE | {"signal": "speech:9000"})
@@ -45,6 +47,7 @@ def test_a_removed_input_is_warned_of_and_then_dropped(project, computed):
     assert (project.goldens(), computed) == (before, [9000])
 
 
+@pytest.mark.thinned("second")
 @pytest.mark.parametrize("during", ["the second case", "the write"])
 def test_an_interrupted_freeze_leaves_the_old_goldens_whole(project, monkeypatch, during):
     def interrupt(*arguments):

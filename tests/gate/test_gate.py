@@ -37,6 +37,7 @@ def test_a_given_gguf_is_gated_with_no_torch_no_checkpoint_and_no_hub(project, t
     assert not (tmp_path / "empty").exists()
 
 
+@pytest.mark.thinned(every=3)
 @pytest.mark.parametrize("how", [{"threads": 1}, {"threads": 3}, {"flash": False}, {"kernels": "stock"}])
 def test_goldens_hold_however_the_engine_is_run(project, how):
     project.write(CASE | how)
@@ -95,6 +96,7 @@ def test_a_requantized_file_cannot_loosen_its_own_limits(project, gguf_of):
     assert any("stored as q8_0, but frozen as f32" in message for message in outcome.problems.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight_type", ["bf16", "q8_0"])
 def test_one_golden_serves_kernels_that_round_differently(project, weight_type):
     case = CASE | {"gguf": None, "type": weight_type}
@@ -144,6 +146,7 @@ def test_a_changed_setting_is_stale(project, change):
     assert "stale: run parity freeze" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_case_that_cannot_be_judged_hides_no_other_and_a_changed_file_leads(project):
     broken = shutil.copy(project.folder / "model.gguf", project.folder / "broken.gguf")
     scale_tensor(broken, tensor_named(broken, "enc.blocks.1.", "fc2.weight"), 1.01)
@@ -195,6 +198,7 @@ def test_audio_is_stale_when_one_sample_changes_and_not_when_its_container_does(
     assert "b.flac has changed" in outcome.err
 
 
+@pytest.mark.slow
 def test_a_changed_local_checkpoint_or_text_is_stale(project, checkpoint):
     local = shutil.copytree(checkpoint("qwen3-embedding").weight_files[0].parent, project.folder / "tuned")
     case = {"name": "text", "arch": "qwen3-embedding", "model": "tuned", "text": ["one", "two words"]}
@@ -211,6 +215,7 @@ def test_a_changed_local_checkpoint_or_text_is_stale(project, checkpoint):
     assert "the checkpoint tuned has changed" in project.gate().err
 
 
+@pytest.mark.slow
 def test_each_window_of_long_audio_is_judged(project, speech):
     soundfile.write(project.folder / "long.wav", np.tile(speech, 4)[:500_000], 16_000)
     project.write({"name": "w", "arch": "whisper", "model": "seeded", "audio": ["long.wav"]})
@@ -252,6 +257,7 @@ def test_a_dump_made_earlier_is_gated(project, monkeypatch):
     assert project.gate().status == 2
 
 
+@pytest.mark.slow
 def test_the_same_file_decoded_to_other_last_bits_is_judged_and_not_stale(project, monkeypatch):
     decode = audio.decode
     monkeypatch.setattr(audio, "decode", lambda path: decode(path) + np.float32(1e-12))

@@ -29,6 +29,7 @@ def test_a_gate_holds_transcripts_to_upstreams_frozen_texts(project, gguf_of, mo
     assert project.freeze().status == 0 and project.goldens() == plain
 
 
+@pytest.mark.slow
 def test_a_golden_in_pieces_is_judged_in_pieces_until_it_is_frozen_again(project, gguf_of):
     shutil.copy(gguf_of("sensevoice"), project.folder / "model.gguf")
     (project.folder / "true.tsv").write_text("a.wav\thello\n")

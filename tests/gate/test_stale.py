@@ -62,6 +62,7 @@ def own(two_models, tmp_path, capsys):
     return Project(shutil.copytree(two_models, tmp_path / "moved"), capsys)
 
 
+@pytest.mark.slow
 def test_two_models_each_get_their_own_modules(own):
     assert [case["verdict"] for case in own.gate().report["cases"]] == ["pass", "fail"]
 

@@ -52,6 +52,7 @@ def test_a_known_fault_is_located(bench, id):
     assert bench(arch).judged(id, cause_budget=0, details=False).first_bad == tap
 
 
+@pytest.mark.thinned(every=3)
 @pytest.mark.parametrize("seed", EDITS)
 def test_an_edit_is_given_its_source_line(bench, seed):
     here = bench(arch_of_edit(seed))
@@ -73,6 +74,7 @@ def test_attention_is_looked_into(bench, id, said):
     assert said in departure["title"]
 
 
+@pytest.mark.thinned("rope-base")
 @pytest.mark.parametrize(
     ("id", "budget"), [("rope-base", 60), ("norm-epsilon", 60), ("sliding-window", 0.001)]
 )

@@ -30,6 +30,7 @@ def errors(report):
     return [row["error"] for row in case(report)["tensors"] if row["error"] is not None]
 
 
+@pytest.mark.thinned(every=2)
 @pytest.mark.parametrize(
     ("variants", "how"),
     [
@@ -72,6 +73,7 @@ def test_every_departure_is_listed_once_with_all_its_places(judged):
     assert scale["moves_output"] / branch["moves_output"] == pytest.approx(0.8, rel=0.05)
 
 
+@pytest.mark.slow
 def test_an_id_allows_its_own_departure_at_its_own_size_and_nothing_else(judged):
     (departure,) = case(judged("scale"))["departures"]
     assert departure["ids"] == case(judged("scale", "f32", "two-graphs"))["tensors"][1]["cause_ids"]
@@ -87,6 +89,7 @@ def test_such_an_id_is_refused_where_no_graph_is_judged():
         parity.judge(*small_port.build(), {"output": np.zeros((12, 32))}, allow=["scale-0123abcd"])
 
 
+@pytest.mark.thinned("custom")
 @pytest.mark.parametrize(
     ("way", "why"), [("custom", "MAP_CUSTOM1, cannot be computed here"), ("host", "the program's own code")]
 )

@@ -22,6 +22,7 @@ def test_a_language_model_is_judged_on_a_prompt_on_steps_and_on_its_tokens(model
     assert re.search(r"pass  tokens: \d+ texts get upstream's ids", outcome.out)
 
 
+@pytest.mark.thinned(every=3)
 @pytest.mark.parametrize(
     ("how", "named"),
     [

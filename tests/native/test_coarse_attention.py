@@ -16,6 +16,7 @@ def attention_of(path):
     return outcome.report["operations"]["attention"]
 
 
+@pytest.mark.thinned("q-")
 @pytest.mark.parametrize("isa", ROUNDING)
 @pytest.mark.parametrize(("matrix", "gain"), [("q", 30), ("k", 1e-6), ("v", 1e5)])
 def test_it_is_as_sharp_as_f16_at_any_size(isa, matrix, gain, tmp_path, monkeypatch):

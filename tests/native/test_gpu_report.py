@@ -80,6 +80,7 @@ def test_a_benchmark_needs_its_report_and_its_peer(report, code, line):
     assert report(("a", code, {"reports": True, "needs_peer": "pytorch"}))[::2] == (line != "ok a", [line])
 
 
+@pytest.mark.slow
 def test_a_step_that_never_ends_is_a_failure_and_a_build_is_only_unfinished(report):
     assert report(("a", "signal.pause()", {}), seconds=6)[::2] == (1, ["FAILED (too slow for one command) a"])
     assert report(("a", "signal.pause()", {"resumes": True}), seconds=1)[::2] == (3, ["not run a"])

@@ -38,6 +38,7 @@ def change(folder, edit, **settings):
     (folder / "config.json").write_text(json.dumps(config | settings))
 
 
+@pytest.mark.slow
 def test_run_the_api_and_a_gate_need_only_the_file(gguf_of, tmp_path):
     path = shutil.copy(gguf_of(ARCH), tmp_path / "m.gguf")
     outcome = reported("run", "--file", path)

@@ -86,7 +86,8 @@ def test_dumps_and_goldens_carry_what_is_allowed(taps, tmp_path):
     assert parity("gate", tmp_path).refused("stale", "allow")
 
 
-@pytest.mark.parametrize("arch", [pytest.param("whisper", marks=pytest.mark.slow), *SPEECH_ARCHITECTURES[1:]])
+@pytest.mark.thinned("qwen3-asr")
+@pytest.mark.parametrize("arch", SPEECH_ARCHITECTURES)
 def test_transcribe_cpp_passes_with_its_departures_allowed_and_still_fails_on_a_scaled_matrix(
     arch, gguf_of, tmp_path
 ):
@@ -107,6 +108,7 @@ def test_transcribe_cpp_passes_with_its_departures_allowed_and_still_fails_on_a_
     assert tap in (failed["name"], *failed["covers"])  # it dumps only some of its blocks
 
 
+@pytest.mark.slow
 def test_a_model_run_wholly_in_bf16_is_told_its_precision_and_a_small_fault_is_not(taps):
     advice = "passes with --precision bf16"
     assert advice in str(api.run(**MODEL, dump=taps(rounding="bf16", stored=True)))

@@ -27,6 +27,7 @@ def taps(gguf_of, samples):
     return encoder.run(samples, taps=encoder.taps)
 
 
+@pytest.mark.slow
 def test_the_manuals_example_runs(pytestconfig, gguf_of, speech, tmp_path, monkeypatch, capsys):
     page = (pytestconfig.rootpath / "docs/reference/python.md").read_text()
     (code,) = re.findall(r"## An example\n\n```python\n(.*?)```", page, re.S)

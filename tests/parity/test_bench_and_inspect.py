@@ -27,6 +27,7 @@ class Frail(Ours):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["whisper", "sensevoice"])
 def test_bench_runs_every_peer_on_the_same_work(arch, small_whisper):
     model = small_whisper if arch == "whisper" else "seeded"
@@ -103,6 +104,7 @@ def test_a_peer_that_hangs_is_ended(tmp_path, monkeypatch):
     assert "frail did not run" in outcome.out and "--timeout" in outcome.out
 
 
+@pytest.mark.slow
 def test_bench_says_why_a_peer_did_not_run():
     flags = ("--signal", "speech:20000", "--repeats", 1, "--batch", 2, "--peers", "transcribe-cpp", "pytorch")
     outcome = reported("bench", "--arch", "qwen3-asr", "--model", "seeded", *flags)
@@ -110,6 +112,7 @@ def test_bench_says_why_a_peer_did_not_run():
     assert "transcribe-cpp did not run at f32: it is timed on one recording only" in outcome.out
 
 
+@pytest.mark.thinned("output")
 @pytest.mark.parametrize("method", ["version", "output", "time", "peak_bytes"])
 def test_a_peer_that_crashes_at_any_stage_loses_no_other_result(method, tmp_path, monkeypatch):
     (tmp_path / "frail_peer.py").write_text(FRAIL.format(method))

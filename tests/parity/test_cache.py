@@ -49,6 +49,7 @@ def test_a_gguf_changed_in_place_is_judged_anew(folder, gguf_of, tmp_path):
     assert run(folder, "--gguf", path).failing == ["block_1_out"]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_changed_in_place_is_judged_anew(folder, tmp_path):
     assert parity("dump", "--arch", "qwen3-asr", "--model", folder, "--out", tmp_path / "d").status == 0
     assert run(folder, "--dump", tmp_path / "d").status == 0
@@ -59,11 +60,13 @@ def test_a_checkpoint_changed_in_place_is_judged_anew(folder, tmp_path):
     assert run(folder).status == 0
 
 
+@pytest.mark.slow
 def test_a_pass_at_a_coarse_precision_is_not_recalled_at_a_fine_one():
     flags = ("--type", "f16", "--kernels", "stock", "--signal", "speech:9000")
     assert [seeded("qwen3-asr", *flags, *more).status for more in ([], ["--precision", "f32"])] == [0, 1]
 
 
+@pytest.mark.slow
 def test_damaged_entries_are_rebuilt(folder):
     np.savez(dump := folder.parent / "d.npz", proj_out=np.full((131, 96), np.nan))
     flags = ("--type", "f16", "--dump", dump)
@@ -102,6 +105,7 @@ def test_the_cap_evicts_the_oldest_and_never_what_is_in_use(folder, monkeypatch)
         assert [entry.name for entry in entries(folder)] == ["in use"]
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_off_or_cannot_be_written_changes_no_verdict(folder, monkeypatch):
     monkeypatch.setenv(cache.SIZE_VARIABLE, "0")
     assert (run(folder).status, entries(folder)) == (0, [])

@@ -89,6 +89,7 @@ def test_the_run_in_which_only_the_output_is_read_is_judged_too(gguf_of, tmp_pat
     )
 
 
+@pytest.mark.slow
 def test_a_gate_finds_the_tensors_again_with_no_torch(gguf_of, tmp_path):
     for name in ("m.gguf", "loaded.gguf"):
         shutil.copy(gguf_of("qwen3-asr"), tmp_path / name)
@@ -144,9 +145,8 @@ def test_a_dump_with_names_of_its_own_needs_no_map(tmp_path):
 
 
 @needs("llama-mtmd-cli")
-@pytest.mark.parametrize(
-    "samples", [24000, *(pytest.param(n, marks=pytest.mark.slow) for n in (128000, 129000))]
-)
+@pytest.mark.thinned("24000")
+@pytest.mark.parametrize("samples", [24000, 128000, 129000])
 def test_llama_cpps_kept_padding_rows_are_named(samples):
     flags = (
         "qwen3-asr",
@@ -170,6 +170,7 @@ def test_llama_cpps_kept_padding_rows_are_named(samples):
     )
 
 
+@pytest.mark.slow
 def test_pywhispercpp_gives_every_tap_and_is_stopped_before_its_decoder(small_whisper, whisper_cpp_file):
     flags = (
         "--model",

@@ -40,6 +40,7 @@ def test_the_port_passes_without_mistakes(ported):
     assert ported({}).status == 0
 
 
+@pytest.mark.thinned("1e-12", "tanh", "not full")
 @pytest.mark.parametrize(
     ("mistake", "cause"),
     [
@@ -70,6 +71,7 @@ def test_a_mistake_is_located_and_its_parameter_fitted(ported, mistake, cause):
     assert outcome.case["cause"] in outcome.out
 
 
+@pytest.mark.thinned("mistake0")
 @pytest.mark.parametrize(
     ("mistake", "causes"),
     [
@@ -83,6 +85,7 @@ def test_two_causes_that_act_together_are_both_found(ported, mistake, causes):
     assert all(cause in found for cause in causes), found
 
 
+@pytest.mark.slow
 def test_every_independent_failure_is_reported(ported):
     outcome = ported({0: TANH, 2: scores_times(2.0)})
     assert outcome.failing == ["block_0_out", "block_2_out"]
@@ -101,6 +104,7 @@ def test_a_cause_is_found_across_a_span_of_absent_taps(ported):
     assert outcome.case["cause"].startswith("LayerNorm epsilon is 1e-6, not 1e-5 (")
 
 
+@pytest.mark.thinned("head 1")
 @pytest.mark.parametrize(
     ("mistake", "words"),
     [
@@ -125,6 +129,7 @@ def test_a_nan_is_one_finding_however_far_it_spreads(ported):
     assert "1 NaN" in outcome.case["description"] and outcome.case["cause"] is None
 
 
+@pytest.mark.thinned("qwen3-asr")
 @pytest.mark.parametrize(
     ("arch", "name", "change", "tap", "cause"),
     [
@@ -166,6 +171,7 @@ def test_an_edited_weight_is_located_and_explained(gguf_of, tmp_path, arch, name
     assert cause in outcome.case["cause"]
 
 
+@pytest.mark.slow
 def test_a_wrong_rope_base_in_the_file_is_located_and_explained(gguf_of, tmp_path):
     path = with_setting(gguf_of("qwen3-embedding"), tmp_path / "m.gguf", "qwen3.rope.freq_base", 1e4)
     outcome = seeded("qwen3-embedding", "--gguf", path)
@@ -183,6 +189,7 @@ def test_causes_that_no_replay_tells_apart_are_all_named(gguf_of, tmp_path):
     assert {f"the weight of mlp.{name}_proj is scaled by 1.01" for name in ("up", "down")} <= set(causes)
 
 
+@pytest.mark.slow
 def test_a_matrix_of_zeros_is_a_branch_that_is_left_out(gguf_of, tmp_path):
     path = edited(gguf_of("qwen3-embedding"), tmp_path / "m.gguf", "blk.1.ffn_down.weight", lambda w: w * 0)
     assert "left out" in seeded("qwen3-embedding", "--gguf", path).rows["block_1_out"]["cause"]

@@ -94,6 +94,7 @@ def dump_judged(way, folder, precision, taps):
     return reported("gate", folder, "--case", "dump").report
 
 
+@pytest.mark.thinned("compare", "gate")
 @pytest.mark.parametrize("way", ["run", "api", "compare", "gate"])
 @settings(max_examples=20)
 @given(
@@ -127,6 +128,7 @@ class Fusing(Native):
         return found if tapped else [dumps.Dump({TAPS[-1]: self.damage(found[0].tensors[TAPS[-1]])})]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["api", "gate"])
 @settings(max_examples=4)
 @given(precision=st.sampled_from(list(TYPES)), shape=st.sampled_from(SHAPES), over=st.floats(1.02, 3))
@@ -168,6 +170,7 @@ def file_judged(way, folder):
     return ["pass", "fail", "inconclusive"][command(*words).status]
 
 
+@pytest.mark.thinned("gate")
 @pytest.mark.parametrize("way", ["run", "api", "gate"])
 @settings(max_examples=10)
 @given(data=st.data(), size=st.floats(1e-5, 1))

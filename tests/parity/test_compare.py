@@ -38,6 +38,7 @@ def judge(request, dumped, tmp_path):
     return judged
 
 
+@pytest.mark.thinned("qwen3")
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_our_dump_passes_against_the_limits_in_the_references(dumped, arch):
     outcome = reported("compare", dumped(arch, "reference"), dumped(arch, "native"))
@@ -46,6 +47,7 @@ def test_our_dump_passes_against_the_limits_in_the_references(dumped, arch):
     assert "seeded random weights" in outcome.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tap", ["embed_out", "block_1_out", "block_3_out", "final_out"])
 @pytest.mark.parametrize("part", ["frame", "channel"])
 def test_one_frame_or_the_quietest_channel_off_by_a_thousandth_fails_on_whisper_tiny(
@@ -115,6 +117,7 @@ def test_a_dump_of_other_audio_is_stale(judge, dumped):
     assert judge(dumped("qwen3-asr", "native", "--signal", "noise:160508")).refused("stale")
 
 
+@pytest.mark.slow
 def test_half_precision_taps_pass_only_when_that_is_allowed(dumped, taps, tmp_path):
     np.savez(
         path := tmp_path / "half.npz", **{name: value.astype(np.float16) for name, value in taps.items()}
@@ -148,6 +151,7 @@ def test_without_stored_limits_compare_needs_one(dumped, tmp_path):
     assert reported("compare", a, c, "--limit", 1).failing == ["x"]
 
 
+@pytest.mark.slow
 def test_a_whisper_dump_of_long_audio_holds_every_window(dumped, speech, tmp_path):
     audio = ("--audio", wav(tmp_path / "long.wav", speech, 31))
     ours = dumped("whisper", "native", *audio)

@@ -35,6 +35,7 @@ def judged(speech, tmp_path):
     return run
 
 
+@pytest.mark.thinned("qwen3-asr")
 @pytest.mark.parametrize(
     ("arch", "matrix", "row"),
     [
@@ -51,6 +52,7 @@ def test_a_matrix_that_is_one_percent_off_fails_its_row_and_no_other(
     assert outcome.rows["dec_embed_out"]["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_ruined_block_is_still_located(judged, gguf_of, tmp_path):
     bad = edited(
         gguf_of("qwen3-asr"), tmp_path / "bad.gguf", "dec.blocks.0.ffn.down.weight", lambda w: -3 * w
@@ -58,11 +60,13 @@ def test_a_ruined_block_is_still_located(judged, gguf_of, tmp_path):
     assert judged("--file", bad).failing == ["dec_block_0_out"]
 
 
+@pytest.mark.slow
 def test_a_good_quantized_file_passes(judged, gguf_of):
     outcome = judged("--file", gguf_of("qwen3-asr", "q8_0"))
     assert outcome.status == 0 and outcome.rows["dec_logits"]["status"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_prompt_with_another_token_fails_although_every_row_passes(judged, gguf_of, tmp_path):
     bad = with_setting(gguf_of("qwen3-asr"), tmp_path / "bad.gguf", "audio_end_token_id", 7)
     outcome = judged("--file", bad)
@@ -70,6 +74,7 @@ def test_a_prompt_with_another_token_fails_although_every_row_passes(judged, ggu
     assert "the engine's token ids are [13 rows of audio, 7, " in outcome.out
 
 
+@pytest.mark.slow
 def test_a_fault_that_shows_only_without_taps_fails(judged, gguf_of, tmp_path, monkeypatch):
     good = gguf_of("qwen3-asr")
     bad = edited(good, tmp_path / "bad.gguf", "dec.blocks.0.attn.v.weight", lambda w: 1.1 * w)
@@ -147,6 +152,7 @@ def test_an_engine_with_no_decoder_names_one_that_has():
     )
 
 
+@pytest.mark.slow
 @needs("llama-mtmd-cli")
 def test_llama_cpps_decoder_passes_on_upstreams_prompt(judged):
     outcome = judged("--arch", "qwen3-asr", "--model", "seeded", engine="llama-cpp")

@@ -47,17 +47,20 @@ def judged(gguf_of, speech, monkeypatch):
     return judge
 
 
+@pytest.mark.slow
 def test_sums_in_f16_need_the_precision_and_pass_with_it(judged):
     without, with_it = judged(summing_in(np.float16, 4), "f16", "f16+sums")
     assert not without
     assert with_it
 
 
+@pytest.mark.slow
 def test_the_same_sums_in_bf16_fail_it(judged):
     (report,) = judged(summing_in(ml_dtypes.bfloat16, 4), "f16+sums")
     assert report.first_bad == "block_0_out"
 
 
+@pytest.mark.slow
 def test_a_fault_in_attention_fails_its_own_block(judged, gguf_of, tmp_path):
     path = edited(gguf_of("whisper"), tmp_path / "m.gguf", "enc.blocks.2.attn.v.weight", lambda w: w * 1.1)
     (report,) = judged(summing_in(np.float16, 16), "f16+sums", path=path)

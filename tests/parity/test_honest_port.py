@@ -66,6 +66,7 @@ def test_it_passes_with_options(judged, arch, options):
     assert judged(arch, options=options)
 
 
+@pytest.mark.thinned("q8")
 @pytest.mark.parametrize(
     ("rounding", "type"), [("f16", "f16"), ("bf16", "bf16"), ("q8", "q8_0"), ("int8", "f32")]
 )

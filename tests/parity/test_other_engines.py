@@ -29,12 +29,14 @@ def command(folder, mistake="none"):
     return shlex.join([sys.executable, str(folder / "my port.py"), "{gguf}", "{audio}", "{out}", mistake])
 
 
+@pytest.mark.slow
 def test_transcribe_cpp_passes_whisper():
     outcome = reported("run", "--arch", "whisper", "--engine", "transcribe-cpp", "--precision", "f32")
     assert outcome.status == 0, outcome.out
     assert {row["status"] for row in outcome.rows.values()} == {"pass"}
 
 
+@pytest.mark.slow
 # These departures are those of the release that constraints.txt pins. A later one may have mended them.
 @pytest.mark.parametrize("arch", ["sensevoice", "funasr-nano"])
 def test_replay_finds_transcribe_cpps_mel_triangles_and_epsilon(arch):
@@ -47,6 +49,7 @@ def test_replay_finds_transcribe_cpps_mel_triangles_and_epsilon(arch):
     assert set(others) == {"a norm's epsilon is 1e-12; upstream's is 1e-5"}
 
 
+@pytest.mark.slow
 def test_replay_finds_transcribe_cpps_f16_convolutions():
     outcome = seeded("qwen3-asr", "--engine", "transcribe-cpp", "--precision", "f32")
     assert outcome.failing == ["subsample_out"]
@@ -77,6 +80,7 @@ def test_a_command_that_cannot_be_run_is_refused(template, words):
     assert seeded("qwen3-asr", "--command", template).refused(words)
 
 
+@pytest.mark.slow
 def test_a_sweep_reduces_a_failure_to_its_shortest_input_and_a_command_that_repeats_it(tmp_path):
     outcome = seeded(
         "qwen3-asr", "--command", command(tmp_path, "past 9500"), "--signal", "speech:900", "--sweep"
@@ -96,6 +100,7 @@ def example(tmp_path_factory):
     return build / "whisper_encoder"
 
 
+@pytest.mark.thinned(every=2)
 @pytest.mark.parametrize("flags", [[], ["--fast-gelu"]])
 def test_the_c_example_writes_a_dump_that_is_judged(example, gguf_of, speech, tmp_path, flags):
     native.load(gguf_of("whisper")).run(speech, taps=["mel_in"])["mel_in"].tofile(tmp_path / "mel.f32")

@@ -56,6 +56,7 @@ def test_quant_measures_types_and_writes_a_recipe_that_converts_and_passes(tmp_p
     assert seeded("sensevoice", "--gguf", out).status == 0
 
 
+@pytest.mark.slow
 def test_quant_writes_no_recipe_that_fails_on_unseen_audio(tmp_path, speech, monkeypatch):
     monkeypatch.setattr("parity.studies.quant.search.MARGIN", 1000)
     flags = ("--types", "q8_0", "--max-error", 1e-3, "--recipe", tmp_path / "r.json")
@@ -78,6 +79,7 @@ def test_one_huge_matrix_leaves_no_gap_among_the_recipes():
     assert [size for size, _, _ in frontier(options)] == [101, 102, 201, 202]
 
 
+@pytest.mark.slow
 def test_gradients_predict_what_real_files_lose(speech, tmp_path):
     with Cache() as store:
         upstream = UpstreamTexts(Reference(ARCHITECTURES["qwen3-asr"], "seeded"), DecodeOptions(), store)
@@ -91,6 +93,7 @@ def test_gradients_predict_what_real_files_lose(speech, tmp_path):
         assert 0.4 < found.kl / np.sum([costs[name]["q5_0"] for name in names]) < 2.5, part
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["whisper", "funasr-nano"])
 def test_kl_is_nothing_at_f32_and_counts_every_kind_of_matrix(arch, speech, tmp_path):
     with Cache() as store:
@@ -159,6 +162,7 @@ def test_a_search_by_kl_mixes_the_decoder_too_and_beats_the_uniform_type(tmp_pat
     assert out.stat().st_size == chosen["file_bytes"]
 
 
+@pytest.mark.slow
 def test_a_recipe_whose_transcripts_are_too_wrong_does_not_hold(tmp_path):
     flags = (
         "--max-kl",

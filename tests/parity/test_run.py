@@ -23,6 +23,7 @@ from parity.engines.child import Child
 from parity.engines.ggml import Native
 
 
+@pytest.mark.thinned(every=4)
 @pytest.mark.parametrize(
     "flags",
     [
@@ -53,6 +54,7 @@ def test_whisper_tiny_passes_on_its_published_weights(flags):
         assert outcome.rows["final_out"]["accumulated"] < 2e-5
 
 
+@pytest.mark.slow
 def test_one_scaled_matrix_fails_its_own_block_alone(gguf_of, tmp_path):
     name = "enc.blocks.2.ffn.fc1.weight"
     path = edited(gguf_of("whisper", model=TINY), tmp_path / "m.gguf", name, lambda w: w * 1.001)
@@ -65,6 +67,13 @@ def test_one_scaled_matrix_fails_its_own_block_alone(gguf_of, tmp_path):
     assert "worst at frame" in outcome.case["description"]
 
 
+@pytest.mark.thinned(
+    "tuned-f32-whisper",
+    "stock-f16-qwen3-asr",
+    "stock-q4_k-sensevoice",
+    "tuned-bf16-funasr-nano",
+    "tuned-q8_0-qwen3-embedding",
+)
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 @pytest.mark.parametrize("weight_type", ["f32", "f16", "bf16", "q8_0", "q4_k"])
 @pytest.mark.parametrize("kernels", ["tuned", "stock"])
@@ -80,6 +89,7 @@ def test_every_encoder_passes_at_every_type(arch, weight_type, kernels):
         assert outcome.report["facts"]["precision"].startswith("f32")
 
 
+@pytest.mark.thinned("--no-flash-qwen3-asr")
 @pytest.mark.parametrize("arch", SPEECH_ARCHITECTURES)
 @pytest.mark.parametrize("flash", ["--flash", "--no-flash"])
 def test_several_files_are_judged_singly_and_as_a_batch(arch, flash, speech, tmp_path):
@@ -92,6 +102,7 @@ def test_several_files_are_judged_singly_and_as_a_batch(arch, flash, speech, tmp
         assert {case["facts"]["against its single run"] for case in cases[3:]} == {"bit-identical"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", SPEECH_ARCHITECTURES)
 def test_very_short_and_long_clips_pass(arch, speech, tmp_path):
     assert seeded(arch, "--audio", wav(tmp_path / "short.wav", speech, 0.3)).status == 0
@@ -101,6 +112,7 @@ def test_very_short_and_long_clips_pass(arch, speech, tmp_path):
     assert windows == ([" [0-30 s]", " [30-60 s]", " [60-65 s]"] if arch == "whisper" else [""])
 
 
+@pytest.mark.slow
 def test_options_reach_both_sides_and_the_report():
     outcome = seeded("qwen3-asr", "--attention", "windowed")
     assert (outcome.status, outcome.report["facts"]["attention"]) == (0, "windowed")
@@ -124,6 +136,7 @@ def test_a_wrong_decoder_weight_fails_although_every_tap_passes(gguf_of, tmp_pat
     assert name in outcome.case["description"] and name in outcome.out
 
 
+@pytest.mark.slow
 def test_edited_metadata_is_named_and_its_effect_explained(gguf_of, tmp_path):
     key = "stt.funasr_nano.adaptor.layer_norm_eps"
     outcome = seeded(
@@ -148,6 +161,7 @@ def test_our_engine_on_the_cpu_is_judged_at_f32_with_an_f32_file():
     assert asked.report["facts"]["would catch"] == plain.report["facts"]["would catch"]
 
 
+@pytest.mark.slow
 def test_rounding_that_is_not_allowed_fails_and_is_named():
     outcome = seeded("qwen3-asr", "--type", "bf16", "--kernels", "stock", "--precision", "f32")
     assert outcome.status == 1
@@ -242,6 +256,7 @@ def script(name):
     return shutil.which(name, path=Path(sys.executable).parent)
 
 
+@pytest.mark.thinned(every=3)
 @pytest.mark.parametrize(
     "words", ["parity", "convert", "parity run", "parity selftest", "parity bench", "parity quant"]
 )

@@ -15,14 +15,9 @@ from parity.verdict import blocks, limits
 from parity.verdict.precision import Precision
 
 
-def slow(value):
-    return pytest.param(value, marks=pytest.mark.slow)
-
-
-@pytest.mark.parametrize(
-    "arch", [slow("whisper"), "qwen3-asr", "sensevoice", slow("funasr-nano"), "qwen3-embedding"]
-)
-@pytest.mark.parametrize("layers", [1, slow(3)])
+@pytest.mark.thinned("1-qwen3-embedding")
+@pytest.mark.parametrize("arch", ["whisper", "qwen3-asr", "sensevoice", "funasr-nano", "qwen3-embedding"])
+@pytest.mark.parametrize("layers", [1, 3])
 def test_selftest_catches_locates_and_names_the_faults(arch, layers):
     short = ["--signal", "speech:38100"] * (layers == 1 and arch != "qwen3-embedding")
     outcome = reported("selftest", "--arch", arch, "--model", "seeded", "--layers", layers, *short)
@@ -36,6 +31,7 @@ def test_selftest_catches_locates_and_names_the_faults(arch, layers):
         assert named >= {"RoPE base", "causal mask", "f16 norm"}
 
 
+@pytest.mark.slow
 def test_selftest_says_what_a_coarse_precision_cannot_see():
     outcome = reported(
         "selftest",
@@ -55,6 +51,7 @@ def test_selftest_says_what_a_coarse_precision_cannot_see():
     assert "precision bf16 cannot see: " in outcome.out
 
 
+@pytest.mark.slow
 def test_selftest_fails_when_the_limits_are_loose(monkeypatch):
     for name in ("TENSOR_FACTOR", "SLICE_FACTOR"):
         monkeypatch.setattr(limits, name, 1e5)
@@ -63,9 +60,8 @@ def test_selftest_fails_when_the_limits_are_loose(monkeypatch):
     assert outcome.status == 1 and "caught in no layer" in outcome.out
 
 
-@pytest.mark.parametrize(
-    "arch", [slow("whisper"), "qwen3-asr", slow("sensevoice"), slow("funasr-nano"), "qwen3-embedding"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["whisper", "qwen3-asr", "sensevoice", "funasr-nano", "qwen3-embedding"])
 def test_our_engine_passes_the_sweep(arch):
     outcome = seeded(arch, "--sweep")
     names = " ".join(case["name"] for case in outcome.report["cases"])
@@ -78,6 +74,7 @@ def test_our_engine_passes_the_sweep(arch):
     assert all(words in names for words in (*inputs, "previous call", "batch", "thread count"))
 
 
+@pytest.mark.thinned("previous")
 @pytest.mark.parametrize("factor", ["the thread count", "the batch's other members", "the previous call"])
 def test_the_sweep_names_what_a_result_depends_on(factor):
     class Unsteady(Native):

@@ -68,6 +68,7 @@ def test_a_folder_of_data_named_dumps_and_a_native_py_hide_nothing(python, tmp_p
     assert started(python, tmp_path, "check.py")[1].endswith("PASS: parity holds\n")
 
 
+@pytest.mark.slow
 def test_the_command_and_the_pytest_plugin_work_beside_them_all(python, tmp_path, pytestconfig):
     folder = shutil.copytree(pytestconfig.rootpath / "tests/released/4eba247", tmp_path / "project")
     lay(folder, "convert.py", "native.py", "dumps/__init__.py")

@@ -16,6 +16,7 @@ import parity as api
 from parity.inputs import signals
 from parity.verdict.precision import PRECISIONS
 
+pytestmark = pytest.mark.slow  # tests/traced/test_judge.py has the quick cases
 TYPES = {"f32": "f32", "f16": "f16", "bf16": "bf16", "q8": "q8_0", "int8": "f32"}
 
 
@@ -73,12 +74,10 @@ def bench(tmp_path_factory):
     return Bench("sensevoice", "q8", tmp_path_factory.mktemp("deep"))
 
 
-@pytest.mark.slow
 def test_a_skipped_block_of_a_deep_model_is_never_green_at_q8(bench):
     never_green(bench)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("arch", ARCHITECTURES)
 def test_a_skipped_block_is_never_green_in_any_model_at_any_precision(arch, precision, tmp_path):

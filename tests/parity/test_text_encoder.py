@@ -40,6 +40,7 @@ def test_a_wrong_table_fails_and_a_missing_one_is_only_noted(export):
     assert outcome.status == 0 and "embed_tokens.bin" in outcome.out
 
 
+@pytest.mark.slow
 def test_an_export_with_other_names_is_judged_on_its_output(export):
     onnx.save(onnx.compose.add_prefix(onnx.load(export), "theirs/"), export)
     outcome = seeded(ARCH, "--onnx", export)

@@ -49,6 +49,7 @@ def test_a_tap_gets_room_for_16_bits_only_if_it_has_such_values(gguf_of):
     )
 
 
+@pytest.mark.slow
 def test_deep_is_the_default_where_the_engine_rounds(monkeypatch):
     monkeypatch.setattr("parity.runs.run.can_capture", lambda: False)  # in a graph nothing rounds
 
@@ -89,6 +90,7 @@ def test_an_allowed_rounding_widens_limits_and_the_last_line_says_how_far(judged
     assert report and "the rounding that is allowed makes limits up to" in str(report).splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_any_other_allowance_widens_none(gguf_of):
     """Scores that are not scaled make attention far more sensitive to rounding."""
     file, ids = gguf_of("qwen3-embedding"), signals.make("tokens:40", lambda: 298)

@@ -112,6 +112,7 @@ def test_working_in_pieces_and_on_disk_changes_no_result(checkpoint, monkeypatch
         np.testing.assert_allclose(value, whole[name], rtol=0, atol=1e-11 * np.abs(value).max())
 
 
+@pytest.mark.slow
 def test_what_is_only_shown_is_computed_on_request():
     plain, detailed = (
         seeded("qwen3-asr", *SIGNAL, "--type", "q8_0", flag) for flag in ("--no-details", "--details")

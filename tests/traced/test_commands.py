@@ -149,6 +149,7 @@ def test_an_accepted_deviation_must_start_where_it_says(project):
     assert parity("freeze").status == 0 and parity("gate").status == 0
 
 
+@pytest.mark.slow
 def test_the_selftest_names_faults_in_spelled_out_code(project):
     (project / "model.py").write_text("import zoo\nbuild = lambda: zoo.made('spelled')\n")
     found = reported("selftest", *OWN, "--layers", 1)
@@ -227,6 +228,7 @@ def saved(name, folder):
     return model, ("--arch", "transformers", "--model", folder)
 
 
+@pytest.mark.thinned("GPT2")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_transformers_model_is_judged_from_its_folder(tmp_path, name):
     model, flags = saved(name, tmp_path / "model")

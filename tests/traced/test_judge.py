@@ -31,6 +31,7 @@ def nudge(path, factor=1.001):
     return lambda port: port.get_parameter(path).mul_(factor)
 
 
+@pytest.mark.thinned(every=2)
 @pytest.mark.parametrize("name", zoo.MODELS)
 def test_a_half_precision_engine_passes_at_f16_and_no_finer(name):
     module, inputs = made(name)

@@ -19,6 +19,7 @@ UNNAMED = (
 )
 
 
+@pytest.mark.thinned(every=7)
 @pytest.mark.parametrize(
     "fault",
     [pytest.param(each, id=each[1], marks=[pytest.mark.slow] * (each[1] in UNNAMED)) for each in FAULTS],

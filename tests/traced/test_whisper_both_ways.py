@@ -33,9 +33,8 @@ def traced(encoder, taps, precision="f32"):
     return api.judge(encoder, mel, kept, precision, details=False, cause_budget=0)
 
 
-@pytest.mark.parametrize(
-    ("model", "only"), [("seeded", QUICK), pytest.param("seeded", None, marks=pytest.mark.slow)]
-)
+@pytest.mark.thinned(every=2)
+@pytest.mark.parametrize(("model", "only"), [("seeded", QUICK), ("seeded", None)])
 def test_each_planted_fault_gets_the_same_verdict_at_the_same_place(model, only):
     reference = Reference(ARCHITECTURES["whisper"], model)
     test, encoder = Selftest(reference, None, reference.inputs.signal("speech:48000")), encoder_of(reference)
@@ -52,8 +51,9 @@ def test_each_planted_fault_gets_the_same_verdict_at_the_same_place(model, only)
     assert not differing
 
 
-@pytest.mark.parametrize("model", ["seeded", pytest.param(TINY, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("type", ["f32", pytest.param("f16", marks=pytest.mark.slow)])
+@pytest.mark.thinned("f32-seeded")
+@pytest.mark.parametrize("model", ["seeded", TINY])
+@pytest.mark.parametrize("type", ["f32", "f16"])
 def test_our_engine_passes_both_ways(tmp_path, model, type):
     flags = {"arch": "whisper", "model": model, "type": type}
     parity(

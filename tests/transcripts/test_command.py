@@ -43,10 +43,8 @@ def test_a_good_file_says_what_upstream_says_and_a_ruined_one_fails(gguf_of, spe
     assert transcripts("--file", good, "--audio", clip, "--max-wer", 0).status == 0
 
 
-@pytest.mark.parametrize(
-    "arch",
-    [pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3-asr", "funasr-nano")] + ["sensevoice"],
-)
+@pytest.mark.thinned("sensevoice")
+@pytest.mark.parametrize("arch", ["qwen3-asr", "funasr-nano", "sensevoice"])
 def test_every_model_transcribes_a_long_clip(arch, gguf_of, speech, tmp_path):
     outcome = transcripts(
         "--file", gguf_of(arch), "--audio", wav(tmp_path / "a.wav", speech, 31), "--language", "en"
@@ -56,6 +54,7 @@ def test_every_model_transcribes_a_long_clip(arch, gguf_of, speech, tmp_path):
     assert "cut at pauses" not in outcome.out and "seeded" in outcome.out
 
 
+@pytest.mark.slow
 def test_both_sides_take_a_long_clip_whole_and_detect_its_language(gguf_of, speech, tmp_path):
     clip = wav(tmp_path / "a.wav", np.concatenate([speech, np.zeros(16000 * 17), speech]))
     flags = ("--file", gguf_of("whisper", "f32", TINY), "--audio", clip, "--max-wer", 0)
