@@ -8,13 +8,17 @@ PIP := .venv/bin/python -m pip install --constraint constraints.txt
 C_SOURCES := $(shell find native dumps tests examples -name '*.cpp' -o -name '*.c' -o -name '*.h')
 # Test workers share the cores, so none may spin or take them all.
 PYTEST := OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive .venv/bin/pytest
+# Small models free and take the same memory all the time. This spares glibc the page faults.
+KEEP_FREED := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TRIM_THRESHOLD_=1073741824
 
-.PHONY: run setup gate test lint test-slow test-published format clean
+.PHONY: run setup gate test sanitize lint test-slow test-published format clean
 
 run: setup
 	.venv/bin/parity run --arch whisper --device $(BACKEND)
 
+# Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile our source anew.
 setup: .venv/.project
+	@.venv/bin/python -m compileall -q convert dumps native parity
 
 .venv/.tools: constraints.txt
 	@$(PYTHON) -c 'import tomllib' 2>/dev/null || { echo 'error: $(PYTHON) is not Python 3.11 or later. Pass one as PYTHON=...' >&2; exit 2; }
@@ -32,9 +36,12 @@ setup: .venv/.project
 	$(PIP) --no-build-isolation -Cbuild-dir=build/dev -Ccmake.define.ENGINE_WERROR=ON --editable '.[dev]'
 	touch $@
 
-test: lint
+test: setup
+	$(MAKE) --jobs 2 lint sanitize
+	$(KEEP_FREED) $(PYTEST) --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not slow and not published'
+
+sanitize: setup
 	scripts/sanitize
-	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not slow and not published'
 
 lint: setup
 	.venv/bin/ruff check .

@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import sys
 from collections import Counter
@@ -28,6 +29,11 @@ def pytest_collection_modifyitems(items):
             seen[item.function] += 1
             if not (nth or any(word in item.callspec.id for word in mark.args)):
                 item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """What torch and transformers made as they were imported stays, so the collector need not walk it again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

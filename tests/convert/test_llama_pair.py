@@ -45,6 +45,7 @@ def test_either_file_stands_for_both(which, pair):
     assert outcome.case["first_bad"] == "block_1_out"
 
 
+@pytest.mark.slow
 def test_a_gate_sees_a_change_in_the_partner(pair, tmp_path):
     (tmp_path / "parity.toml").write_text(
         '[[case]]\nname = "a"\ngguf = "mmproj-asr.gguf"\nsignal = "speech:9000"'

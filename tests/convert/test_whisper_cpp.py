@@ -75,6 +75,7 @@ def test_the_default_type_is_one_that_it_can_run(small_whisper, tmp_path):
         assert "f16" in job.prepare_file(job.reference(), store).encoder_types
 
 
+@pytest.mark.slow
 @needs("whisper-quantize")
 def test_a_file_of_its_own_quantizer_passes(small_whisper, whisper_cpp_file, tmp_path):
     subprocess.run(

@@ -57,6 +57,7 @@ def port_case(bench, project, **how):
     )
 
 
+@pytest.mark.slow
 def test_freeze_refuses_to_prove_a_wrong_graph_and_keeps_the_proof_that_it_has(bench, project):
     port_case(bench, project, fault="weight-scaled")
     assert (frozen := project.freeze()).status == 1 and "allow = [" in frozen.out

@@ -7,6 +7,7 @@ from parity.gates.needs import requirements
 from parity.transcripts.upstream import UpstreamTexts
 
 
+@pytest.mark.slow
 def test_a_gate_holds_transcripts_to_upstreams_frozen_texts(project, gguf_of, monkeypatch):
     shutil.copy(gguf_of("sensevoice", "q4_0"), project.folder / "model.gguf")
     case = CASE | {"arch": "sensevoice", "threads": 1}

@@ -82,6 +82,7 @@ def test_other_files_do_not_and_its_weights_need_not_be_there(own):
     assert own.gate("--case", "a").status == 0
 
 
+@pytest.mark.slow
 def test_a_file_is_stale_when_its_checkpoint_is_at_hand_and_has_changed(project, checkpoint):
     folder = shutil.copytree(checkpoint("qwen3-asr").weight_files[0].parent, project.folder / "tuned")
     project.write(CASE | {"model": "tuned"})

@@ -39,6 +39,7 @@ def test_the_honest_port_passes_at_float32s_sharpness(bench, arch):
     assert report.to_dict()["smallest_fault"]["block_work"] < 1e-4
 
 
+@pytest.mark.slow
 def test_quiet_frames_widen_no_limit_of_a_graph():
     report = parity.run(arch="funasr-nano", model="seeded", type="q4_0", details=False)
     assert report and report.to_dict()["smallest_fault"]["tap"] < 1e-4

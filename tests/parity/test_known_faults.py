@@ -43,7 +43,7 @@ def test_each_input_passes_without_its_mistake(bench, id):
     assert here.judged(here.clip(id)).report
 
 
-@pytest.mark.thinned(every=4)
+@pytest.mark.thinned(every=8)
 @pytest.mark.parametrize("id", [fault.id for fault in CATALOGUE])
 def test_a_fault_is_caught_located_and_named(outcome_of, id):
     outcome = outcome_of(id)
@@ -58,7 +58,7 @@ ALLOWED = """
     post-norm one-channel gelu-table attention-rounded"""
 
 
-@pytest.mark.thinned(every=4)
+@pytest.mark.thinned(every=8)
 @pytest.mark.parametrize("id", ALLOWED.split())
 def test_the_printed_id_allows_the_fault(bench, outcome_of, id):
     here, rows = bench(PLACE_OF[id][0]), outcome_of(id).report.to_dict()["cases"][0]["tensors"]

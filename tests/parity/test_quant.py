@@ -31,6 +31,7 @@ def test_the_ladder_spends_each_byte_where_it_removes_the_most_harm():
     ]
 
 
+@pytest.mark.slow
 def test_quant_measures_types_and_writes_a_recipe_that_converts_and_passes(tmp_path, speech):
     recipe, plot, out = tmp_path / "recipe.json", tmp_path / "curve.svg", tmp_path / "mixed.gguf"
     flags = ("--types", "f16", "q8_0", "q4_0", "--max-error", 0.05, "--recipe", recipe, "--plot", plot)

@@ -30,6 +30,7 @@ def test_one_export_passes_at_every_length_and_is_left_unchanged(export):
     assert export.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_wrong_table_fails_and_a_missing_one_is_only_noted(export):
     table = export.with_name("embed_tokens.bin")
     table.write_bytes(table.read_bytes()[:-4] + np.float32(7).tobytes())

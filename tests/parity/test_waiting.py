@@ -57,6 +57,7 @@ def test_no_failure_inside_the_search_changes_the_verdict(unexplained, monkeypat
     ) and "the search broke off" in outcome.out
 
 
+@pytest.mark.slow
 def test_a_spent_budget_says_what_was_left_untried_and_is_not_recalled(unexplained):
     assert "cause:" not in seeded(*unexplained, "--cause-budget", 0).out
     assert "within --cause-budget; left untried were" in seeded(*unexplained, "--cause-budget", 0.05).out

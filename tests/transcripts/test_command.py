@@ -96,6 +96,7 @@ def test_what_cannot_be_transcribed_is_refused(gguf_of):
     assert parity("transcripts", "--file", gguf_of("qwen3-embedding")).refused("speech model")
 
 
+@pytest.mark.thinned("folder")
 @pytest.mark.parametrize("layout", ["folder", "pt"])
 def test_upstream_decodes_as_transformers_own_generate_does(layout, checkpoint, speech, tmp_path):
     source = checkpoint("whisper", TINY)
