@@ -17,7 +17,9 @@ TENSOR_SLACK, BLOCK_SLACK = 1.1, 2.0
 TYPICAL_SLACK, TYPICAL_LINE_SLACK, TYPICAL_GROUP_SLACK = 1.2, 1.7, 16.0
 WEIGHTED_LOSS = 0.95  # no block may lose more than this share of itself
 SIGMAS = 6.0
+TIE_SLACK = 8.0  # times the play of a group's largest value, which moves both a value and the grid
 CALIBRATED_SLACK = 2.0  # error feedback moves error to where the inputs are small, and adds to it
+_CLIPPED = 0.9  # of a group's largest value; q4_0 can clip from 7.5 / 8 on
 _SHARING_A_SCALE = {"q2_k": 16, "q3_k": 16, "q6_k": 16}  # values; 32 in the other types
 # How far another tool's copy of a weight may be from ours, by the checkpoint's type. Many work in float16.
 _PLAY = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
@@ -158,6 +160,9 @@ class _Blocks:
         self.may_be_weighted = type != "q8_0"  # ggml ignores an importance matrix there
         self.bad_row: int | None = None
         self.bad_weighted_row: int | None = None
+        # With all of our scales, a quantizer started from our values, and only a tie can round another way.
+        self.on_our_grid = True
+        self.misrounded_row: int | None = None
         self.out_of_order, self.first_out_of_order, self.changed_blocks = 0, 0, 0
         self.sums = np.zeros(6)
         self.gains: list[Array] = []  # of each row's median group
@@ -174,6 +179,16 @@ class _Blocks:
         if not self.out_of_order:
             self.first_out_of_order = first(wrong.reshape(len(source), -1).any(axis=1)) or 0
         self.out_of_order += int(wrong.sum())
+
+        if self.on_our_grid:
+            given, mine, found = (each.reshape(-1, self.group) for each in (source, ours, theirs))
+            self.on_our_grid = _share_a_grid(mine, found)
+            largest = np.abs(given).max(axis=1, keepdims=True)
+            further = np.abs(found - given) - np.abs(mine - given) > TIE_SLACK * self.play * largest
+            # A tie for the largest value decides which end of a lopsided grid is clipped.
+            no_tie = further & (np.abs(given) < _CLIPPED * largest)
+            if self.misrounded_row is None:
+                self.misrounded_row = first(no_tie.reshape(len(source), -1).any(axis=1))
 
         by_group = [sums(np.square(values)) for values in (source, ours - source, theirs - source)]
         signal, our_error, their_error = (sums(each, self.block // self.group) for each in by_group)
@@ -230,7 +245,19 @@ class _Blocks:
             )
         if row is not None:
             return f"is further from the checkpoint in row {row} than {type} explains"
-        return f"is the checkpoint's tensor scaled by about {1 + gain:.4f}" if scaled else None
+        if scaled:
+            return f"is the checkpoint's tensor scaled by about {1 + gain:.4f}"
+        if self.on_our_grid and self.misrounded_row is not None:
+            return f"has a value in row {self.misrounded_row} that is not the nearest to the checkpoint's that {type} can hold"
+        return None
+
+
+def _share_a_grid(ours: Array, theirs: Array) -> bool:
+    """Whether each row keeps most of our values, and three different ones, which fix its scale and minimum."""
+    changed = (ours != theirs).any(axis=1)
+    kept = (ours == theirs)[changed]
+    points = np.sort(np.where(kept, ours[changed], np.nan), axis=1)
+    return bool(((kept.mean(axis=1) > 0.75) & ((np.diff(points, axis=1) > 0).sum(axis=1) >= 2)).all())
 
 
 def _beyond(typical: Array, slack: float, axis: int) -> Any:

@@ -91,3 +91,20 @@ def test_an_importance_matrix_does_not_excuse_a_part_that_is_too_small(gain, par
     wrong = weights.copy()
     wrong[part] *= gain
     assert compare_stored(weights, quantized(wrong, type, "mild"), type).fault
+
+
+@pytest.mark.parametrize("type", ["q8_0", "q5_0", "q4_0", "q4_1"])
+def test_one_value_that_is_a_step_off_fails_unless_it_was_a_tie(type):
+    weights = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
+    data = weight_types.encode(weights, type)
+    ours, caught = weight_types.decode(data, type), 0
+    for row in range(len(weights)):
+        flipped = data.copy()
+        flipped[row, 12] ^= 1
+        theirs = weight_types.decode(flipped, type)
+        further = (np.abs(theirs - weights) - np.abs(ours - weights)).max() / np.abs(theirs - ours).max()
+        fault = compare_stored(weights, flipped, type).fault
+        block = np.abs(weights[row, :32])
+        assert fault or further < 0.6 or block[(theirs != ours)[row].argmax()] > 0.9 * block.max()
+        caught += bool(fault)
+    assert caught >= 45
