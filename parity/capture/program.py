@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import socket
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from parity.graph.tensor import Frame
 from parity.processes import Process
 
 LIBRARY = "ggml-parity-capture.so"
-_OTHER_WAY = "have it write a dump, and pass it as --command"
+_OTHER_WAY = "have it write a dump, and pass it to `parity run` as --command"
 _UNREADABLE = {
     "symbol": "the ggml in {program} is too old to be captured: it has no {detail}.\nUpdate it, or "
     + _OTHER_WAY
@@ -57,6 +58,14 @@ def preloading(preloaded: Path, folder: Path) -> dict[str, str]:
         (folder / preloaded.name).symlink_to(preloaded)
         preloaded = folder / preloaded.name
     return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {preloaded}".strip()}
+
+
+def still_preloading(words: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+    """A command's own `env LD_PRELOAD=...` would take our library out again, so it adds to ours."""
+    if Path(words[0]).name != "env" or "LD_PRELOAD" not in environment:
+        return list(words)
+    ours = f"LD_PRELOAD={environment['LD_PRELOAD']} "
+    return [re.sub("^LD_PRELOAD=", lambda _: ours, word) for word in words]
 
 
 @contextlib.contextmanager
@@ -140,9 +149,9 @@ class Program:
                 f"container.\n{_SHARED}"
             )
         raise ParityError(
-            f"{self.name} ran no ggml graph that could be seen: either ggml is linked statically into it, or it did "
-            f"not encode this input (whisper.cpp skips very short audio).\nCheck that the command transcribes the "
-            f"input when run alone. If it does, its ggml must be a shared library. {_SHARED}"
+            f"{self.name} ran no ggml graph that could be seen: either ggml is linked statically into it, a script "
+            "replaced LD_PRELOAD, or it skipped this input, as whisper.cpp does very short audio.\nCheck that the command "
+            f"does its work when run alone, and only adds to LD_PRELOAD. Its ggml must be a shared library. {_SHARED}"
         )
 
 
@@ -167,7 +176,7 @@ class Captured:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="parity-")))
             words, listener = self.words(folder), stack.enter_context(_listening(folder))
             own = preloading(library(), folder) | {"GGML_PARITY_CAPTURE": str(folder)}
-            process = Process(words, self.cwd, {**self.environment, **own})
+            process = Process(still_preloading(words, own), self.cwd, {**self.environment, **own})
             program = Program(words[0], folder, listener, process, self.timeout)
             stack.callback(program.let_go)
             with process:

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from convert.system.atomic import atomic_output
-from parity.capture.program import Captured, installed, preloading
+from parity.capture.program import Captured, installed, preloading, still_preloading
 from parity.errors import ParityError
 from parity.processes import Process
 from parity.progress import waiting
@@ -34,7 +34,9 @@ def record(captured: Captured, output: Path, most: int | None = None) -> Recordi
             }
             with (
                 waiting(doing),
-                Process(words, captured.cwd, {**captured.environment, **loading, **own}) as process,
+                Process(
+                    still_preloading(words, loading), captured.cwd, {**captured.environment, **loading, **own}
+                ) as process,
             ):
                 process.finish(captured.timeout)
             if not partial.stat().st_size:

@@ -27,6 +27,13 @@ def test_a_failure_leads_with_its_node(model):
     assert outcome.out.splitlines()[-1] == outcome.report["summary"]
 
 
+def test_a_library_that_the_command_preloads_is_loaded_beside_ours(model, tmp_path):
+    command = f"env LD_PRELOAD={model.folder}/faulty.so FAULT=stride-of-first-source FAULT_AT=rope {model.command()}"
+    assert parity("record", "--capture", command, "-o", tmp_path / "run").status == 0
+    for subject in (("--capture", command), (tmp_path / "run", "--file", model.weights("f16"))):
+        assert reported("kernels", *subject).report["findings"][0]["op"] == "ROPE"
+
+
 def test_an_overflow_of_f16_on_a_cpu_that_promises_f32_is_a_wrong_kernel(model):
     (finding, *_) = kernels(capture=model.faulty("f16-overflow", "loud")).to_dict()["findings"]
     assert finding["error"] is None and "infinite" in finding["description"]
