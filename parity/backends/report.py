@@ -47,7 +47,10 @@ class KernelReport:
             lines += [f"{count}. {node}", *(f"   {each}" for each in more_of_it)]
         lines += [f"and {more:,} more"] if (more := len(kernels.findings) - _MOST_TOLD) > 0 else []
         facts = [("checked", self.subject), ("graphs", f"{found.checked:,} of {found.graphs:,}")]
-        facts += [("device", f"{name or 'CPU'}, {count:,} nodes") for name, count in kernels.devices.items()]
+        facts += [
+            ("device", f"{name or 'CPU'}, {count:,} node{'s' * (count != 1)}")
+            for name, count in kernels.devices.items()
+        ]
         facts += [("uninterrupted", each) for each in found.uninterrupted]
         facts += [("first NaN", at(kernels.first_nan))] if kernels.first_nan else []
         rows = [("operation", "nodes", "worst relative error", "widest limit", "what rounds")]

@@ -57,6 +57,8 @@ def _enter(row: Row, own: Sequence[Found], known: Collection[str], groups: dict[
         ids = row.cause.ids if row.cause else [id] if each.moves else []
         if row.cause and (whole or len(set(kinds)) == 1) and not places:
             departure.title = row.cause.text
+        if not places:
+            departure.since = next(iter(row.covers), None)
         places.append((row.name, each))
         departure.taps += [row.name] * (not whole or each is own[0])
         departure.ids, all_ids = _widest([*departure.ids, *ids]), [*all_ids, *ids]

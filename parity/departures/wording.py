@@ -77,6 +77,8 @@ def worded(parting: Parting, bound: Callable[[Leaf], Bound]) -> Worded:
         title, known = looked.words, f"padding-visible={looked.zero_keys}" if looked.zero_keys else None
     elif parting.lacking:
         title = f"upstream's {_call(parting.lacking).name} is missing before {blamed.name}"
+    elif not title and theirs and parting.blamed.tensor.op == "ROPE":
+        title = f"{blamed.name} does not rotate as upstream does; check its mode, dims, base and positions"
     elif not title and theirs:
         more = len(parting.calls) > 1
         title = f"{blamed.name} gives something other than upstream's {theirs.name}{' and what goes with it' * more}"
@@ -107,8 +109,18 @@ def worded(parting: Parting, bound: Callable[[Leaf], Bound]) -> Worded:
     role = _role(parting, bound)
     digest = hashlib.sha256(repr([kind, weights, role]).encode()).hexdigest()[:8]
     name = f"{(parting.blamed.tensor.op or 'input').lower().replace('_', '-')}-{digest}"
-    departure = Departure(title, yours, upstream, blamed, theirs)
+    beside = [] if looked else [each for each in map(_node, _beside(parting)) if each.place != blamed.place]
+    departure = Departure(title, yours, upstream, blamed, theirs, beside=beside[:_MOST_SHOWN])
     return Worded(departure, kind, name, min(parting.size, 1e9) if open_ended else None, known)
+
+
+def _beside(parting: Parting) -> list[Value]:
+    """Nodes of the blamed one's kind that it does not lead to, such as the queries' RoPE beside the keys'."""
+    after = {parting.blamed}
+    for each in parting.nodes:
+        after |= set() if after.isdisjoint(each.reads) else {each}
+    alike = (each for each in parting.nodes if each.tensor.op == parting.blamed.tensor.op)
+    return [each for each in alike if each not in after and not is_move(each)]
 
 
 def _around(operations: list[_T], one: _T | None) -> list[_T]:
@@ -142,7 +154,10 @@ def _counterpart(parting: Parting) -> Call | None:
     """The first of upstream's calls that is of its kind, or else of its size."""
     kinds = next((names for start, names in _KINDS.items() if parting.blamed.tensor.op.startswith(start)), ())
     fitting = [each for each in parting.calls if any(name in each.name for name in kinds)]
-    fitting += [each for each in parting.calls if each.value.size == math.prod(parting.blamed.shape)]
+    of_its_size = [each for each in parting.calls if each.value.size == math.prod(parting.blamed.shape)]
+    if parting.blamed.tensor.op == "ROPE":  # the queries may have more heads than the keys
+        fitting = [each for each in fitting if each in of_its_size] or fitting
+    fitting += of_its_size
     return next(iter(fitting or parting.calls), None)
 
 

@@ -71,7 +71,7 @@ def _gated(entry: Entry, store: Cache, provenance: Facts) -> tuple[list[Case], l
     if entry.accept:
         notes.append(entry.accept.note(golden.deviating))
     if not new and (gone := staleness.unused_inputs(golden, pairs)):
-        notes.append(f"warning: frozen, but no longer in the case: {some(gone)}")
+        notes.append(f"frozen, but no longer in the case: {some(gone)}")
     return cases, notes
 
 

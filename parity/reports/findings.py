@@ -44,6 +44,9 @@ def told(case: Case) -> list[str]:
 def extent(departure: Departure) -> str:
     count, first = len(departure.taps), departure.taps[0]
     where = f"in {first}" if count == 1 else f"in {count} places, from {first} on"
+    if departure.since:
+        steps = f"the steps from {departure.since} to {first}"
+        where = f"in one of {steps}" if count == 1 else f"in {count} places, the first in {steps}"
     if departure.moves is None:
         return where
     return f"{where}; moves the output by {percent(departure.moves) if departure.moves > _NOISE else 'under 0.001%'}"
@@ -54,7 +57,8 @@ def allow_ids(rows: Iterable[Row]) -> str:
 
 
 def _of_a_graph(departure: Departure) -> Finding:
-    sides = [f"yours     {departure.blamed}", f"upstream  {departure.counterpart or 'nothing'}"]
+    sides = [f"yours     {departure.blamed}", *(f"and maybe {each}" for each in departure.beside)]
+    sides.append(f"upstream  {departure.counterpart or 'nothing'}")
     gist = f"{departure.title}, at {departure.blamed.place}"
     return Finding(
         departure.title, [extent(departure), *sides], departure.taps, ",".join(departure.ids), gist

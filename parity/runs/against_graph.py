@@ -196,9 +196,9 @@ class AgainstGraph:
         case = replay.judged(dump, names, None, exact.leave_out)
 
         unneeded = {self._edits[id]: why for id, why in exact.unneeded[-1].items()}
-        self.real.unneeded.append(
-            unneeded | {id: "the graph has no such departure" for id in pinned if id not in replay.used}
-        )
+        # A departure that has changed or grown no longer has its id, so only a pass shows that one has gone.
+        gone = [] if case.first_bad else [id for id in pinned if id not in replay.used]
+        self.real.unneeded.append(unneeded | dict.fromkeys(gone, "the graph has no such departure"))
         faults = [
             Problem(weight_name(leaf, bound.names), bound.fault)
             for leaf, bound in weights.items()

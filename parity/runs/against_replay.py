@@ -186,7 +186,7 @@ class AgainstReplay:
         if self.library:
             found.facts["reference"] = f"{self.library}, float64"
             for id in (id for id in self.unneeded[0] if all(id in each for each in self.unneeded)):
-                found.notes.append(f"warning: --allow {id} is no longer needed: {self.unneeded[0][id]}")
+                found.notes.append(f"--allow {id} is no longer needed: {self.unneeded[0][id]}")
 
     def _add_hints(self, case: Case, made: Mapping[str, object]) -> None:
         """Where a dump says that it was made otherwise than it is judged."""

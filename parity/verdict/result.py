@@ -106,6 +106,8 @@ class Departure:
     ids: list[str] = field(default_factory=list)  # as --allow takes them
     taps: list[str] = field(default_factory=list)  # one for each place
     moves: float | None = None  # the output, as relative L2
+    beside: list[Operation] = field(default_factory=list)  # like `blamed`, and wrong without reading it
+    since: str | None = None  # the first of the absent taps whose steps its first place spans
 
 
 @dataclass

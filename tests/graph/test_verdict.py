@@ -78,7 +78,8 @@ def test_an_id_allows_its_own_departure_at_its_own_size_and_nothing_else(judged)
     (departure,) = case(judged("scale"))["departures"]
     assert departure["ids"] == case(judged("scale", "f32", "two-graphs"))["tensors"][1]["cause_ids"]
     assert judged("scale", allow=departure["ids"])
-    assert not judged("larger-scale", allow=departure["ids"], cause_budget=0)
+    changed = judged("larger-scale", allow=departure["ids"], cause_budget=0)
+    assert not changed and "no longer needed" not in str(changed)
     (other,) = case(judged("scale", "branch", allow=departure["ids"]))["departures"]
     assert "1.01" in other["title"]
     assert "is no longer needed" in str(judged(allow=departure["ids"]))

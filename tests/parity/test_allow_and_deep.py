@@ -30,7 +30,11 @@ def test_a_departure_in_every_step_has_one_id_and_leaves_the_rest_sharp(taps):
     report = api.run(**MODEL, dump=taps(TANH))
     assert ids(report) == ["tanh-gelu"] and "--allow tanh-gelu" in str(report)
     report = api.run(**MODEL, dump=taps(TANH), allow="tanh-gelu")
-    assert report.passed and report.to_dict()["allowed"] == ["tanh-gelu"] and "warning" not in str(report)
+    assert (
+        report.passed
+        and report.to_dict()["allowed"] == ["tanh-gelu"]
+        and "no longer needed" not in str(report)
+    )
     report = api.run(
         **MODEL, dump=taps(TANH, Mistake({"epsilon": 1e-12}, at="block_1_out")), allow="tanh-gelu"
     )

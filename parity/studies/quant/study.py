@@ -139,7 +139,7 @@ def run(upstream: UpstreamTexts, engine: Native, request: Request) -> Study:
         study.facts["tokens"] = f"{on_seen}; unseen: {on_unseen}" if unseen else f"{on_seen}"
         if request.measure != "error" and (fewest := min(on_seen, on_unseen or on_seen)) < _FEW_TOKENS:
             study.notes.append(
-                f"warning: a few doubtful tokens carry most of a KL, so one over {fewest} is rough. Pass more speech"
+                f"a few doubtful tokens carry most of a KL, so one over {fewest} is rough. Pass more speech"
             )
         if unseen and has_runtime:
             texts = TranscriptStudy(reference, upstream.asked)
