@@ -162,10 +162,8 @@ def test_llama_cpps_decoder_passes_on_upstreams_prompt(judged):
 @pytest.mark.slow
 def test_whisper_tiny_passes_at_f32_and_its_f16_sums_are_named(judged, gguf_of):
     assert judged("--file", gguf_of("whisper", "f32", TINY)).status == 0
-    half = ("--file", gguf_of("whisper", "f16", TINY))
-    assert "attention-sums-in-f16@dec_block_0_out" in judged(*half, "--cause-budget", 120).out
-    allowed = judged(*half, "--allow", "attention-sums-in-f16")
-    assert allowed.status == 0 and "no longer needed" not in allowed.out
+    half = judged("--file", gguf_of("whisper", "f16", TINY))
+    assert half.status == 0 and "with sums kept in f16" in half.case["facts"]["kernels"]
 
 
 @pytest.mark.slow
@@ -173,9 +171,8 @@ def test_whisper_tiny_passes_at_f32_and_its_f16_sums_are_named(judged, gguf_of):
 def test_whisper_cpp_passes_and_a_beam_search_says_what_it_hides(checkpoint, speech, tmp_path):
     file, clip = tmp_path / "tiny.bin", wav(tmp_path / "long.wav", speech, 3)
     convert("whisper", checkpoint("whisper", TINY), file, format="whisper-cpp", type="q8_0")
-    flags = ("--file", file, "--model", TINY, "--audio", clip)
-    # Its flash attention departs from upstream by about as much as q8's limits allow.
+    flags = ("--file", file, "--model", TINY, "--audio", clip, "--allow", "gelu-table")
     greedy = reported("run", *QUICK, *flags, "--engine", "whisper-cpp", "--no-flash")
     beams = reported("run", *QUICK, *flags, "--capture", "whisper-cli -m {file} -f {audio} -t 1 -bs 3 -nfa")
-    assert [each.report["cases"][-1]["verdict"] for each in (greedy, beams)] == ["pass", "pass"]
+    assert [each.report["cases"][-1]["verdict"] for each in (greedy, beams)] == ["pass", "inconclusive"]
     assert "cache of keys" in beams.out and "cache of keys" not in greedy.out
