@@ -200,4 +200,6 @@ def test_whisper_cli_fails_by_its_padding_and_passes_once_that_is_allowed(tmp_pa
     allowed = ("run", "--engine", "whisper-cpp", "--allow", allowing(outcome), "--cause-budget", "0")
     assert parity(*allowed, "--file", path).status == 0
     changed(path, path, "encoder.blocks.2.mlp.0.weight", lambda w: w * 1.02)
-    assert reported(*allowed, "--file", path).failing == ["block_2_out"]
+    wrong = reported(*allowed, "--file", path)
+    assert wrong.status == 1
+    assert [each["name"] for each in wrong.case["problems"]] == ["encoder.blocks.2.mlp.0.weight"]
